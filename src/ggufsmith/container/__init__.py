@@ -1,0 +1,1 @@
+"""`Weights`, and reading and writing them as GGUF."""

@@ -1,0 +1,45 @@
+"""How the package tells its user that something is wrong."""
+
+import importlib
+import logging
+from collections.abc import Sequence
+from types import ModuleType
+
+log = logging.getLogger("ggufsmith")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class Error(Exception):
+    """Base of every error that bad input causes.
+
+    The message is one line that names the file, the cause and the way out.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+def warn(message: str) -> None:
+    """Report, in one line, something that the user should know but that stops nothing."""
+    log.warning("%s", printable(message))
+
+
+def listed(items: Sequence[str], most: int = 4, separator: str = ", ") -> str:
+    """Join the first few items, and count the rest."""
+    rest = f"{separator}and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + rest
+
+
+def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(
+            f"{purpose} needs {module} ({error}); in ggufsmith's source folder, "
+            f"run: pip install '.[{extra}]'"
+        ) from error

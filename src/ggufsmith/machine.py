@@ -1,0 +1,59 @@
+"""What this process may use of the machine that it runs on."""
+
+import math
+import os
+from pathlib import Path
+
+from ggufsmith.errors import Error
+
+MOST_THREADS = 512
+
+
+def thread_count(requested: int | None = None) -> int:
+    """`requested`, or else one thread for each physical core that affinity and quota allow."""
+    if requested is None:
+        return min(_physical_cores(), _quota_cores(), MOST_THREADS)
+    if not 1 <= requested <= MOST_THREADS:
+        raise Error(f"cannot use {requested} threads; choose from 1 to {MOST_THREADS}")
+    return requested
+
+
+def available_memory() -> int:
+    """Bytes that can be allocated without swapping or passing a container's limit."""
+    fields = _read("/proc/meminfo").partition("MemAvailable:")[2].split()
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = int(fields[0]) * 1024 if fields else total
+    limit = _read("/sys/fs/cgroup/memory.max") or _read(
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+    )
+    return min(free, int(limit)) if limit.isdigit() else free
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("GGUFSMITH_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ggufsmith"
+
+
+def _physical_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def _quota_cores() -> int:
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    if not quota:
+        quota = _read("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")
+        period = _read("/sys/fs/cgroup/cpu/cpu.cfs_period_us")
+    if quota.isdigit() and period.isdigit():
+        return max(1, math.ceil(int(quota) / int(period)))
+    return MOST_THREADS
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""

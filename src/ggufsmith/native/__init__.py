@@ -1,0 +1,1 @@
+"""Compiled code: C kernels behind thin Cython modules."""
