@@ -1,0 +1,63 @@
+"""An open file that tensors are read from, by copying rows or through a mapping."""
+
+import mmap
+import os
+import weakref
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ggufsmith.container.types import TensorType
+from ggufsmith.container.weights import Bytes, Tensor
+from ggufsmith.errors import Error
+from ggufsmith.files import explained, refuse_lfs_pointer
+
+
+class SourceFile:
+    """Stays open for as long as one of its tensors lives."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with explained(path, "read"):
+            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, self._descriptor)
+            self.size = os.fstat(self._descriptor).st_size
+            refuse_lfs_pointer(path, os.pread(self._descriptor, 200, 0))
+
+    def read(self, offset: int, count: int) -> Bytes:
+        data = np.empty(count, np.uint8)
+        done = 0
+        while done < count:
+            with explained(self.path, "read"):
+                got = os.preadv(self._descriptor, [data[done:].data], offset + done)
+            if got == 0:
+                raise Error(f"{self.path}: the file ends early; download or convert it again")
+            done += got
+        return data
+
+    def tensor(self, name: str, shape: tuple[int, ...], type: TensorType, offset: int) -> Tensor:
+        """The tensor whose rows start at byte `offset`, once they are known to lie in the file."""
+        row_bytes = type.row_bytes(shape[-1])
+
+        def read(start: int, stop: int) -> Bytes:
+            data = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
+            return data.reshape(stop - start, row_bytes)
+
+        def mapped() -> Bytes:
+            return self._mapping[offset:end].reshape(-1, row_bytes)
+
+        tensor = Tensor(name, shape, type, read, mapped)
+        end = offset + tensor.nbytes
+        if end > self.size:
+            raise Error(
+                f"{self.path}: the file is cut short: {name} ends at byte {end:,} of "
+                f"{self.size:,}; download or convert it again"
+            )
+        return tensor
+
+    @cached_property
+    def _mapping(self) -> Bytes:
+        with explained(self.path, "read"):
+            return np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ), np.uint8)

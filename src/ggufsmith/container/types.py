@@ -1,0 +1,59 @@
+"""GGUF's tensor types: how many weights a block holds, and in how many bytes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    id: int
+    block_weights: int
+    block_bytes: int
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def quantized(self) -> bool:
+        return self.block_weights > 1
+
+    def row_bytes(self, width: int) -> int:
+        return width // self.block_weights * self.block_bytes
+
+
+F32 = TensorType("F32", 0, 1, 4)
+F16 = TensorType("F16", 1, 1, 2)
+BF16 = TensorType("BF16", 30, 1, 2)
+Q4_0 = TensorType("Q4_0", 2, 32, 18)
+Q4_1 = TensorType("Q4_1", 3, 32, 20)
+Q5_0 = TensorType("Q5_0", 6, 32, 22)
+Q5_1 = TensorType("Q5_1", 7, 32, 24)
+Q8_0 = TensorType("Q8_0", 8, 32, 34)
+Q2_K = TensorType("Q2_K", 10, 256, 84)
+Q3_K = TensorType("Q3_K", 11, 256, 110)
+Q4_K = TensorType("Q4_K", 12, 256, 144)
+Q5_K = TensorType("Q5_K", 13, 256, 176)
+Q6_K = TensorType("Q6_K", 14, 256, 210)
+IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
+IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
+
+FLOAT_TYPES = (F32, F16, BF16)
+# The types that our own code encodes, decodes and multiplies.
+NATIVE_TYPES = (
+    *FLOAT_TYPES,
+    *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
+    *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
+    *(IQ4_NL, IQ4_XS),
+)
+_NATIVE_BY_ID = {type.id: type for type in NATIVE_TYPES}
+
+
+def type_with_id(type_id: int) -> TensorType | None:
+    if type_id in _NATIVE_BY_ID:
+        return _NATIVE_BY_ID[type_id]
+    import gguf  # a tenth of a second, which common files need not pay
+
+    for known, (block_weights, block_bytes) in gguf.GGML_QUANT_SIZES.items():
+        if known == type_id:
+            return TensorType(known.name, type_id, block_weights, block_bytes)
+    return None

@@ -1,0 +1,84 @@
+"""`Weights`: GGUF keys, and tensors that are read lazily by rows.
+
+A GGUF file is one, and so is a checkpoint seen through its architecture's table. Converting,
+quantizing and running all start from here.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.container.types import F32, TensorType
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+# A value is a str, a bool, a numpy scalar, a 1-D numpy array or a list of str, and is stored with
+# exactly that type. A plain int is stored as u32, and a plain float as f32.
+Metadata = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]  # numpy's order: a row runs along the last dimension
+    type: TensorType
+    # Rows [start, stop) as stored, C-contiguous [stop - start, row_bytes]. Safe from any thread,
+    # and keeps nothing resident. The caller must not write to the result.
+    read: Callable[[int, int], Bytes] = field(repr=False)
+    # All rows as a read-only view of a memory mapping, where a file holds them as they are.
+    mapped: Callable[[], Bytes] | None = field(default=None, repr=False)
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.type.row_bytes(self.width)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def stored(self) -> Bytes:
+        """All rows as stored, without a copy where that is possible."""
+        return self.mapped() if self.mapped else self.read(0, self.rows)
+
+    def row_blocks(self, weights: int = 1 << 20, multiple: int = 1) -> Iterator[tuple[int, int]]:
+        """(start, stop) pairs that cover the rows, about `weights` values at a time."""
+        step = max(1, weights // (self.width * multiple)) * multiple
+        for start in range(0, self.rows, step):
+            yield start, min(start + step, self.rows)
+
+    @classmethod
+    def computed(
+        cls, name: str, shape: tuple[int, ...], rows: Callable[[int, int], NDArray[Any]]
+    ) -> "Tensor":
+        """An F32 tensor whose rows [start, stop) come from a function."""
+
+        def read(start: int, stop: int) -> Bytes:
+            return np.ascontiguousarray(rows(start, stop), np.float32).view(np.uint8)
+
+        return cls(name, shape, F32, read)
+
+    @classmethod
+    def of(cls, name: str, values: NDArray[Any]) -> "Tensor":
+        """An F32 tensor that holds `values`."""
+        matrix = values.reshape(-1, values.shape[-1])
+        return cls.computed(name, values.shape, lambda start, stop: matrix[start:stop])
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: str  # what to call it in a message
+    metadata: Metadata
+    tensors: Mapping[str, Tensor]  # in file order
