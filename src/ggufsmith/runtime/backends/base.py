@@ -1,0 +1,92 @@
+"""The contract between the runtime and a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.container.weights import Floats
+from ggufsmith.graph.graph import Graph
+
+Indices = NDArray[np.int32]
+# For each attention op in order, its keys and values: [2, positions, kv_heads * head_width],
+# in the back end's `cache_dtype`.
+CacheContents = list[NDArray[np.floating]]
+
+
+class Run(NamedTuple):
+    """`count` tokens of one sequence, at the positions from `start` on."""
+
+    sequence: int
+    start: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Runs laid end to end, without padding. A sequence has at most one run in a batch."""
+
+    tokens: Indices  # [tokens]
+    runs: Sequence[Run]
+    outputs: Indices  # ascending rows of `tokens`; only the Outputs op reads them
+    hidden: Floats | None = None  # [tokens, width]; only the Input op reads it
+
+    def positions(self) -> Indices:
+        spans = [np.arange(run.start, run.start + run.count, dtype=np.int32) for run in self.runs]
+        return np.concatenate(spans)
+
+    @classmethod
+    def whole(
+        cls, tokens: Sequence[int] | Indices, start: int = 0, hidden: Floats | None = None
+    ) -> "Batch":
+        """One run of sequence 0, with a result for every token."""
+        ids = np.asarray(tokens, np.int32)
+        return cls(ids, [Run(0, start, len(ids))], np.arange(len(ids), dtype=np.int32), hidden)
+
+
+class Backend(ABC):
+    """Executes one graph, and owns the bytes of its KV cache. One thread calls it at a time.
+
+    A sequence is any integer that the caller picks. Its cache appears with its first run and grows
+    on demand. The caller keeps the books: a run starts at or before the end of what its sequence
+    holds, and whatever lay from there on is forgotten, which is all that rewinding takes.
+    """
+
+    cache_dtype: type[np.floating] = np.float16
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        widths = sum(op.k.width + op.v.width for op in self.graph.attentions)
+        return widths * np.dtype(self.cache_dtype).itemsize
+
+    @abstractmethod
+    def step(self, batch: Batch) -> list[Floats]:
+        """Run the graph, and return a new array for each of its results."""
+
+    @abstractmethod
+    def read_cache(self, sequence: int, length: int) -> CacheContents:
+        """A copy of the first `length` positions of a sequence."""
+
+    @abstractmethod
+    def write_cache(self, sequence: int, contents: CacheContents) -> None:
+        """Replace a sequence with `contents`, which may have any float dtype."""
+
+    @abstractmethod
+    def release(self, sequence: int) -> None:
+        """Free a sequence's cache, if it has one."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything. Closing twice does no harm."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
