@@ -1,1 +1,2 @@
 py.install_sources('__init__.py', subdir: 'ggufsmith/native')
+subdir('codec')

@@ -1,0 +1,1 @@
+"""Encoders and decoders of GGUF's tensor types."""

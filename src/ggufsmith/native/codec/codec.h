@@ -1,0 +1,29 @@
+/* Rows of floats to stored blocks and back. The caller checks every size; nothing here allocates
+ * or keeps state. Types are GGUF's ids. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Error feedback reaches this many columns in one call. A multiple of every block's length. */
+#define CODEC_PANEL 256
+
+struct codec_rows {
+    const float *values; /* [rows, width] */
+    size_t rows, width;
+    const float *importance; /* [width], finite and not negative; or NULL */
+    /* For error feedback, and then width <= CODEC_PANEL; otherwise both NULL. */
+    const float *upper; /* [width, width] */
+    float *errors;      /* out: [rows, width], each rounding error over its column's upper[i][i] */
+};
+
+struct codec {
+    const char *isa;
+    /* False, with `stored` undefined, if the type cannot hold one of the values. */
+    bool (*encode)(int type, const struct codec_rows *source, uint8_t *stored);
+    void (*decode)(int type, const uint8_t *stored, size_t count, float *values);
+};
+
+/* The codecs that this processor can run, slowest first, then NULL. All write the same bytes. */
+const struct codec *codec_available(int index);

@@ -1,0 +1,60 @@
+/* Stored blocks to floats, in loops that the compiler vectorizes. */
+#pragma once
+
+#include "formats.h"
+#include "lanes.h"
+
+INLINE float half_at(const uint8_t *bytes) {
+    return from_half_bits((words){bytes[0] | bytes[1] << 8})[0];
+}
+
+INLINE void read_plane(struct plane plane, const uint8_t *restrict block, int count, int shift,
+                       uint8_t *restrict integers) {
+    const uint8_t *run = block + plane.at;
+    for (int done = 0; done < count; run += plane.span)
+#pragma GCC unroll 8
+        for (int bit = 0; bit < 8; bit += plane.bits, done += plane.span)
+#pragma GCC unroll 1
+            for (int i = 0; i < plane.span; i++)
+                integers[done + i] |= (run[i] >> bit & ((1 << plane.bits) - 1)) << shift;
+}
+
+INLINE void read_integers(const struct integers *kind, const uint8_t *block, int count,
+                          uint8_t *integers) {
+    memset(integers, 0, count);
+    if (kind->planes[0].bits) read_plane(kind->planes[0], block, count, 0, integers);
+    if (kind->planes[1].bits)
+        read_plane(kind->planes[1], block, count, kind->planes[0].bits, integers);
+}
+
+INLINE void read_multiples(const struct format *f, const uint8_t *block, uint8_t *multiples) {
+    read_integers(&f->multiples, block, multiple_count(f), multiples);
+    if (!f->folded) return;
+    for (const struct fold *fold = FOLDED; fold < FOLDED + 6; fold++)
+        for (int i = 0; i < 4; i++)
+            multiples[fold->first + i] |=
+                (block[fold->at + i] >> fold->to & ((1 << fold->bits) - 1)) << fold->from;
+}
+
+INLINE void decode_blocks(const struct format *f, const uint8_t *restrict block, size_t count,
+                          float *restrict values) {
+    const int groups = group_count(f);
+    for (; count; count -= f->weights, block += f->bytes) {
+        uint8_t codes[MOST_WEIGHTS], multiples[2 * MOST_GROUPS];
+        read_integers(&f->codes, block, f->weights, codes);
+        if (groups > 1) read_multiples(f, block, multiples);
+        float d = half_at(block + f->d_at), dmin = f->min_at ? half_at(block + f->min_at) : 0;
+#pragma GCC unroll 1
+        for (int g = 0; g < groups; g++, values += f->group) {
+            float scale = d, min = -dmin;
+            if (groups > 1) scale *= (int8_t)multiples[g] + bias(&f->multiples);
+            if (groups > 1 && f->min_at) min = dmin * multiples[groups + g];
+#pragma GCC unroll 1
+            for (int i = 0; i < f->group; i++) {
+                int code = (int8_t)codes[g * f->group + i] + bias(&f->codes);
+                float value = scale * (f->curved ? CURVE[code] : (float)code);
+                values[i] = f->min_at ? value - min : value;
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+"""Importance matrices: the mean square of each input of each matrix, in llama.cpp's two formats."""
+
+import math
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.source import SourceFile
+from ggufsmith.container.types import F32
+from ggufsmith.container.values import MAGIC
+from ggufsmith.container.weights import Floats, Tensor, Weights
+from ggufsmith.container.writer import write_gguf
+from ggufsmith.errors import Error, listed, warn
+from ggufsmith.files import StrPath
+from ggufsmith.quant.codec import floats
+from ggufsmith.quant.mixes import quantizable
+
+# By tensor name, [width]; for a stack of experts, [experts * width].
+Importance = dict[str, Floats]
+
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+_MAKE_ONE = "make one with `ggufsmith calibrate`"
+
+
+def read_imatrix(path: StrPath) -> Importance:
+    file = SourceFile(Path(path))
+    is_gguf = file.size >= len(MAGIC) and file.read(0, len(MAGIC)).tobytes() == MAGIC
+    importance = _read_gguf_format(path) if is_gguf else _read_legacy_format(file)
+    for name, values in importance.items():
+        if not ((values >= 0) & (values < np.inf)).all():
+            raise _damaged(path, f"{name} has a negative, infinite or NaN value")
+    return importance
+
+
+def write_imatrix(
+    path: StrPath,
+    sums: Mapping[str, NDArray[Any]],
+    tokens: int,
+    chunk_count: int,
+    chunk_size: int,
+    dataset: str,
+) -> None:
+    """`sums` holds, for each matrix, its squared inputs summed over `tokens` tokens."""
+    tensors = []
+    for name in sorted(sums):
+        tensors.append(Tensor.of(name + _SUMS, sums[name]))
+        tensors.append(Tensor.of(name + _COUNTS, np.array([tokens])))
+    metadata = {
+        "general.type": "imatrix",
+        "imatrix.datasets": [dataset],
+        "imatrix.chunk_count": chunk_count,
+        "imatrix.chunk_size": chunk_size,
+    }
+    write_gguf(Path(path), Weights(str(path), metadata, {t.name: t for t in tensors}))
+
+
+def check_importance(
+    importance: Importance, weights: Weights, source: str, *, complete: bool = False
+) -> None:
+    """Raise if `importance`, from `source`, is another model's; warn of gaps, or with `complete`
+    raise. Embeddings and the head need no entry: llama-imatrix leaves them out."""
+    for name, values in importance.items():
+        tensor = weights.tensors.get(name)
+        if tensor and values.size != (size := tensor.width * math.prod(tensor.shape[:-2])):
+            raise Error(
+                f"{source}: {name} has {values.size} inputs here, but {size} in {weights.source}; "
+                f"this is another model's importance matrix, so {_MAKE_ONE}"
+            )
+    if not importance.keys() & weights.tensors.keys():
+        raise Error(f"{source}: it names no tensor of {weights.source}; {_MAKE_ONE}")
+    if strangers := [name for name in importance if name not in weights.tensors]:
+        warn(f"{source}: {weights.source} has no {listed(strangers)}; is it another model's?")
+    gaps = [
+        name
+        for name, tensor in weights.tensors.items()
+        if name.startswith("blk.") and quantizable(tensor)
+        if name not in importance or not importance[name].any()
+    ]
+    if gaps and complete:
+        raise Error(
+            f"{source}: it has nothing for {listed(gaps)}, which this type needs; choose Q2_K or "
+            f"larger, or {_MAKE_ONE}"
+        )
+    if gaps:
+        warn(
+            f"{source}: it has nothing for {listed(gaps)}, whose columns will all count the same; "
+            "--tensor-type can give them more bits"
+        )
+
+
+def _read_gguf_format(path: StrPath) -> Importance:
+    tensors = read_gguf(path).tensors
+    importance = {}
+    for name in (name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)):
+        pair = tensors[name + _SUMS], tensors.get(name + _COUNTS)
+        if pair[1] is None or not pair[0].type == pair[1].type == F32:
+            raise _damaged(path, f"{name} has no F32 sums and counts")
+        sums, counts = floats(pair[0]), floats(pair[1]).reshape(-1, 1)  # a count for each expert
+        if sums.size % counts.size or not np.isfinite(counts).all():
+            raise _damaged(path, f"the counts of {name} do not fit its sums")
+        # An expert that no token reached has all zeros, which the encoders take as all equal.
+        importance[name] = (sums.reshape(len(counts), -1) / np.maximum(counts, 1)).ravel()
+    if not importance:
+        raise Error(f"{path}: this GGUF file is no importance matrix; {_MAKE_ONE}")
+    return importance
+
+
+def _read_legacy_format(file: SourceFile) -> Importance:
+    """A count of entries; for each a name, a count of calls, and values summed over the calls."""
+    position = 0
+
+    def take(count: int, most: int = file.size) -> bytes:
+        nonlocal position
+        if not 0 < count <= min(most, file.size - position):
+            raise Error(f"{file.path}: not an importance matrix, or one cut short; {_MAKE_ONE}")
+        position += count
+        return file.read(position - count, count).tobytes()
+
+    def number() -> int:
+        return int(struct.unpack("<i", take(4))[0])
+
+    importance = {}
+    for _ in range(number()):
+        name = take(number(), most=255).decode(errors="replace")
+        calls = number()
+        importance[name] = np.frombuffer(take(4 * number()), "<f4") / np.float32(max(calls, 1))
+    if not importance:
+        raise Error(f"{file.path}: not an importance matrix, or an empty one; {_MAKE_ONE}")
+    return importance
+
+
+def _damaged(path: StrPath, cause: str) -> Error:
+    return Error(f"{path}: damaged importance matrix: {cause}; {_MAKE_ONE}")

@@ -1,0 +1,264 @@
+"""llama.cpp's mixes: the type that each tensor gets in a file named Q4_K_M, say."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+
+from ggufsmith.container import types as t
+from ggufsmith.container.types import TensorType
+from ggufsmith.container.values import scalar
+from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.errors import Error
+
+
+class Place(NamedTuple):
+    """What a rule knows of a tensor."""
+
+    layer: int  # for attn_v, counting only the layers that have one
+    layers: int
+    queries_per_kv: int
+    has_importance: bool
+
+    def in_first(self, fraction: int) -> bool:
+        return self.layer < self.layers // fraction
+
+    @property
+    def sensitive(self) -> bool:
+        """The first and last eighth of the layers, and every third between them."""
+        last = self.layer >= 7 * self.layers // 8
+        return self.in_first(8) or last or (self.layer - self.layers // 8) % 3 == 2
+
+
+# A tensor's type, where that is not the mix's base type.
+Rule = TensorType | Callable[[Place], TensorType | None] | None
+
+
+@dataclass(frozen=True)
+class Mix:
+    name: str
+    file_type: int  # general.file_type
+    base: TensorType
+    attn_v: Rule = field(default=None, repr=False)  # and a fused attn_qkv
+    ffn_down: Rule = field(default=None, repr=False)
+    attn_output: Rule = field(default=None, repr=False)
+    needs_importance: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    type: TensorType
+    wanted: TensorType  # differs from `type` where the rows are not whole blocks of it
+
+
+def _when(
+    test: Callable[[Place], bool], type: TensorType, otherwise: TensorType | None = None
+) -> Rule:
+    return lambda place: type if test(place) else otherwise
+
+
+def _grouped(place: Place) -> bool:
+    """attn_v is so small beside attn_q that its bits come cheap."""
+    return place.queries_per_kv >= 4
+
+
+def _early(place: Place) -> bool:
+    return place.in_first(8)
+
+
+def _early_with_importance(place: Place) -> bool:
+    return _early(place) and place.has_importance
+
+
+_Q6_K_IF_SENSITIVE = _when(lambda place: place.sensitive, t.Q6_K)
+_IQ4_RULES = (
+    _when(_grouped, t.Q5_K),
+    _when(lambda place: _early(place) and not place.has_importance, t.Q5_K),
+)
+
+MIXES = (
+    Mix("Q2_K_S", 21, t.Q2_K, _when(_grouped, t.Q4_K), _when(_early, t.Q4_K), None, True),
+    Mix("Q2_K", 10, t.Q2_K, _when(_grouped, t.Q4_K, t.Q3_K), t.Q3_K, t.Q3_K),
+    Mix("Q3_K_S", 11, t.Q3_K),
+    Mix(
+        "Q3_K_M",
+        12,
+        t.Q3_K,
+        attn_v=_when(lambda place: place.layer < 2, t.Q5_K, t.Q4_K),
+        ffn_down=_when(lambda place: place.in_first(16), t.Q5_K, t.Q4_K),
+        attn_output=t.Q4_K,
+    ),
+    Mix("Q3_K_L", 13, t.Q3_K, t.Q5_K, t.Q5_K, t.Q5_K),
+    Mix("IQ4_XS", 30, t.IQ4_XS, *_IQ4_RULES),
+    Mix("IQ4_NL", 25, t.IQ4_NL, *_IQ4_RULES),
+    Mix("Q4_0", 2, t.Q4_0, ffn_down=_when(_early_with_importance, t.Q4_1)),
+    Mix("Q4_K_S", 14, t.Q4_K, _when(lambda place: place.layer < 4, t.Q5_K), _when(_early, t.Q5_K)),
+    Mix("Q4_K_M", 15, t.Q4_K, _Q6_K_IF_SENSITIVE, _Q6_K_IF_SENSITIVE),
+    Mix("Q4_1", 3, t.Q4_1),
+    Mix("Q5_0", 8, t.Q5_0, ffn_down=_when(_early_with_importance, t.Q5_1)),
+    Mix("Q5_K_S", 16, t.Q5_K),
+    Mix("Q5_K_M", 17, t.Q5_K, _Q6_K_IF_SENSITIVE, _Q6_K_IF_SENSITIVE),
+    Mix("Q5_1", 9, t.Q5_1),
+    Mix("Q6_K", 18, t.Q6_K),
+    Mix("Q8_0", 7, t.Q8_0),
+    Mix("F16", 1, t.F16),
+    Mix("BF16", 32, t.BF16),
+    Mix("F32", 0, t.F32),
+)
+_BY_NAME = {mix.name: mix for mix in MIXES}
+_BY_NAME |= {name: _BY_NAME[f"{name}_M"] for name in ("Q3_K", "Q4_K", "Q5_K")}
+
+# What stands in for a type of 256-weight blocks where the rows divide only by 32.
+_SHORT_ROWS = {
+    t.Q2_K: t.Q4_0,
+    t.Q3_K: t.Q4_0,
+    t.Q4_K: t.Q5_0,
+    t.Q5_K: t.Q5_1,
+    t.Q6_K: t.Q8_0,
+    t.IQ4_XS: t.IQ4_NL,
+}
+_LAYERS_OF_70B = {"llama": 80, "deci": 80, "qwen2": 80, "olmo": 80, "jais2": 68}
+_WIDE_ATTN_OUTPUT_WITH_EXPERTS = (
+    "Q2_K",
+    "Q3_K_S",
+    "Q3_K_M",
+    "Q4_K_S",
+    "Q4_K_M",
+    "IQ4_NL",
+    "IQ4_XS",
+)
+
+_ALWAYS_F32 = re.compile(r"_norm\.weight$|^position_embd\.weight$")
+# Matrices of other architectures that are no operand of a matrix product, or that route tokens.
+_LEFT_ALONE = re.compile(
+    r"ffn_gate_inp\.|ffn_router_|token_types|altup|laurel|per_layer_model_proj|engram_gate"
+    r"|conv1d|conv2d|conv_dw|_conv\.|\.conv\.|cca_conv|attn_rel_b|indexer\.[kq]_proj|(^|[._])hc_"
+    r"|time_mix_(first|[wvag][012]|decay_w[12]|lerp_fused)\."
+    r"|\.position_embd|sam\.(pos_embd|neck|net_)|\.rel_pos|\.patch_(embd|merger)"
+    r"|rvq\.codebook|code_embd"
+)
+_ATTN_V = re.compile(r"attn_(v|qkv|kv_b)\.weight$")
+_LAYER = re.compile(r"blk\.(\d+)\.")
+
+
+def mix_named(name: str) -> Mix:
+    if mix := _BY_NAME.get(name.strip().upper()):
+        return mix
+    raise Error(f"there is no type {name!r}; choose from {', '.join(m.name for m in MIXES)}")
+
+
+def tensor_type_named(name: str) -> TensorType:
+    for type in t.NATIVE_TYPES:
+        if type.name == name.strip().upper():
+            return type
+    known = ", ".join(type.name for type in t.NATIVE_TYPES)
+    raise Error(f"a tensor cannot have the type {name!r}; choose from {known}")
+
+
+def quantizable(tensor: Tensor) -> bool:
+    return (
+        tensor.rows > 1
+        and tensor.name.endswith("weight")
+        and (tensor.type in t.FLOAT_TYPES or tensor.type.quantized)
+        and not _ALWAYS_F32.search(tensor.name)
+        and not _LEFT_ALONE.search(tensor.name)
+    )
+
+
+def fitted(wanted: TensorType, width: int) -> Choice:
+    """`wanted`, or the type that stands in for it if rows of `width` are not whole blocks."""
+    options = (wanted, _SHORT_ROWS.get(wanted, wanted), t.F16)
+    return Choice(next(type for type in options if width % type.block_weights == 0), wanted)
+
+
+def choose_types(
+    weights: Weights,
+    mix: Mix,
+    *,
+    has_importance: bool = False,
+    overrides: Mapping[str, TensorType] | None = None,
+) -> dict[str, Choice]:
+    """Every tensor's type. The first pattern in `overrides` that matches a matrix beats the mix."""
+    overrides = overrides or {}
+    matrices = [tensor for tensor in weights.tensors.values() if quantizable(tensor)]
+    for pattern in overrides:
+        if not any(matches(pattern, tensor.name) for tensor in matrices):
+            raise Error(
+                f"{weights.source}: the pattern {pattern!r} matches no matrix that can be "
+                "quantized; --dry-run lists the names"
+            )
+    rules = _Rules(weights, mix, has_importance)
+    choices = {}
+    for name, tensor in weights.tensors.items():
+        if quantizable(tensor):
+            chosen = (type for pattern, type in overrides.items() if matches(pattern, name))
+            choices[name] = fitted(next(chosen, None) or rules.type_of(tensor), tensor.width)
+        else:
+            widened = tensor.type in t.FLOAT_TYPES and (
+                len(tensor.shape) == 1 or _ALWAYS_F32.search(name)
+            )
+            type = t.F32 if widened else tensor.type
+            choices[name] = Choice(type, type)
+    return choices
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a shell-style pattern matches one or more whole parts of a dotted name."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+class _Rules:
+    """A mix, with the exceptions that llama.cpp makes for heads, 70B models and experts."""
+
+    def __init__(self, weights: Weights, mix: Mix, has_importance: bool) -> None:
+        architecture = scalar(weights, "general.architecture", str) or ""
+
+        def count(key: str) -> int:
+            """Of layer 0, where the key has a value for each layer."""
+            values = np.ravel(weights.metadata.get(f"{architecture}.{key}", 0))
+            return int(values[0]) if values.size and values.dtype.kind in "iu" else 0
+
+        heads = count("attention.head_count")
+        has_kv_key = f"{architecture}.attention.head_count_kv" in weights.metadata
+        kv_heads = count("attention.head_count_kv") if has_kv_key else heads
+        self._mix = mix
+        self._place = Place(0, count("block_count"), kv_heads and heads // kv_heads, has_importance)
+        self._head = "output.weight" if "output.weight" in weights.tensors else "token_embd.weight"
+        self._eight_experts = count("expert_count") == 8
+        # An 80-layer Llama without grouped queries is the older 65B.
+        self._is_70b = self._place.layers == _LAYERS_OF_70B.get(architecture) and not (
+            architecture == "llama" and heads == kv_heads
+        )
+        attn_v = sorted(filter(_ATTN_V.search, weights.tensors), key=lambda n: (_layer(n), n))
+        self._attn_v_index = {name: index for index, name in enumerate(attn_v)}
+
+    def type_of(self, tensor: Tensor) -> TensorType:
+        mix, name = self._mix, tensor.name
+        if not mix.base.quantized:
+            return mix.base
+        if name == self._head:
+            return t.Q8_0 if mix.base == t.Q8_0 else t.Q6_K
+        if self._eight_experts and (name in self._attn_v_index or "attn_k.weight" in name):
+            return t.Q8_0
+        if name in self._attn_v_index:
+            index, count = self._attn_v_index[name], len(self._attn_v_index)
+            type = self._apply(mix.attn_v, self._place._replace(layer=index, layers=count))
+            return t.Q5_K if self._is_70b and type in (t.Q3_K, t.Q4_K) else type
+        if "attn_output.weight" in name:
+            if self._eight_experts:
+                return t.Q5_K if mix.name in _WIDE_ATTN_OUTPUT_WITH_EXPERTS else mix.base
+            return self._apply(mix.attn_output, self._place)
+        if "ffn_down" in name:
+            return self._apply(mix.ffn_down, self._place._replace(layer=_layer(name)))
+        return mix.base
+
+    def _apply(self, rule: Rule, place: Place) -> TensorType:
+        return (rule(place) if callable(rule) else rule) or self._mix.base
+
+
+def _layer(name: str) -> int:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else 0

@@ -1,0 +1,213 @@
+import gguf
+import numpy as np
+import pytest
+
+from ggufsmith.container import types
+from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, NATIVE_TYPES, Q4_K, Q8_0
+from ggufsmith.errors import Error
+from ggufsmith.native.codec.blocks import ISAS
+from ggufsmith.quant.codec import OutOfRange, decode, encode
+from ggufsmith.quant.feedback import encode_with_feedback
+
+QUANTIZED = [type for type in NATIVE_TYPES if type.quantized]
+every_type = pytest.mark.parametrize("type", NATIVE_TYPES, ids=str)
+every_quantized_type = pytest.mark.parametrize("type", QUANTIZED, ids=str)
+
+
+def weights(rows=37, width=512):
+    """Heavy-tailed, as trained weights are; 37 rows leave a part vector on any processor."""
+    return (0.02 * np.random.default_rng(0).standard_t(6, (rows, width))).astype(np.float32)
+
+
+def importances(width=512):
+    return np.random.default_rng(1).lognormal(0, 2, width).astype(np.float32)
+
+
+def hard_rows():
+    normal = np.random.default_rng(2).standard_normal(512)
+    spike, one_empty_group = np.zeros(512), normal.copy()
+    spike[7], one_empty_group[32:64] = 3, 0
+    rows = [np.zeros(512), -np.zeros(512), np.ones(512), np.full(512, -0.37), spike, -spike]
+    rows += [one_empty_group, np.abs(normal), 5 + 1e-3 * normal, np.sign(normal)]
+    rows += [normal * size for size in (1e-42, 1e-30, 1e-19, 1e-12, 1e-7, 1e-4, 1e4)]
+    rows += [normal * np.logspace(-30, 3, 512)]
+    return np.array(rows, np.float32)
+
+
+def hard_importances():
+    lone = np.zeros(512, np.float32)
+    lone[7] = 1
+    wide = np.logspace(-44, 38, 512).astype(np.float32)
+    return [None, np.zeros(512, np.float32), lone, wide, np.full(512, 1e-44, np.float32)]
+
+
+def by_gguf(stored, type):
+    return gguf.dequantize(stored, gguf.GGMLQuantizationType(type.id))
+
+
+def loss(values, stored, type, importance=1):
+    return np.sum(importance * (by_gguf(stored, type) - values).astype(np.float64) ** 2)
+
+
+def inverse_factor(width, seed=3):
+    """Correlated inputs, and the factor that feedback wants for them."""
+    rng = np.random.default_rng(seed)
+    inputs = rng.standard_normal((1024, 64)) @ rng.standard_normal((64, width))
+    inputs += 2 * rng.standard_normal(inputs.shape)
+    upper = np.linalg.cholesky(np.linalg.inv(inputs.T @ inputs / len(inputs))).T
+    return inputs, upper.astype(np.float32)
+
+
+@every_type
+@pytest.mark.parametrize("isa", ISAS)
+def test_decodes_any_bytes_as_the_gguf_package_does(type, isa, monkeypatch):
+    monkeypatch.setenv("GGUFSMITH_ISA", isa)
+    noise = np.random.default_rng(0).integers(0, 256, (21, 7 * type.block_bytes), np.uint8)
+    for stored in (noise, encode(weights(), type)):
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(decode(stored, type), by_gguf(stored, type))
+
+
+@every_type
+def test_bytes_depend_on_neither_instruction_set_nor_neighbouring_rows(type, monkeypatch):
+    values = np.concatenate([weights(), hard_rows()])
+    for importance in [importances(), *hard_importances()]:
+        expected = np.concatenate([encode(row[None], type, importance) for row in values])
+        for isa in ISAS:
+            monkeypatch.setenv("GGUFSMITH_ISA", isa)
+            np.testing.assert_array_equal(encode(values, type, importance), expected)
+
+
+@every_quantized_type
+def test_hard_blocks_stay_finite_and_near(type):
+    values = hard_rows()
+    sizes = np.abs(values).max(axis=1)
+    for importance in hard_importances():
+        errors = np.abs(by_gguf(encode(values, type, importance), type) - values)
+        assert (errors.max(axis=1) <= 1.01 * sizes + 1e-6).all()  # f16 scales step by 6e-8
+    # Zeros, constants and lone spikes lose only what rounding a scale to f16 does, except that
+    # IQ4's levels have 1/127 in place of zero.
+    bound = 1 / 126 if type.name.startswith("IQ4") else 2e-3
+    errors = np.abs(by_gguf(encode(values[:6], type), type) - values[:6])
+    assert (errors.max(axis=1) <= bound * sizes[:6]).all()
+
+
+@every_quantized_type
+def test_zero_importance_means_no_preference(type):
+    zeros, ones = np.zeros(512, np.float32), np.ones(512, np.float32)
+    np.testing.assert_array_equal(encode(weights(), type, zeros), encode(weights(), type, ones))
+
+
+@every_quantized_type
+def test_importance_moves_error_to_where_it_costs_less(type):
+    values, importance = weights(), importances()
+    guided = loss(values, encode(values, type, importance), type, importance)
+    assert guided < 0.7 * loss(values, encode(values, type), type, importance)
+
+
+@every_type
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_refuses_what_is_not_finite(type, bad):
+    for place in [(0, 0), (36, 511)]:
+        values = weights()
+        values[place] = bad
+        with pytest.raises(OutOfRange, match=type.name):
+            encode(values, type)
+
+
+@every_quantized_type
+def test_large_values_are_held_or_refused(type):
+    held = []
+    for size in np.logspace(3, 37, 69):
+        values = weights(2) * np.float32(size)
+        try:
+            stored = encode(values, type)
+        except OutOfRange:
+            continue
+        held.append(size)
+        assert loss(values, stored, type) < 0.2 * np.sum(values.astype(np.float64) ** 2)
+    assert 1e5 <= max(held) < 1e11
+
+
+def test_halves_round_as_numpy_does():
+    exact = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (exact[:-1] + exact[1:]) / 2
+    near = [np.nextafter(ties, np.float32(end)) for end in (0, np.inf)]
+    values = np.concatenate([exact, ties, *near, [65519.996]], dtype=np.float32)
+    values = np.stack([values, -values])
+    np.testing.assert_array_equal(encode(values, F16), values.astype(np.float16).view(np.uint8))
+    with pytest.raises(OutOfRange):
+        encode(np.array([[65520]], np.float32), F16)
+
+
+def test_bf16_rounds_as_the_gguf_package_does():
+    upper = np.arange(0x7F7F, dtype=np.uint32)[:, None] << 16
+    values = (upper | np.array([0, 0x7FFF, 0x8000, 0x8001, 0x8000_8000], np.uint32)).view("f4")
+    expected = gguf.quantize(values, gguf.GGMLQuantizationType.BF16)
+    np.testing.assert_array_equal(encode(values, BF16), expected)
+    with pytest.raises(OutOfRange):
+        encode(np.array([[3.4e38]], np.float32), BF16)
+
+
+def test_q8_0_never_uses_the_code_that_ggml_cannot_negate():
+    for importance in (None, importances()):
+        codes = encode(weights(), Q8_0, importance).reshape(-1, 34)[:, 2:].view(np.int8)
+        assert codes.min() == -127
+
+
+@pytest.mark.parametrize("type", [*FLOAT_TYPES, Q8_0], ids=str)
+def test_takes_strided_and_empty_rows(type):
+    values = weights(64, 96).T[::2]
+    stored = encode(values, type)
+    np.testing.assert_array_equal(stored, encode(values.copy(), type))
+    np.testing.assert_array_equal(decode(stored[::2], type), decode(stored, type)[::2])
+    assert decode(encode(values[:0], type), type).shape == (0, 64)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: encode(weights(2, 288), Q4_K),
+        lambda: encode(weights()[0], F32),
+        lambda: encode(weights(), Q4_K, importances(256)),
+        lambda: encode(weights(), Q4_K, -importances()),
+        lambda: encode(weights(), Q4_K, importances() * np.nan),
+        lambda: encode(weights(), types.type_with_id(16)),
+        lambda: decode(np.zeros((2, 143), np.uint8), Q4_K),
+        lambda: encode_with_feedback(weights(), Q4_K, np.eye(256, dtype=np.float32)),
+    ],
+)
+def test_wrong_shapes_never_reach_native_code(call):
+    with pytest.raises(ValueError, match=r"blocks|importance|encoder|factor"):
+        call()
+
+
+def test_other_types_decode_through_the_gguf_package_or_are_refused():
+    ternary = gguf.GGMLQuantizationType.TQ2_0
+    values = np.sign(weights(2))
+    stored = gguf.quantize(values, ternary)
+    np.testing.assert_array_equal(decode(stored, types.type_with_id(ternary)), values)
+    with pytest.raises(Error, match="I32 cannot be decoded"):
+        decode(np.zeros((1, 4), np.uint8), types.type_with_id(gguf.GGMLQuantizationType.I32))
+
+
+@every_quantized_type
+def test_feedback_lowers_the_error_of_the_outputs(type):
+    width = 768 if type.block_weights == 256 else 576
+    values, (inputs, upper) = weights(37, width), inverse_factor(width)
+    fed, plain = (
+        np.sum((inputs @ (by_gguf(stored, type) - values).T) ** 2)
+        for stored in (encode_with_feedback(values, type, upper), encode(values, type))
+    )
+    assert fed < 0.3 * plain
+
+
+@every_quantized_type
+def test_feedback_is_the_same_on_every_instruction_set(type, monkeypatch):
+    values, (_, upper) = np.concatenate([weights(), hard_rows()]), inverse_factor(512)
+    expected = encode_with_feedback(values, type, upper, importances())
+    assert np.isfinite(by_gguf(expected, type)).all()
+    for isa in ISAS:
+        monkeypatch.setenv("GGUFSMITH_ISA", isa)
+        stored = encode_with_feedback(values, type, upper, importances())
+        np.testing.assert_array_equal(stored, expected)
