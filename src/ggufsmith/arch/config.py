@@ -1,0 +1,54 @@
+"""A checkpoint's config.json, with typed access and refusals that name the setting."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from ggufsmith.errors import Error
+
+T = TypeVar("T", int, float, bool, str)
+
+
+class Config:
+    """A null counts as absent. Defaults must be those of transformers' config class."""
+
+    def __init__(self, source: str, values: Mapping[str, Any]) -> None:
+        self.source = source
+        self.values = values
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """A setting that must be there unless it has a default."""
+        value = self.optional(name, kind)
+        if value is not None:
+            return value
+        if default is None:
+            raise Error(f"{self.source}: {name} is missing; copy it from the base model's config")
+        return default
+
+    def optional(self, name: str, kind: type[T]) -> T | None:
+        value = self.values.get(name)
+        if value is None:
+            return None
+        # JSON has one number type: 10000 may mean a float, and 4096.0 an int.
+        whole = type(value) is float and value.is_integer()
+        if type(value) is kind or (kind is int and whole) or (kind, type(value)) == (float, int):
+            return kind(value)
+        raise Error(f"{self.source}: {name} is {value!r:.60}, which is no {kind.__name__}; fix it")
+
+    def section(self, name: str) -> "Config":
+        """A nested object, which is empty if absent."""
+        values = self.values.get(name) or {}
+        if not isinstance(values, dict):
+            raise Error(f"{self.source}: {name} is {values!r:.60}, not an object; fix it")
+        return Config(self.source, values)
+
+    def require(self, name: str, supported: Collection[Any]) -> None:
+        """Refuse a setting that changes the function in a way that we do not implement."""
+        value = self.values.get(name)
+        if value is not None and value not in list(supported):
+            raise self.unsupported(f"{name} = {value!r:.60}", " or ".join(map(repr, supported)))
+
+    def unsupported(self, what: str, instead: str) -> Error:
+        return Error(
+            f"{self.source}: {what} is not implemented, and ignoring it would change the model; "
+            f"use a checkpoint with {instead}"
+        )

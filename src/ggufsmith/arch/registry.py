@@ -1,0 +1,88 @@
+"""Finds the architecture of a config or a file. A new file in this package registers itself."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from ggufsmith.arch.base import Architecture
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.keys import read_keys
+from ggufsmith.container.values import scalar
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error, listed
+from ggufsmith.graph.graph import Graph
+from ggufsmith.graph.tracer import Tracer
+
+
+@cache
+def architectures() -> list[type[Architecture]]:
+    found = []
+    for entry in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        module = importlib.import_module(f"{__package__}.{entry.name}")
+        for item in vars(module).values():
+            if isinstance(item, type) and issubclass(item, Architecture) and "name" in vars(item):
+                found.append(item)
+    return list(dict.fromkeys(found))
+
+
+def from_config(config: Config) -> Architecture:
+    """The class name decides before `model_type`, which re-saved checkpoints get wrong."""
+    classes, model_type = config.values.get("architectures"), config.optional("model_type", str)
+    named = str(classes[0]) if isinstance(classes, list) and classes else ""
+    # A bare model, saved without its head, is the same checkpoint when the head is tied.
+    bare = not named or (named.endswith("Model") and "auto_map" not in config.values)
+    matches = [cls for cls in architectures() if named in vars(cls).get("checkpoint_classes", ())]
+    if bare:
+        matches += [
+            cls for cls in architectures() if model_type in vars(cls).get("model_types", ())
+        ]
+    if not matches:
+        known = sorted({c.checkpoint_classes[0] for c in architectures() if c.checkpoint_classes})
+        raise Error(
+            f"{config.source}: unknown architecture {named or model_type}; "
+            f"the known ones are {', '.join(known)}"
+        )
+    with _sensible(config.source, "check the config against the base model's"):
+        return matches[0].from_config(config)
+
+
+def from_weights(weights: Weights) -> Architecture:
+    name = scalar(weights, "general.architecture", str)
+    for cls in architectures():
+        if cls.name == name:
+            with _sensible(weights.source, "convert the model again, or run it in llama.cpp"):
+                return cls(**read_keys(cls, cls.name, weights))
+    known = ", ".join(sorted(cls.name for cls in architectures()))
+    raise Error(f"{weights.source}: cannot run the architecture {name}; the known ones are {known}")
+
+
+def trace(weights: Weights) -> Graph:
+    """The forward pass over these weights, once they are known to fit the table."""
+    architecture = from_weights(weights)
+    if problems := list(_departures(architecture, weights)):
+        raise Error(f"{weights.source}: {listed(problems, separator='; ')}; convert it again")
+    tracer = Tracer(weights.tensors)
+    return tracer.finish(architecture.forward(tracer))
+
+
+def _departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
+    unclaimed = dict(weights.tensors)
+    embedding = unclaimed.get("token_embd.weight")
+    for row in architecture.table():
+        if tensor := unclaimed.pop(row.name, None):
+            if mismatch := row.mismatch(tensor, embedding.shape[0] if embedding else 0):
+                yield f"{row.name} {mismatch}"
+        elif row.when is None:
+            yield f"{row.name} is missing"
+    yield from (f"{name} is no part of {architecture.name}" for name in unclaimed)
+
+
+@contextmanager
+def _sensible(source: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ArithmeticError) as error:
+        raise Error(f"{source}: unusable hyperparameters: {error}; {way_out}") from error

@@ -1,0 +1,84 @@
+"""Rotary positions: their keys, their scalings, and both config dialects."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.arch.base import Architecture
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.keys import key
+from ggufsmith.arch.table import Row
+from ggufsmith.arch.transforms import constant
+from ggufsmith.container.weights import Floats
+from ggufsmith.graph.tracer import Tracer
+from ggufsmith.quant.codec import floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotary(Architecture):
+    rope_width: int = key("rope.dimension_count", absent=lambda a: a.head_width)
+    rope_base: float = key("rope.freq_base", absent=10000.0)
+    rope_scaling: str | None = key("rope.scaling.type", absent=None)  # absent means linear
+    rope_factor: float | None = key(
+        "rope.scaling.factor", absent=None, formerly="rope.scale_linear"
+    )
+    rope_divisors: tuple[float, ...] = ()  # one for each pair, stored as a tensor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rope_width % 2 or not 0 < self.rope_width <= self.head_width:
+            raise ValueError(f"cannot rotate {self.rope_width} of {self.head_width} head columns")
+        if self.rope_scaling not in (None, "none", "linear"):
+            raise ValueError(f"rope scaling {self.rope_scaling!r} is not implemented")
+        if not (0 < self.rope_base < math.inf and 0 <= (self.rope_factor or 0) < math.inf):
+            raise ValueError("the rope base or factor is not a positive number")
+
+    @staticmethod
+    def rope_from_config(config: Config, width: int) -> dict[str, Any]:
+        """The rope fields. transformers 5 moved `rope_theta` and `rope_scaling` into one object."""
+        rope = config.section("rope_scaling")
+        rope = rope if rope.values else config.section("rope_parameters")
+        for settings in (config, rope):
+            settings.require("partial_rotary_factor", [1])
+        base = rope.get("rope_theta", float, config.get("rope_theta", float, 10000.0))
+        fields: dict[str, Any] = {"rope_width": width, "rope_base": base}
+        match rope.get("rope_type", str, rope.get("type", str, "default")):
+            case "default" | "dynamic":  # dynamic NTK changes nothing within the trained context
+                return fields
+            case "linear":
+                return fields | {"rope_scaling": "linear", "rope_factor": rope.get("factor", float)}
+            case "llama3":
+                return fields | {"rope_divisors": _llama3_divisors(rope, base, width)}
+            case kind:
+                raise config.unsupported(
+                    f"rope scaling {kind!r}", "linear, llama3, dynamic or none"
+                )
+
+    def rope_table(self) -> Iterator[Row]:
+        divisors = constant(np.array(self.rope_divisors))
+        shape = (self.rope_width // 2,)
+        yield Row("rope_freqs.weight", (), shape, divisors, when=bool(self.rope_divisors))
+
+    def frequencies(self, g: Tracer) -> Floats:
+        frequencies = _frequencies(self.rope_base, self.rope_width)
+        if self.rope_factor and self.rope_scaling != "none":
+            frequencies /= self.rope_factor
+        if g.has("rope_freqs"):
+            frequencies /= floats(g.tensors["rope_freqs.weight"])[0]
+        return frequencies
+
+
+def _frequencies(base: float, width: int) -> Floats:
+    return (base ** -(np.arange(0, width, 2) / width)).astype(np.float32)
+
+
+def _llama3_divisors(rope: Config, base: float, width: int) -> tuple[float, ...]:
+    """1 for pairs that turn often within the original context, `factor` for those that do not."""
+    low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
+    context = rope.get("original_max_position_embeddings", int)
+    turns = context * _frequencies(base, width).astype(np.float64) / (2 * np.pi)
+    unscaled = np.interp(turns, [low, high], [0, 1])
+    return tuple(1 / ((1 - unscaled) / rope.get("factor", float) + unscaled))
