@@ -1,0 +1,1 @@
+"""A Hugging Face checkpoint, and how it is seen as `Weights`."""

@@ -1,0 +1,92 @@
+"""The `general.*` keys: what a model is called, where it is from, and how it likes to sample."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.checkpoint.folder import Checkpoint
+from ggufsmith.container.weights import Metadata, Tensor
+from ggufsmith.errors import Error
+from ggufsmith.files import read_json, read_text
+
+# Model card field -> key.
+_CARD_TEXTS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+}
+_CARD_LISTS = {"tags": "general.tags", "language": "general.languages"}
+# generation_config.json setting -> key and type, as llama.cpp reads them.
+_SAMPLING: dict[str, tuple[str, Any]] = {
+    "temperature": ("temp", np.float32),
+    "top_k": ("top_k", np.int32),
+    "top_p": ("top_p", np.float32),
+    "min_p": ("min_p", np.float32),
+    "repetition_penalty": ("penalty_repeat", np.float32),
+}
+
+
+def general_keys(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Metadata:
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    metadata: Metadata = {
+        "general.type": "model",
+        "general.name": checkpoint.name,
+        "general.size_label": size_label(parameters),
+    }
+    card = _card_fields(checkpoint)
+    for field, key in _CARD_TEXTS.items():
+        if texts := _texts(card.get(field)):
+            metadata[key] = " AND ".join(texts)
+    for field, key in _CARD_LISTS.items():
+        if texts := _texts(card.get(field)):
+            metadata[key] = texts
+    return metadata
+
+
+def sampling_keys(checkpoint: Checkpoint) -> Metadata:
+    path = checkpoint.folder / "generation_config.json"
+    settings = read_json(path) if path.exists() else {}
+    if settings.get("do_sample") is False:
+        settings["temperature"] = 0
+    return {
+        f"general.sampling.{key}": kind(settings[name])
+        for name, (key, kind) in _SAMPLING.items()
+        if type(settings.get(name)) in (int, float) and 0 <= settings[name] < 1 << 31
+    }
+
+
+def size_label(parameters: int) -> str:
+    """135M, 1.1B, 69B."""
+    scale, unit = next(
+        (s, u) for s, u in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if parameters >= s
+    )
+    count = parameters / scale
+    return f"{count:.{int(count < 10)}f}{unit}"
+
+
+def _card_fields(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The model card's front matter. A card that cannot be read says nothing, and stops nothing."""
+    path = checkpoint.folder / "README.md"
+    if not path.exists():
+        return {}
+    import yaml
+
+    try:
+        start, _, rest = read_text(path).lstrip().partition("\n")
+        # BaseLoader keeps every scalar a string: the language "no" is Norwegian.
+        fields = (
+            yaml.load(rest.partition("\n---")[0], yaml.BaseLoader) if start.strip() == "---" else {}
+        )
+    except (Error, yaml.YAMLError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _texts(value: Any) -> list[str]:
+    return [
+        item
+        for item in (value if isinstance(value, list) else [value])
+        if item and isinstance(item, str)
+    ]

@@ -1,0 +1,46 @@
+"""`convert` and `quantize`, which differ only in where their `Weights` come from."""
+
+from pathlib import Path
+from typing import Unpack
+
+from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.checkpoint.view import as_weights
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.weights import Weights
+from ggufsmith.convert.options import Options
+from ggufsmith.convert.plan import plan
+from ggufsmith.convert.stream import write_outputs
+from ggufsmith.files import StrPath
+from ggufsmith.text.check import check_token_ids
+
+
+def convert(
+    source: StrPath,
+    output: StrPath | None = None,
+    *,
+    revision: str | None = None,
+    **options: Unpack[Options],
+) -> list[Path]:
+    """Convert a checkpoint folder or a Hugging Face repo, and return the files written.
+
+    `output` is a file for one type and a folder for several; by default, the current folder.
+    """
+    checkpoint = open_checkpoint(source, revision)
+    weights = as_weights(checkpoint)
+    check_token_ids(checkpoint.folder, checkpoint.config.values, weights.metadata)
+    return _write(weights, checkpoint.name, output, options)
+
+
+def quantize(
+    model: StrPath, output: StrPath | None = None, **options: Unpack[Options]
+) -> list[Path]:
+    """Like `convert`, from a GGUF file of any architecture."""
+    return _write(read_gguf(model), Path(model).stem, output, options)
+
+
+def _write(weights: Weights, name: str, output: StrPath | None, options: Options) -> list[Path]:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+    outputs = plan(weights, name, output, options)
+    write_outputs(weights, outputs, options)
+    return [planned.path for planned in outputs]

@@ -1,0 +1,62 @@
+"""What `inspect` reports about a file, as plain data."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ggufsmith import arch
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error
+
+_MOST_ITEMS = 128  # a per-layer array is shown whole, a vocabulary is not
+
+
+def describe(weights: Weights) -> dict[str, Any]:
+    tensors = weights.tensors.values()
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    bytes_by_type: Counter[str] = Counter()
+    for tensor in tensors:
+        bytes_by_type[tensor.type.name] += tensor.nbytes
+    return {
+        "file": weights.source,
+        "architecture": _plain(weights.metadata.get("general.architecture")),
+        "parameters": parameters,
+        "tensor_bytes": bytes_by_type.total(),
+        "bits_per_weight": round(8 * bytes_by_type.total() / max(1, parameters), 3),
+        "bytes_by_type": dict(bytes_by_type.most_common()),
+        **_running(weights),
+        "metadata": {key: _plain(value) for key, value in weights.metadata.items()},
+        "tensors": [
+            {"name": t.name, "shape": list(t.shape), "type": t.type.name, "bytes": t.nbytes}
+            for t in tensors
+        ],
+    }
+
+
+def _running(weights: Weights) -> dict[str, Any]:
+    """The context, the F16 KV cache, and for each runtime None or why it does not load the file."""
+    try:
+        architecture, graph = arch.from_weights(weights), arch.trace(weights)
+    except Error as error:
+        return {
+            "context": None,
+            "cache_bytes_per_token": None,
+            "obstacles": {"ggufsmith": str(error)},
+        }
+    return {
+        "context": architecture.context,
+        "cache_bytes_per_token": sum(2 * (op.k.width + op.v.width) for op in graph.attentions),
+        "obstacles": {"ggufsmith": None, "llama.cpp": None},
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | np.ndarray):
+        if len(value) > _MOST_ITEMS:
+            return {"length": len(value), "first": _plain(value[:4])}
+        return [_plain(item) for item in value]
+    if isinstance(value, np.floating):  # str gives 1e-05 where float gives 9.999999747378752e-06
+        return float(str(value)) if np.isfinite(value) else str(value)
+    return value.item() if isinstance(value, np.generic) else value

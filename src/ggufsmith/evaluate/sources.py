@@ -1,0 +1,18 @@
+"""Opens whatever names a model: a GGUF file, a checkpoint folder or a repo id."""
+
+from pathlib import Path
+
+from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.checkpoint.view import as_weights
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.weights import Weights
+from ggufsmith.files import StrPath
+
+
+def names_gguf(model: StrPath) -> bool:
+    path = Path(model)
+    return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
+
+
+def open_weights(model: StrPath) -> Weights:
+    return read_gguf(model) if names_gguf(model) else as_weights(open_checkpoint(model))
