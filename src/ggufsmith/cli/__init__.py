@@ -1,0 +1,65 @@
+"""The command line: arguments and printing only.
+
+A command imports what it needs in its body, so that `--help` loads neither numpy nor a model.
+"""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ggufsmith.cli import convert, inspect
+from ggufsmith.cli.output import NoticeHandler
+from ggufsmith.errors import Error, log
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+COMMANDS = (
+    convert.convert,
+    convert.quantize,
+    inspect.inspect,
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("ggufsmith", version("ggufsmith"))
+        raise typer.Exit
+
+
+@app.callback()
+def ggufsmith(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Convert Hugging Face checkpoints to GGUF, quantize them and run them."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    handler = NoticeHandler(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        app(arguments, prog_name="ggufsmith")
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except MemoryError:
+        print("error: out of memory; use a smaller type or a shorter context", file=sys.stderr)
+        sys.exit(1)
+    except BrokenPipeError:  # the reader has seen enough; keep the last flush quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    finally:
+        log.removeHandler(handler)

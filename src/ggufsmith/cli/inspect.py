@@ -1,0 +1,52 @@
+"""`inspect`."""
+
+from typing import Any
+
+from ggufsmith.cli.options import Json, Model
+from ggufsmith.cli.output import human_bytes, print_json, print_table
+
+
+def inspect(model: Model, json: Json = False) -> None:
+    """Show a file's metadata, tensors, sizes and KV cache, and what loads it."""
+    from ggufsmith.container.reader import read_gguf
+    from ggufsmith.evaluate.describe import describe
+
+    report = describe(read_gguf(model))
+    if json:
+        print_json(report)
+        return
+    print("Metadata")
+    print_table([(key, _short(value)) for key, value in report["metadata"].items()], "  ")
+    print("\nTensors")
+    tensors = report["tensors"]
+    print_table(
+        [(t["name"], t["shape"], t["type"], human_bytes(t["bytes"])) for t in tensors], "  "
+    )
+    print("\nSummary")
+    print_table(_summary(report), "  ")
+
+
+def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
+    by_type = (f"{type} {human_bytes(size)}" for type, size in report["bytes_by_type"].items())
+    size = human_bytes(report["tensor_bytes"])
+    rows = [
+        ("architecture", report["architecture"]),
+        ("parameters", f"{report['parameters']:,}"),
+        ("weights", f"{size}, {report['bits_per_weight']:.2f} bits each ({', '.join(by_type)})"),
+    ]
+    if context := report["context"]:
+        token = report["cache_bytes_per_token"]
+        cache = (
+            f"{human_bytes(token)} a token, {human_bytes(token * context)} at {context:,} tokens"
+        )
+        rows.append(("KV cache", cache))
+    for runtime, obstacle in report["obstacles"].items():
+        rows.append((f"runs in {runtime}", f"no: {obstacle}" if obstacle else "yes"))
+    return rows
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{value['length']:,} items: {_short(value['first'])} ..."
+    text = str(value)
+    return text if len(text) <= 120 else f"{text[:90]}... ({len(text):,} characters)"

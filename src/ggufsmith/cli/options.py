@@ -1,0 +1,23 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="A GGUF file.", show_default=False)]
+Source = Annotated[
+    str, Argument(metavar="SOURCE", help="A checkpoint folder or a Hugging Face repo id.")
+]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Force = Annotated[bool, Option("--force", help="Overwrite existing files.")]
+Threads = Annotated[int | None, Option(metavar="N", help="By default, one for each usable core.")]
+
+Backend = Annotated[str | None, Option(metavar="NAME", help="cpu (the default), numpy or ggml.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="A device that `devices` lists.")]
+GpuLayers = Annotated[
+    int | None, Option(metavar="N", help="Layers on the GPU; by default, as many as fit.")
+]
+Context = Annotated[
+    int | None, Option(metavar="N", help="Most tokens in a sequence; by default, as trained.")
+]
