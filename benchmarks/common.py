@@ -1,0 +1,50 @@
+"""What the benchmarks share: the native llama.cpp build, and ratios with their spread."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+PEERS = Path(os.environ.get("GGUFSMITH_PEERS") or _CACHE / "ggufsmith-peers")
+GGUFSMITH = [sys.executable, "-m", "ggufsmith"]
+THEIR_CONVERTER = [sys.executable, PEERS / "source" / "convert_hf_to_gguf.py"]
+
+
+def native_tool(name):
+    path = PEERS / "native" / "bin" / name
+    if not path.exists():
+        sys.exit(f"{path} is missing; build it with `scripts/get-peers native`")
+    return path
+
+
+def run(*command, **options):
+    """Run a program that must succeed; the result has its `stdout` and `stderr` as text."""
+    arguments = list(map(str, command))
+    done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", **options)
+    if done.returncode:
+        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr[-3000:]}")
+    return done
+
+
+def seconds(*command):
+    start = time.perf_counter()
+    run(*command)
+    return time.perf_counter() - start
+
+
+def spread(ratios):
+    """The median of the rounds, with the lowest and the highest."""
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def print_row(*cells):
+    """One row of a Markdown table, as the docs hold them."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*titles):
+    print_row(*titles)
+    print("|" + "---|" * len(titles))

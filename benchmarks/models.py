@@ -1,0 +1,97 @@
+"""The models that benchmarks run: real ones, and random ones of real shapes, kept in a cache."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+from common import PEERS
+
+from ggufsmith import arch
+from ggufsmith.arch.config import Config
+from ggufsmith.checkpoint.hub import locate
+from ggufsmith.convert import convert
+
+FOLDER = PEERS / "models"
+TRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+# "The 1B model". Every random model has SmolLM2's tokenizer.
+ONE_B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 22,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "vocab_size": 49152,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "torch_dtype": "bfloat16",
+}
+
+
+def checkpoint(name, config=ONE_B):
+    """A trained checkpoint's folder, or one of random bf16 weights for `config`."""
+    if name in TRAINED:
+        return locate(TRAINED[name])
+    folder = FOLDER / name
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_random_weights(folder / "model.safetensors", tensor_shapes(config))
+        for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+            shutil.copyfile(checkpoint("smollm2") / file, folder / file)
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
+def gguf(name, type, config=ONE_B):
+    path = FOLDER / f"{name}-{type}.gguf"
+    if not path.exists():
+        convert(checkpoint(name, config), path, type=type)
+    return path
+
+
+def tensor_shapes(config):
+    """A checkpoint's tensors, as transformers would save them."""
+    if config["model_type"] in ("llama", "deci"):  # whose table changes no shape
+        rows = arch.from_config(Config("config", config)).table()
+        return {
+            row.source: tuple(config["vocab_size"] if size < 0 else size for size in row.shape)
+            for row in rows
+            if row.sources and row.when is not False
+        }
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        settings = transformers.AutoConfig.for_model(**config)
+        model = transformers.AutoModelForCausalLM.from_config(settings)
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def write_random_weights(path, shapes):
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    # Windows into one pool of normal values: drawing them all would take longer than converting.
+    rng, window = np.random.default_rng(0), 1 << 22
+    pool = _bf16(0.02 * rng.standard_normal(4 * window, np.float32))
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in shapes.items():
+            if len(shape) == 1 and name.endswith("weight"):
+                file.write(_bf16(np.ones(shape, np.float32)))
+                continue
+            for left in range(math.prod(shape), 0, -window):
+                start = rng.integers(len(pool) - window)
+                file.write(pool[start : start + min(left, window)])
+
+
+def _bf16(values):
+    return (values.view(np.uint32) >> 16).astype(np.uint16)

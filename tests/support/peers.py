@@ -1,0 +1,86 @@
+"""The outside truth: real checkpoints and llama.cpp. `scripts/get-peers` fetches the latter."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggufsmith.checkpoint.hub import locate
+from ggufsmith.errors import Error
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+FOLDER = Path(os.environ.get("GGUFSMITH_PEERS") or _CACHE / "ggufsmith-peers")
+
+
+def missing(reason):
+    """Skip for want of an outside part; in CI, which installs them all, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def folder(name):
+    if not (FOLDER / name).exists():
+        missing(f"needs `scripts/get-peers {name}`")
+    return FOLDER / name
+
+
+def source():
+    return folder("source")
+
+
+def stock_tool(name):
+    return folder("stock") / "bin" / name
+
+
+@cache
+def checkpoint(repo):
+    try:
+        return locate(repo)
+    except Error as error:
+        missing(str(error))
+
+
+def run(*command, **options):
+    """Run a program that must succeed, and return its standard output as text."""
+    options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace", **options
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def stock_logits(model, ids):
+    """[len(ids), vocabulary] from stock llama.cpp, in one pass."""
+    with tempfile.NamedTemporaryFile() as logits:
+        run(_logits_program(), model, logits.name, *ids)
+        return np.fromfile(logits.name, np.float32).reshape(len(ids), -1)
+
+
+@cache
+def _logits_program():
+    stock, code = folder("stock"), Path(__file__).with_name("stock_logits.c")
+    program = FOLDER / "stock_logits"
+    if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:
+        if not shutil.which("cc"):
+            missing("needs a C compiler")
+        built, lib = f"{program}.{os.getpid()}", stock / "lib"
+        run(
+            "cc",
+            code,
+            "-o",
+            built,
+            f"-I{stock}/include",
+            f"-L{lib}",
+            f"-Wl,-rpath,{lib}",
+            "-lllama",
+        )
+        Path(built).replace(program)
+    return program

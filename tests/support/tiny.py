@@ -1,0 +1,78 @@
+"""Tiny random checkpoints, built by transformers from the configs in fixtures/tiny."""
+
+import json
+import shutil
+import tempfile
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ggufsmith.convert import convert
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+NAMES = sorted(path.stem for path in (FIXTURES / "tiny").glob("*.json"))
+IDS = np.random.default_rng(0).integers(3, 512, 48).tolist()
+
+_scratch = tempfile.TemporaryDirectory(prefix="ggufsmith-tiny-")
+
+
+def tiny(name="llama", **changes):
+    """The fixture `name` with these config settings changed. It is shared: `copy` it to edit it."""
+    return _tiny(name, json.dumps(changes, sort_keys=True))
+
+
+class Tiny:
+    def __init__(self, name, changes):
+        fixture = json.loads((FIXTURES / "tiny" / f"{name}.json").read_text())
+        self.config = fixture["config"] | changes
+        self.folder = Path(tempfile.mkdtemp(dir=_scratch.name)) / name
+        self.model.save_pretrained(self.folder)
+        (self.folder / "config.json").write_text(json.dumps(self.config))
+        tokenizer = FIXTURES / "tokenizers" / fixture["tokenizer"]
+        shutil.copytree(tokenizer, self.folder, dirs_exist_ok=True)
+
+    @cached_property
+    def model(self):
+        """Weights large enough that every norm, bias and head moves the logits."""
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(self.config)))
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        generator = torch.Generator().manual_seed(0)
+        for parameter in model.float().parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim == 1:
+                parameter.data += 0.3 * noise
+            else:
+                parameter.data = 1.5 * noise / parameter.shape[-1] ** 0.5
+        return model.eval()
+
+    def logits(self, ids=IDS):
+        return transformers_logits(self.model, ids)
+
+    def gguf(self, type="F32", **options):
+        path = self.folder.with_name("-".join([type, *map(str, options.values())]) + ".gguf")
+        if not path.exists():
+            convert(self.folder, path, type=type, **options)
+        return path
+
+    def copy(self, folder, **changes):
+        """A copy to edit, with config settings changed and the same weights."""
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(self.config | changes))
+        return folder
+
+
+def transformers_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+@cache
+def _tiny(name, changes):
+    return Tiny(name, json.loads(changes))
