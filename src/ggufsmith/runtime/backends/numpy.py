@@ -1,6 +1,7 @@
 """The reference back end: every op in plain float32 numpy, written to be read."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.graph import ops
@@ -23,7 +24,7 @@ class NumpyBackend(Backend):
         last_reader = {x: op for op in self.graph.ops for x in op.operands().values()}
         values: dict[ops.Value, Floats] = {}
         for op in self.graph.ops:
-            values[op.out] = self._execute(op, values, batch).astype(np.float32, copy=False)
+            values[op.out] = np.asarray(self._execute(op, values, batch), np.float32)
             for x in set(op.operands().values()):
                 if last_reader[x] is op and x not in self.graph.results:
                     del values[x]
@@ -42,7 +43,7 @@ class NumpyBackend(Backend):
     def close(self) -> None:
         self._caches.clear()
 
-    def _execute(self, op: ops.Op, values: dict[ops.Value, Floats], batch: Batch) -> Floats:
+    def _execute(self, op: ops.Op, values: dict[ops.Value, Floats], batch: Batch) -> ArrayLike:
         match op:
             case ops.Input():
                 assert batch.hidden is not None
@@ -143,7 +144,7 @@ def _attend(op: ops.Attention, q: Floats, keys: Floats, values: Floats) -> Float
     return out
 
 
-def _activate(function: ops.Activation, x: Floats) -> Floats:
+def _activate(function: ops.Activation, x: Floats) -> ArrayLike:
     match function:
         case "silu":  # sigmoid(x) = (1 + tanh(x / 2)) / 2, which cannot overflow
             return 0.5 * x * (1 + np.tanh(0.5 * x))
