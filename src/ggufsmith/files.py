@@ -54,7 +54,10 @@ def read_bytes(path: StrPath) -> bytes:
 
 def read_text(path: StrPath) -> str:
     """The same text whichever Unicode encoding, byte order mark and line ending it was saved in."""
-    data = read_bytes(path)
+    return decode_text(read_bytes(path), path)
+
+
+def decode_text(data: bytes, path: StrPath) -> str:
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     try:
         text = data.decode(encoding or "utf-8-sig")
@@ -65,8 +68,12 @@ def read_text(path: StrPath) -> str:
 
 def read_json(path: StrPath) -> dict[str, Any]:
     """A file that holds one JSON object."""
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: StrPath) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise Error(f"{path}: not valid JSON ({error}); correct it or fetch it again") from error
     if not isinstance(content, dict):

@@ -1,0 +1,1 @@
+"""Text and token ids: vocabularies, tokenizers and chat templates."""

@@ -1,0 +1,146 @@
+"""Checks converted keys against the checkpoint's tokenizer, as the tokenizers library runs it."""
+
+import json
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.container.weights import Metadata, Weights
+from ggufsmith.errors import warn
+from ggufsmith.text import keys
+from ggufsmith.text.keys import ADDED_TYPES, Flag
+from ggufsmith.text.merging import BYTE_ALPHABET
+from ggufsmith.text.pieces import understood
+from ggufsmith.text.rules import SPACE
+from ggufsmith.text.source import SourceTokenizer, read_source
+from ggufsmith.text.table import TokenTable
+from ggufsmith.text.tokenizer import Tokenizer
+
+PROBE_TEXTS = (
+    "Hello world",
+    "The quick brown fox jumps over the lazy dog.",
+    " a leading space",
+    "two  spaces,   three and a last one ",
+    "It's what they'd SAY: DON'T, we'll see...",
+    "12345 67 8.9 in 2024,  1 of 1,000,000",
+    "lines\n\n\nand\r\nmore \n  lines\n",
+    "def f(x):\n    if x:\n        return {'a': [1, 2]}",
+    "\t" * 6 + "tabs",
+    "a" + " " * 50 + "b",
+    "<table><tr><td>cell</td></tr></table>",
+    "naïve café, Zürich, cafe\u0301",
+    "Привет, 你好世界, こんにちは, مرحبا",
+    "🙂 👩‍👩‍👧 🇫🇷 ①²",
+    "=" * 20 + " !!!??? aaaaaaa",
+    "",
+)
+_MOST_PROBED_TOKENS = 600
+
+
+def probe_texts(metadata: Metadata) -> list[str]:
+    """PROBE_TEXTS, and text around the added tokens of this vocabulary."""
+    table = TokenTable(Weights("the vocabulary", metadata, {}))
+    return [*PROBE_TEXTS, *_around([table.tokens[id] for id in table.ids_of_type(*ADDED_TYPES)])]
+
+
+def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata) -> None:
+    """Warn of a text that gets other ids from `metadata`, with us or only with llama.cpp."""
+    source = read_source(folder, config)
+    ours = Tokenizer(Weights(str(folder), metadata, {}))
+    added = [token.content for _, token in sorted(source.added.by_id.items())]
+    texts = [*PROBE_TEXTS, *_around(added)]
+    with understood(source.pieces.path):
+        reference = _reference_ids(source, texts)
+    # Tokens that have no row were reported when they were left out.
+    expected = {
+        t: ids for t, ids in zip(texts, reference, strict=True) if max(ids, default=0) < len(ours)
+    }
+    if difference := _first_difference(ours, expected):
+        warn(f"{folder}: the converted tokenizer differs from the checkpoint's: {difference}")
+        return
+    # Which pre-tokenizer is the right one was settled, and reported, when the keys were made.
+    seen = {
+        k: v for k, v in metadata.items() if not k.startswith(keys.OWN) or k == keys.OWN + "pre"
+    }
+    if difference := _first_difference(Tokenizer(Weights(str(folder), seen, {})), expected):
+        warn(f"{folder}: in llama.cpp only, whose keys cannot say every rule, {difference}")
+
+
+def _around(tokens: Sequence[str]) -> list[str]:
+    half = _MOST_PROBED_TOKENS // 2
+    chosen = tokens if len(tokens) <= 2 * half else [*tokens[:half], *tokens[-half:]]
+    return [text for token in chosen for text in (f"{token}user", f"a {token} b{token}\n")]
+
+
+def _first_difference(tokenizer: Tokenizer, expected: Mapping[str, list[int]]) -> str:
+    differing = [text for text, ids in expected.items() if tokenizer.encode(text) != ids]
+    if not differing:
+        return ""
+    text = min(differing, key=len)
+    found, wanted = tokenizer.encode(text), expected[text]
+    pairs = zip([*found, None], [*wanted, None], strict=False)
+    at = next(index for index, (a, b) in enumerate(pairs) if a != b)
+    return (
+        f"{text[:80]!r} gets {found[at : at + 4]} for {wanted[at : at + 4]} at token {at} "
+        f"({len(differing)} of {len(expected)} test texts differ)"
+    )
+
+
+def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[int]]:
+    from tokenizers import AddedToken
+    from tokenizers import Tokenizer as Library
+
+    tokens, steps = source.pieces.tokens, source.steps
+    usable = _usable_pieces(source, texts)
+    vocab = {tokens[id]: id for id in np.flatnonzero(usable).tolist()}
+    merges = source.merges[usable[source.merges].all(axis=1)].tolist()
+    added = source.added.by_id
+    vocab |= {token.content: id for id, token in added.items()}
+    unknown = added.get(source.added.named.get("unk_token", -1))
+    description = {
+        "normalizer": {"type": "Sequence", "normalizers": steps.normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps.pre_tokenizers},
+        "model": {
+            "type": "BPE",
+            "vocab": vocab,
+            "merges": [[tokens[left], tokens[right]] for left, right, _ in merges],
+            "ignore_merges": steps.ignore_merges,
+            "byte_fallback": not steps.byte_level,
+            "unk_token": unknown.content if unknown and not steps.byte_level else None,
+            "fuse_unk": True,
+        },
+    }
+    try:
+        library = Library.from_str(json.dumps(description))
+    except Exception as error:  # it raises nothing more specific
+        raise ValueError(error) from error
+    library.add_tokens(
+        [
+            AddedToken(
+                token.content,
+                lstrip=Flag.LSTRIP in token.flags,
+                rstrip=Flag.RSTRIP in token.flags,
+                single_word=Flag.SINGLE_WORD in token.flags,
+                normalized=Flag.NORMALIZED in token.flags,
+            )
+            for token in added.values()
+        ]
+    )
+    return [source.before + library.encode(text).ids + source.after for text in texts]
+
+
+def _usable_pieces(source: SourceTokenizer, texts: Sequence[str]) -> Any:
+    """Which pieces `texts` could need: the library takes seconds and 400 MB to load them all."""
+    text = " " + " ".join(texts)
+    text += unicodedata.normalize("NFC", text)
+    if source.steps.byte_level:
+        text = text.encode().decode("latin-1").translate(BYTE_ALPHABET)
+    else:
+        text = text.replace(" ", SPACE)
+    space = text[0]
+    starts = {text[i : i + n] for n in (1, 2, 3, 4) for i in range(len(text))}
+    starts |= {space + start[:3] for start in starts} | {f"<0x{digit:X}" for digit in range(16)}
+    return np.array([token[:4] in starts for token in source.pieces.tokens])

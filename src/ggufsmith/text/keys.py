@@ -1,0 +1,60 @@
+"""The GGUF keys that hold a tokenizer."""
+
+from enum import IntEnum, IntFlag
+
+MODEL = "tokenizer.ggml.model"
+PRE = "tokenizer.ggml.pre"
+TOKENS = "tokenizer.ggml.tokens"
+TYPES = "tokenizer.ggml.token_type"
+SCORES = "tokenizer.ggml.scores"
+MERGES = "tokenizer.ggml.merges"
+ADD_BOS = "tokenizer.ggml.add_bos_token"
+ADD_EOS = "tokenizer.ggml.add_eos_token"
+ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+CHAT_TEMPLATE = "tokenizer.chat_template"
+CHAT_TEMPLATE_NAMES = "tokenizer.chat_templates"
+EOT_ID = "tokenizer.ggml.eot_token_id"
+EOM_ID = "tokenizer.ggml.eom_token_id"
+# By the name that transformers and chat templates have for the token.
+NAMED_IDS = {
+    "bos_token": "tokenizer.ggml.bos_token_id",
+    "eos_token": "tokenizer.ggml.eos_token_id",
+    "unk_token": "tokenizer.ggml.unknown_token_id",
+    "pad_token": "tokenizer.ggml.padding_token_id",
+}
+
+# The values of MODEL.
+SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
+
+# Our own keys hold what transformers does and the standard ones cannot say; llama.cpp ignores
+# them. Besides those below, each field of `Rules` may have one.
+OWN = "ggufsmith.tokenizer."
+OWN_VERSION, VERSION = OWN + "version", 1
+OWN_MERGES = OWN + "merges"  # SentencePiece: left id, right id, left id, ... in rank order
+OWN_FLAGS = OWN + "token_flags"  # one `Flag` a token
+OWN_STOP_IDS = OWN + "stop_ids"
+OWN_UNNAMED = OWN + "unnamed_tokens"  # those of NAMED_IDS that a chat template must not see
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL)
+ADDED_TYPES = (*SPECIAL_TYPES, TokenType.USER_DEFINED)  # cut out of a text before any merging
+
+
+class Flag(IntFlag):
+    """How an added token is found in a text. The first four are transformers' own."""
+
+    LSTRIP = 1  # it swallows the whitespace before it
+    RSTRIP = 2  # and after it
+    SINGLE_WORD = 4  # it is not found inside a word
+    NORMALIZED = 8  # it is looked for after normalizing, and is itself normalized
+    RESPELLED = 16  # its spaces were U+2581 in the checkpoint
+    ADDED = 32  # it is cut out although its type is normal

@@ -1,0 +1,163 @@
+"""Byte-pair encoding of the text between added tokens, for both kinds of vocabulary.
+
+Merges are looked up as a text needs them. A library's tokenizer would index them all first, which
+for a large vocabulary takes longer than loading the model.
+"""
+
+import bisect
+import functools
+import heapq
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.text.keys import SPECIAL_TYPES, Flag, TokenType
+from ggufsmith.text.rules import PRE_TOKENIZERS, SPACE
+from ggufsmith.text.table import TokenTable
+
+Rank = Callable[[str, str], float | None]  # lowest first; None where two symbols do not merge
+
+
+def _byte_alphabet() -> str:
+    """GPT-2 spells each byte as a visible character: itself, or else the next from U+0100 up."""
+    spare = iter(range(0x100, 0x200))
+    visible = (0x21 <= b <= 0x7E or (b >= 0xA1 and b != 0xAD) for b in range(256))
+    return "".join(chr(byte if itself else next(spare)) for byte, itself in enumerate(visible))
+
+
+BYTE_ALPHABET = _byte_alphabet()
+_CACHED_WORDS, _LONGEST_CACHED = 1 << 16, 64
+
+
+def merge(text: str, rank: Rank) -> list[str]:
+    """Join neighbouring symbols, the best rank first and the leftmost among equals."""
+    symbols = [*text, ""]  # a symbol stays at its first character's index; the rest become ""
+    previous = list(range(-1, len(text)))
+    queue: list[tuple[float, int, int]] = []  # rank, start, end
+
+    def consider(left: int, right: int) -> None:
+        if left >= 0 and symbols[right]:
+            order = rank(symbols[left], symbols[right])
+            if order is not None:
+                heapq.heappush(queue, (order, left, right + len(symbols[right])))
+
+    for right in range(1, len(text)):
+        consider(right - 1, right)
+    while queue:
+        _, left, end = heapq.heappop(queue)
+        right = left + len(symbols[left])
+        if left < right < end == right + len(symbols[right]):  # else one of the two has changed
+            symbols[left], symbols[right], previous[end] = text[left:end], "", left
+            consider(previous[left], left)
+            consider(left, end)
+    return [symbol for symbol in symbols if symbol]
+
+
+class Merger:
+    """Cuts text into words that no merge crosses, and remembers the ids of those it has seen."""
+
+    def __init__(self, table: TokenTable) -> None:
+        self._table = table
+        self._ids = dict(zip(table.tokens, range(len(table.tokens)), strict=True))
+        # No merge may make a control token, or any text could spell one.
+        for id in table.ids_of_type(*SPECIAL_TYPES, TokenType.UNUSED):
+            if len(table.tokens[id]) > 1:
+                self._ids.pop(table.tokens[id], None)
+        self._cached = functools.lru_cache(_CACHED_WORDS)(self._word_ids)
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for word in self._words(text):
+            ids += self._cached(word) if len(word) <= _LONGEST_CACHED else self._word_ids(word)
+        return ids
+
+    def _words(self, text: str) -> list[str]:
+        raise NotImplementedError
+
+    def _word_ids(self, word: str) -> list[int]:
+        raise NotImplementedError
+
+
+class ByteLevelMerger(Merger):
+    def __init__(self, table: TokenTable) -> None:
+        from tokenizers import Regex, pre_tokenizers
+
+        super().__init__(table)
+        self._ranks = dict(zip(table.merges, range(len(table.merges)), strict=True))
+        self._cutter: Any = pre_tokenizers.Sequence(
+            [pre_tokenizers.Split(Regex(p), "isolated") for p in PRE_TOKENIZERS[table.rules.pre]]
+        )
+        # A byte that has no token is dropped, as it is by transformers and llama.cpp.
+        self._spelling = [symbol if symbol in self._ids else None for symbol in BYTE_ALPHABET]
+
+    def _words(self, text: str) -> list[str]:
+        return [word for word, _ in self._cutter.pre_tokenize_str(text)]
+
+    def _word_ids(self, word: str) -> list[int]:
+        word = word.encode().decode("latin-1").translate(self._spelling)
+        if self._table.rules.whole_words and word in self._ids:
+            return [self._ids[word]]
+        return [self._ids[symbol] for symbol in merge(word, self._rank)]
+
+    def _rank(self, left: str, right: str) -> int | None:
+        return self._ranks.get(f"{left} {right}") if left + right in self._ids else None
+
+
+class SentencePieceMerger(Merger):
+    def __init__(self, table: TokenTable) -> None:
+        super().__init__(table)
+        for id in np.flatnonzero(table.flags & Flag.RESPELLED.value).tolist():
+            self._ids[table.tokens[id].replace(" ", SPACE)] = id
+        self._byte_ids = [self._ids.get(f"<0x{byte:02X}>") for byte in range(256)]
+
+        self._rank: Rank = self._rank_by_score
+        if table.merge_ids is not None:
+            pairs = table.merge_ids.astype(np.int64)
+            codes = pairs[0::2] << 32 | pairs[1::2]
+            order = np.argsort(codes)
+            self._codes, self._ranks = codes[order].data, order.data
+            self._rank = self._rank_by_merge
+
+        # A word starts at each space, unless some piece has a space after that same character.
+        inner = "" if table.rules.cut_at_spaces else "".join(self._before_inner_spaces())
+        self._word_start = re.compile(
+            f"(?<![{re.escape(inner)}])(?={SPACE})" if inner else f"(?={SPACE})"
+        )
+
+    def _before_inner_spaces(self) -> set[str]:
+        spanning = (token for token in self._ids if token.rfind(SPACE) > 0)
+        return {a for token in spanning for a, b in itertools.pairwise(token) if b == SPACE}
+
+    def _words(self, text: str) -> list[str]:
+        return self._word_start.split(text.replace(" ", SPACE))
+
+    def _word_ids(self, word: str) -> list[int]:
+        if self._table.rules.whole_words and word in self._ids:
+            return [self._ids[word]]
+        ids: list[int] = []
+        unknown = self._table.named.get("unk_token")
+        for symbol in merge(word, self._rank):
+            if symbol in self._ids:
+                ids.append(self._ids[symbol])
+                continue
+            as_bytes = [id for b in symbol.encode() if (id := self._byte_ids[b]) is not None]
+            if len(as_bytes) == len(symbol.encode()):
+                ids += as_bytes
+            elif unknown is not None and ids[-1:] != [unknown]:
+                ids.append(unknown)
+        return ids
+
+    def _rank_by_score(self, left: str, right: str) -> float | None:
+        id = self._ids.get(left + right)
+        return None if id is None else -self._table.scores.item(id)
+
+    def _rank_by_merge(self, left: str, right: str) -> int | None:
+        if left + right not in self._ids:
+            return None
+        code = self._ids.get(left, -1) << 32 | self._ids.get(right, -1)
+        index = bisect.bisect_left(self._codes, code)
+        found = index < len(self._codes) and self._codes[index] == code
+        return self._ranks[index] if found else None

@@ -1,0 +1,210 @@
+"""A checkpoint's pieces and merges, from whichever of the three kinds of file it has."""
+
+import functools
+import gc
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.errors import Error
+from ggufsmith.files import decode_text, parse_json, read_bytes, read_json, read_text
+from ggufsmith.text.keys import TokenType
+
+MOST_TOKENS = 1 << 21
+Merges = NDArray[np.uint32]  # [count, 3]: the ids of left, right and the two joined, in rank order
+
+
+@dataclass(frozen=True)
+class SentencePieceModel:
+    scores: NDArray[np.float32]
+    types: NDArray[np.int32]
+    add_dummy_prefix: bool
+    other_rules: list[str]  # in words: those that neither we nor llama.cpp apply
+
+
+@dataclass(frozen=True)
+class Pieces:
+    path: Path
+    tokens: list[str]  # by id; empty where an id has no token
+    merges: Merges
+    pipeline: Mapping[str, Any] | None = None  # tokenizer.json, less its vocabulary and merges
+    sentencepiece: SentencePieceModel | None = None
+
+
+def read_pieces(folder: Path) -> Pieces:
+    """tokenizer.json comes first, as it does for transformers."""
+    if (path := folder / "tokenizer.json").exists():
+        with understood(path):
+            return _read_tokenizer_json(path, hashlib.sha256(read_bytes(path)).digest())
+    if (path := folder / "tokenizer.model").exists():
+        with understood(path):
+            return _read_sentencepiece(path, hashlib.sha256(read_bytes(path)).digest())
+    if (path := folder / "vocab.json").exists():
+        lines = read_text(folder / "merges.txt").split("\n")
+        merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
+        with understood(path):
+            ids = read_json(path)
+            return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
+    raise Error(
+        f"{folder}: has no tokenizer.json, tokenizer.model or vocab.json; "
+        "copy the tokenizer files from the model that this one was trained from"
+    )
+
+
+@contextmanager
+def understood(path: Path) -> Iterator[None]:
+    """Turn whatever a file of the wrong shape trips over into one line."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as e:
+        raise Error(
+            f"{path}: damaged tokenizer data ({type(e).__name__}: {str(e)[:120]}); "
+            "fetch or save the tokenizer again"
+        ) from e
+
+
+def every_merge(tokens: Sequence[str], order: Sequence[int]) -> Merges:
+    """Each way to make each token of `order` from two others of them, shortest left first."""
+    ids = {tokens[id]: id for id in order}
+    merges: list[int] = []
+    for token, id in ids.items():
+        for cut in range(1, len(token)):
+            if token[:cut] in ids and token[cut:] in ids:
+                merges += ids[token[:cut]], ids[token[cut:]], id
+    return np.array(merges, np.uint32).reshape(-1, 3)
+
+
+# A conversion reads its tokenizer twice, to write it and to check it. What is kept is small.
+@functools.lru_cache(maxsize=1)
+def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
+    data = read_bytes(path)
+    if data.startswith(b"{"):
+        # Two thirds of the file are indentation, and one emoji makes Python spend four bytes on
+        # every character. JSON has no line break inside a string.
+        for depth in (8, 6, 4):
+            data = data.replace(b"\n" + b" " * depth, b"\n")
+    text = decode_text(data, path)
+    del data
+    with _without_collector():
+        content = parse_json(text, path)
+        del text
+        model = content["model"]
+        kind = model.get("type") or ("BPE" if "merges" in model else "untyped")
+        affix = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        if kind != "BPE" or affix:
+            raise Error(
+                f"{path}: a {str(kind)[:40]} tokenizer{' with word affixes' if affix else ''} is "
+                "not supported, only SentencePiece BPE and byte-level BPE; check that it belongs "
+                "to this model"
+            )
+        ids = model.pop("vocab")
+        merges = _merge_ids(path, ids, model.pop("merges"))
+    return Pieces(path, _by_id(ids), merges, pipeline=content)
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Half a million merges are as many lists, and the collector would walk them many times."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _by_id(ids: Mapping[str, int]) -> list[str]:
+    if min(ids.values()) < 0 or max(ids.values()) >= MOST_TOKENS:
+        raise ValueError(f"a token id is negative or above {MOST_TOKENS:,}")
+    "".join(ids).encode()  # JSON can spell half a surrogate pair
+    tokens = [""] * (max(ids.values()) + 1)
+    for token, id in ids.items():
+        if tokens[id]:
+            raise ValueError(f"{tokens[id]!r} and {token!r} both have the id {id}")
+        tokens[id] = token
+    return tokens
+
+
+def _merge_ids(path: Path, ids: Mapping[str, int], merges: Sequence[Any]) -> Merges:
+    """A merge is "left right", or since transformers 4.45 a pair."""
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+    flat: list[int] = []
+    try:
+        for left, right in pairs:
+            flat += ids[left], ids[right], ids[left + right]
+    except (KeyError, ValueError) as error:
+        raise Error(
+            f"{path}: the merge {str(merges[len(flat) // 3])[:80]!r} is not two tokens that make "
+            "a third; take the vocabulary and the merges from the same model"
+        ) from error
+    return np.array(flat, np.uint32).reshape(-1, 3)
+
+
+@functools.lru_cache(maxsize=1)
+def _read_sentencepiece(path: Path, digest: bytes) -> Pieces:
+    """The sentencepiece package does not tell which pieces are user-defined, so read the fields.
+
+    Their numbers are those of sentencepiece_model.proto.
+    """
+    tokens, scores, types = [], [], []
+    specs: dict[int, dict[int, Any]] = {2: {}, 3: {}}
+    for number, message in _protobuf_fields(read_bytes(path)):
+        if number == 1:
+            piece = dict(_protobuf_fields(message))
+            tokens.append(piece[1].decode())
+            scores.append(piece.get(2, bytes(4)))
+            types.append(piece.get(3, TokenType.NORMAL))
+        elif number in specs:
+            specs[number] = dict(_protobuf_fields(message))
+    trainer, normalizer = specs[2], specs[3]
+    if not tokens or not trainer or len(set(tokens)) < len(tokens):
+        raise ValueError("it is cut short, repeats a piece, or is no SentencePiece model")
+    other_rules = {
+        "unigram segmentation": trainer.get(3, 1) != 2,
+        "a table of character replacements": normalizer.get(2),
+        "the removal of extra spaces": normalizer.get(4, True),
+    }
+    model = SentencePieceModel(
+        np.frombuffer(b"".join(scores), "<f4").reshape(len(tokens)),
+        np.array(types, np.int32),
+        add_dummy_prefix=bool(normalizer.get(3, True)),
+        other_rules=[rule for rule, present in other_rules.items() if present],
+    )
+    return Pieces(path, tokens, every_merge(tokens, range(len(tokens))), sentencepiece=model)
+
+
+def _protobuf_fields(data: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field's number, with an int or its bytes."""
+    position = 0
+    while position < len(data):
+        tag, position = _varint(data, position)
+        if tag & 7 == 0:
+            value, position = _varint(data, position)
+            yield tag >> 3, value
+            continue
+        if tag & 7 == 2:
+            size, position = _varint(data, position)
+        else:
+            size = {1: 8, 5: 4}.get(tag & 7, len(data))
+        if position + size > len(data):
+            raise ValueError("it is cut short, or is no SentencePiece model")
+        yield tag >> 3, data[position : position + size]
+        position += size
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    if data[position] < 0x80:
+        return data[position], position + 1
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, position + count + 1
+    raise ValueError("it is cut short, or is no SentencePiece model")

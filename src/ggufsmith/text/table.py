@@ -1,0 +1,119 @@
+"""A GGUF's tokenizer keys, checked, with llama.cpp's defaults for those that are absent."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.container.values import scalar
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error, warn
+from ggufsmith.text import keys
+from ggufsmith.text.keys import TokenType
+from ggufsmith.text.rules import ALIASES, PRE_TOKENIZERS, SPACE_PREFIXES, Rules
+
+
+class TokenTable:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self.source = weights.source
+        model = scalar(weights, keys.MODEL, str)
+        if model not in (keys.SENTENCEPIECE, keys.BYTE_LEVEL):
+            found = f"a tokenizer of the kind {model[:40]!r}" if model else "no tokenizer"
+            raise Error(
+                f"{self.source}: has {found}, and only SentencePiece (llama) and byte-level BPE "
+                "(gpt2) are supported; convert the model from its checkpoint"
+            )
+        if (scalar(weights, keys.OWN_VERSION, int) or 0) > keys.VERSION:
+            raise Error(f"{self.source}: its tokenizer keys are too new; update ggufsmith")
+        self.byte_level = model == keys.BYTE_LEVEL
+
+        self.tokens = self._strings(keys.TOKENS)
+        if not self.tokens:
+            raise self._damaged(keys.TOKENS, "is missing or empty")
+        self.types = self._per_token(keys.TYPES, "iu", TokenType.NORMAL)
+        self.flags = self._per_token(keys.OWN_FLAGS, "iu", 0)
+        self.scores = self._per_token(keys.SCORES, "iuf", 0)
+        self.merges = self._strings(keys.MERGES)
+        if self.byte_level and keys.MERGES not in weights.metadata:
+            raise self._damaged(keys.MERGES, "is missing")
+        self.merge_ids = self._ids(keys.OWN_MERGES)
+        if self.merge_ids is not None and len(self.merge_ids) % 2:
+            raise self._damaged(keys.OWN_MERGES, "does not hold pairs")
+        self.rules = self._rules()
+
+        defaults = {} if self.byte_level else {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+        named = {role: self._id(key, defaults.get(role)) for role, key in keys.NAMED_IDS.items()}
+        self.named = {role: id for role, id in named.items() if id is not None}
+        self.unnamed = self._strings(keys.OWN_UNNAMED)
+        self.add_bos = self._switch(keys.ADD_BOS, self.rules.pre in ("", "llama-bpe"))
+        self.add_eos = self._switch(keys.ADD_EOS, False)
+        ends = self.named.get("eos_token"), self._id(keys.EOT_ID), self._id(keys.EOM_ID)
+        self.end_ids = {id for id in ends if id is not None}
+        self.recorded_stop_ids = self._ids(keys.OWN_STOP_IDS)
+        self.chat_template = scalar(weights, keys.CHAT_TEMPLATE, str) or ""
+
+    def ids_of_type(self, *types: TokenType) -> list[int]:
+        return np.flatnonzero(np.isin(self.types, types)).tolist()
+
+    def _rules(self) -> Rules:
+        pre = self._pre() if self.byte_level else ""
+        rules = Rules.standard(pre, self._switch(keys.ADD_SPACE_PREFIX, True))
+        for field in fields(Rules):
+            value = scalar(self._weights, keys.OWN + field.name, type(field.default))  # type: ignore[type-var]
+            if value is not None:
+                rules = replace(rules, **{field.name: value})  # type: ignore[arg-type]
+        if rules.space_prefix not in SPACE_PREFIXES:
+            raise self._damaged(keys.OWN + "space_prefix", "has an unknown value")
+        if rules.pre not in (PRE_TOKENIZERS if self.byte_level else ("",)):
+            raise Error(
+                f"{self.source}: the pre-tokenizer {rules.pre[:40]!r} is not supported, only "
+                f"{', '.join(PRE_TOKENIZERS)}; run this file with llama.cpp"
+            )
+        return rules
+
+    def _pre(self) -> str:
+        pre = scalar(self._weights, keys.PRE, str)
+        if not pre:  # files from before May 2024
+            pre = "llama-bpe" if "<|begin_of_text|>" in self.tokens else "gpt-2"
+            warn(f"{self.source}: names no pre-tokenizer; assuming {pre}")
+        return ALIASES.get(pre, pre)
+
+    def _switch(self, key: str, default: bool) -> bool:
+        value = scalar(self._weights, key, bool)
+        return default if value is None else value
+
+    def _id(self, key: str, default: int | None = None) -> int | None:
+        """llama.cpp passes over an id outside the vocabulary, so files that have one are about."""
+        candidates = scalar(self._weights, key, int), default
+        return next((i for i in candidates if i is not None and 0 <= i < len(self.tokens)), None)
+
+    def _strings(self, key: str) -> list[str]:
+        value = self._weights.metadata.get(key, [])
+        if not isinstance(value, list):
+            raise self._damaged(key, "is no array of strings")
+        return value
+
+    def _numbers(self, key: str, kinds: str) -> NDArray[Any] | None:
+        value = self._weights.metadata.get(key)
+        if value is None or (isinstance(value, np.ndarray) and value.dtype.kind in kinds):
+            return value
+        raise self._damaged(key, "is no array of the right kind of number")
+
+    def _per_token(self, key: str, kinds: str, default: int) -> NDArray[Any]:
+        values = self._numbers(key, kinds)
+        if values is None:
+            return np.full(len(self.tokens), default, np.int32)
+        if len(values) != len(self.tokens):
+            raise self._damaged(key, f"has {len(values)} values for {len(self.tokens)} tokens")
+        return values
+
+    def _ids(self, key: str) -> NDArray[Any] | None:
+        ids = self._numbers(key, "iu")
+        if ids is not None and ids.size and not 0 <= ids.min() <= ids.max() < len(self.tokens):
+            raise self._damaged(key, "holds an id outside the vocabulary")
+        return ids
+
+    def _damaged(self, key: str, cause: str) -> Error:
+        return Error(f"{self.source}: the key {key} {cause}; download or convert it again")

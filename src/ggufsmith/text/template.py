@@ -1,0 +1,98 @@
+"""Renders a chat template, which is untrusted code, in a process with bounds on time and memory."""
+
+import atexit
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.errors import Error
+from ggufsmith.text import template_worker
+
+
+def render_template(
+    template: str,
+    messages: list[dict[str, Any]],
+    named_tokens: Mapping[str, str],
+    add_generation_prompt: bool,
+    source: str,
+) -> str:
+    """`named_tokens` has keys such as "bos_token"; `source` names the template's file."""
+    variables = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+    variables |= {"tools": None, "documents": None, **named_tokens}
+    reply = _worker.ask(json.dumps([template, variables]))
+    if "refusal" in reply:
+        raise Error(f"{source}: its chat template refuses these messages: {reply['refusal']}")
+    if "fault" in reply:
+        raise Error(
+            f"{source}: its chat template failed ({reply['fault']}); "
+            "check the messages, replace the template, or use a plain prompt"
+        )
+    return reply["text"]
+
+
+class _Worker:
+    """One process serves every template. It starts on first use, and again if it has ended."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, request: str) -> dict[str, str]:
+        with self._lock:
+            try:
+                line = self._exchange(request.encode() + b"\n")
+            except BaseException as error:  # after Ctrl-C, a late reply would answer the next call
+                self.stop()
+                if not isinstance(error, OSError):
+                    raise
+                return {"fault": f"the process that renders it is not running: {error}"}
+            if line.endswith(b"\n"):
+                return dict(json.loads(line))
+            if self.stop() == -signal.SIGPROF:
+                return {"fault": f"it runs for more than {template_worker.MOST_SECONDS} s"}
+            return {"fault": "it ended the process that renders it"}
+
+    def stop(self) -> int | None:
+        """Returns the exit status."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with contextlib.suppress(OSError), process:
+            process.kill()
+        return process.wait()
+
+    def _exchange(self, request: bytes) -> bytes:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", template_worker.__file__, *_jinja_folders()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        assert self._process.stdin and self._process.stdout
+        self._process.stdin.write(request)
+        self._process.stdin.flush()
+        return self._process.stdout.readline()
+
+
+def _jinja_folders() -> list[str]:
+    specs = map(importlib.util.find_spec, ("jinja2", "markupsafe"))
+    return [str(Path(spec.origin).parents[1]) for spec in specs if spec and spec.origin]
+
+
+_worker = _Worker()
+atexit.register(_worker.stop)
+os.register_at_fork(after_in_child=_worker.forget)

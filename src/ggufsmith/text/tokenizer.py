@@ -1,0 +1,182 @@
+"""The tokenizer that a GGUF's keys describe."""
+
+import codecs
+import functools
+import json
+import operator
+import re
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error
+from ggufsmith.text.encoder import Encoder
+from ggufsmith.text.keys import ADDED_TYPES, SPECIAL_TYPES, TokenType
+from ggufsmith.text.merging import BYTE_ALPHABET
+from ggufsmith.text.rules import SPACE
+from ggufsmith.text.stops import stop_ids_of
+from ggufsmith.text.table import TokenTable
+from ggufsmith.text.template import render_template
+
+Messages = Sequence[Mapping[str, Any]]
+
+_BYTE_OF = {symbol: byte for byte, symbol in enumerate(BYTE_ALPHABET)}
+_BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Text to token ids and back, and chats to prompts. Threads may share one."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._table = table = TokenTable(weights)
+        self._strips_space = not table.byte_level and table.rules.space_prefix != "none"
+        self.bos_id: int | None = table.named.get("bos_token")
+        self.eos_id: int | None = table.named.get("eos_token")
+        self.stop_ids: frozenset[int] = stop_ids_of(table)
+        self.has_chat_template: bool = bool(table.chat_template)
+
+    def __len__(self) -> int:
+        return len(self._table.tokens)
+
+    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds the BOS and EOS that the model expects around a text.
+
+        Without `parse_special`, a control token that the text spells out stays text.
+        """
+        ids = self._encoder.encode(_checked(text), parse_special)
+        if add_special and self._table.add_bos and self.bos_id is not None:
+            ids.insert(0, self.bos_id)
+        if add_special and self._table.add_eos and self.eos_id is not None:
+            ids.append(self.eos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
+        """Bytes that are no UTF-8 become U+FFFD."""
+        data = b"".join(map(self._printed if skip_special else self.token_bytes, ids))
+        return (data.removeprefix(b" ") if self._strips_space else data).decode(errors="replace")
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token stands for, which may be part of a character. A placeholder has none."""
+        id = operator.index(id)
+        if not 0 <= id < len(self):
+            raise Error(f"{self._table.source}: has no token {id}; ids are 0 to {len(self) - 1}")
+        token, type = self._table.tokens[id], self._table.types.item(id)
+        if type == TokenType.UNUSED:
+            return b""
+        if type not in ADDED_TYPES:
+            if not self._table.byte_level:
+                if type == TokenType.BYTE and (byte := _BYTE_PIECE.fullmatch(token)):
+                    return bytes.fromhex(byte[1])
+                token = token.replace(SPACE, " ")
+            elif all(symbol in _BYTE_OF for symbol in token):
+                return bytes(_BYTE_OF[symbol] for symbol in token)
+        return token.encode(errors="surrogateescape")
+
+    def decoder(self, context: Sequence[int] = ()) -> "StreamDecoder":
+        """For the ids that follow `context`, such as a prompt."""
+        decoder = StreamDecoder(self._printed, self._strips_space)
+        tail = []  # enough to hold a character that the context leaves unfinished
+        for id in reversed(context):
+            if self._printed(id):
+                tail.append(id)
+            if len(tail) == 3:
+                break
+        for id in reversed(tail):
+            decoder.push(id)
+        return decoder
+
+    def render_chat(self, messages: Messages, add_generation_prompt: bool = True) -> str:
+        """The prompt that the file's own template makes of `messages`."""
+        return self._render(self._plain(messages), add_generation_prompt)
+
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
+        """The ids of `render_chat`: control tokens are those that the template itself wrote."""
+        plain = self._plain(messages)
+        mark = _unused_character(self._table.chat_template + json.dumps(plain, ensure_ascii=False))
+        defused = _map_strings(plain, lambda text: self._encoder.defuse(text, mark))
+        prompt = _checked(self._render(defused, add_generation_prompt))
+        return self._encoder.encode(prompt, parse_special=True, mark=mark)
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._table)
+
+    def _printed(self, id: int) -> bytes:
+        data = self.token_bytes(id)
+        return b"" if self._table.types.item(id) in SPECIAL_TYPES else data
+
+    def _plain(self, messages: Messages) -> Any:
+        if not self.has_chat_template:
+            raise Error(
+                f"{self._table.source}: has no chat template, so it is probably a base model; "
+                "give it a plain prompt, or use an instruction-tuned model"
+            )
+        if not (
+            isinstance(messages, Sequence)
+            and messages
+            and all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages)
+        ):
+            raise Error('a chat is a list of messages such as {"role": "user", "content": "Hi"}')
+        try:
+            return json.loads(json.dumps([dict(message) for message in messages]))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Error(f"a chat message may hold only what JSON can ({error})") from error
+
+    def _render(self, messages: Any, add_generation_prompt: bool) -> str:
+        table = self._table
+        named = {
+            role: table.tokens[i] for role, i in table.named.items() if role not in table.unnamed
+        }
+        return render_template(
+            table.chat_template, messages, named, add_generation_prompt, table.source
+        )
+
+
+class StreamDecoder:
+    """Turns ids into text as they come, and never gives half a character.
+
+    Control tokens and placeholders print nothing.
+    """
+
+    def __init__(self, bytes_of: Callable[[int], bytes], strip_space: bool) -> None:
+        self._bytes_of, self._strip_space = bytes_of, strip_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, id: int) -> str:
+        data = self._bytes_of(id)
+        if data and self._strip_space:
+            data, self._strip_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """U+FFFD if the ids ended inside a character, and otherwise nothing."""
+        return self._utf8.decode(b"", final=True)
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise Error(f"the text to tokenize must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"character {error.start} of the text is not Unicode; use UTF-8") from error
+    return text
+
+
+def _unused_character(text: str) -> str:
+    """One of the private-use plane, picked at random so that a template cannot spell it."""
+    used = set(text)
+    start = secrets.randbelow(0xFFFE)
+    for offset in range(0xFFFE):
+        if (mark := chr(0xF0000 + (start + offset) % 0xFFFE)) not in used:
+            return mark
+    raise Error("these messages hold every private-use character; remove some")
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,247 @@
+"""A checkpoint's tokenizer as GGUF keys.
+
+The standard keys say what the checkpoint's files say, as far as llama.cpp can follow. Our own add
+whatever else it takes to get transformers' ids.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.container.weights import Metadata
+from ggufsmith.errors import Error, listed, warn
+from ggufsmith.text import keys
+from ggufsmith.text.keys import Flag, TokenType
+from ggufsmith.text.merging import BYTE_ALPHABET
+from ggufsmith.text.pieces import Merges, understood
+from ggufsmith.text.rules import PRE_TOKENIZERS, SPACE, Rules, UnknownRuleError, recognize
+from ggufsmith.text.source import SourceTokenizer, read_chat_templates, read_source
+from ggufsmith.text.stops import WELL_KNOWN, configured_ids, configured_stop_ids, turn_end_id
+
+_BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+
+
+def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metadata:
+    """All the tokenizer keys for a checkpoint whose embedding has `rows` rows.
+
+    `config` is the content of config.json.
+    """
+    source = read_source(folder, config)
+    with understood(source.pieces.path):
+        metadata = _rule_keys(source)
+    for notice in source.added.notices:
+        warn(f"{folder}: {notice}")
+    tokens = _fitted_tokens(source, rows)
+    named = _named_ids(source, config, rows)
+    templates = read_chat_templates(folder, source.settings)
+    stop_ids = _stop_ids(source, config, tokens, templates.get("default"))
+
+    metadata |= _token_keys(source, tokens, stop_ids, templates.get("default", ""))
+    metadata |= _merge_keys(source, tokens)
+    metadata |= {keys.NAMED_IDS[role]: id for role, id in named.items()}
+    metadata |= {keys.ADD_BOS: bool(source.before), keys.ADD_EOS: bool(source.after)}
+    # llama.cpp stops at three ids besides the spellings that it knows.
+    others = [id for id in stop_ids if id != named.get("eos_token")]
+    others[1:] = sorted(others[1:], key=lambda id: tokens[id] in WELL_KNOWN)
+    metadata |= dict(zip((keys.EOT_ID, keys.EOM_ID), others, strict=False))
+    metadata[keys.OWN_STOP_IDS] = np.array(sorted(stop_ids), np.uint32)
+    if unnamed := [role for role in named if role not in source.added.named]:
+        metadata[keys.OWN_UNNAMED] = unnamed
+    metadata[keys.OWN_VERSION] = keys.VERSION
+    return metadata | _template_keys(templates)
+
+
+def _rule_keys(source: SourceTokenizer) -> Metadata:
+    path = source.pieces.path
+    try:
+        rules = recognize(source.steps)
+        saved = recognize(source.saved_steps)
+    except UnknownRuleError as error:
+        raise Error(
+            f"{path}: GGUF cannot express its rule {error}; only SentencePiece and the splitting "
+            f"of {', '.join(PRE_TOKENIZERS)} can be converted"
+        ) from error
+    # SmolLM's own class drops its cut before digits, which matters only after a run of spaces.
+    if saved.pre != rules.pre and (saved.pre, rules.pre) != ("smollm", "gpt-2"):
+        warn(
+            f"{path}: splits text as {saved.pre} does, but transformers and ggufsmith follow its "
+            f"tokenizer class and split as {rules.pre}; to use the file's rule, set "
+            "tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json"
+        )
+    if (model := source.pieces.sentencepiece) and model.other_rules:
+        warn(f"{path}: GGUF cannot express {listed(model.other_rules)}; converting without")
+    if source.settings.get("add_bos_token") and not source.before:
+        warn(
+            f"{path}: adds no BOS although tokenizer_config.json asks for one; "
+            "like transformers, the converted file will add none"
+        )
+    prefixed = not saved.pre and rules.space_prefix != "none"
+    standard = asdict(Rules.standard(saved.pre, prefixed))
+    return {
+        keys.MODEL: keys.BYTE_LEVEL if saved.pre else keys.SENTENCEPIECE,
+        keys.PRE: saved.pre or "default",
+        keys.ADD_SPACE_PREFIX: prefixed,
+        **{keys.OWN + name: rule for name, rule in asdict(rules).items() if rule != standard[name]},
+    }
+
+
+def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
+    """One string a row, which is empty where no file names the row."""
+    folder, added = source.pieces.path.parent, source.added.by_id
+    tokens = source.pieces.tokens[:rows]
+    tokens += [""] * (rows - len(tokens))
+    lost = {id: token for id, token in enumerate(source.pieces.tokens[rows:], rows) if token}
+    needed = set(BYTE_ALPHABET) if source.steps.byte_level else _BYTE_PIECES
+    loses_bytes = not needed.isdisjoint(lost.values())
+    for id, token in added.items():
+        if id < rows:
+            tokens[id] = token.content
+        else:
+            lost[id] = token.content
+    names = listed([repr(token[:40]) for token in lost.values()])
+    if loses_bytes or not all(0 <= id < rows for id in source.before + source.after):
+        raise Error(
+            f"{folder}: the embedding has only {rows} rows, which leaves out tokens that ordinary "
+            f"text needs ({names}); use the tokenizer that this model was trained with"
+        )
+    if lost:
+        warn(
+            f"{folder}: the embedding has {rows} rows, so {len(lost)} of the tokenizer's tokens "
+            f"are left out ({names}); their text will be split into other tokens"
+        )
+    if unnamed := tokens.count(""):
+        warn(
+            f"{folder}: no tokenizer file names {unnamed} of the embedding's {rows} rows; "
+            "they become placeholders that are never printed"
+        )
+    return tokens
+
+
+def _named_ids(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, int]:
+    named = {role: id for role, id in source.added.named.items() if id < rows}
+    named |= dict(zip(["bos_token"], source.before, strict=False))
+    named |= dict(zip(["eos_token"], source.after, strict=False))
+    # Without these two, llama.cpp would take an arbitrary token for them.
+    for role, other in (("eos_token", "bos_token"), ("bos_token", "eos_token")):
+        ids = configured_ids(config, f"{role}_id", rows)
+        if role not in named and (ids or other in named):
+            named[role] = ids[0] if ids else named[other]
+    return {role: named[role] for role in keys.NAMED_IDS if role in named}
+
+
+def _stop_ids(
+    source: SourceTokenizer, config: Mapping[str, Any], tokens: list[str], template: str | None
+) -> list[int]:
+    """The end of a turn first."""
+    folder, rows = source.pieces.path.parent, len(tokens)
+    named = {role: id for role, id in source.added.named.items() if id < rows}
+    configured = configured_stop_ids(folder, config, rows)
+    turn_end = None
+    if template:
+        spelled = {role: tokens[id] for role, id in named.items()}
+        added = {token.content: id for id, token in source.added.by_id.items() if id < rows}
+        turn_end = turn_end_id(template, spelled, added, str(folder))
+    found = [id for id in (turn_end, named.get("eos_token")) if id is not None]
+    ids = list(dict.fromkeys(found + configured))
+    expected = configured or found[-1:]
+    if missing := [id for id in found if id not in expected]:
+        origin = "chat template" if missing[0] == turn_end else "tokenizer"
+        warn(
+            f"{folder}: the {origin} ends text with {tokens[missing[0]]!r}, but the model's "
+            f"settings stop at {listed([repr(tokens[id]) for id in expected])}; "
+            "the converted file stops at each of them"
+        )
+    return ids
+
+
+def _token_keys(
+    source: SourceTokenizer, tokens: list[str], stop_ids: list[int], template: str
+) -> Metadata:
+    byte_level = source.steps.byte_level
+    types = np.full(len(tokens), TokenType.NORMAL, np.int32)
+    flags = np.zeros(len(tokens), np.uint8)
+    stored, taken = list(tokens), set(tokens)
+
+    def store_unique(id: int, text: str) -> None:
+        while text in taken:  # llama.cpp aborts on a repeated token
+            text += "_"
+        taken.add(text)
+        stored[id] = text
+
+    for id in [id for id, token in enumerate(tokens) if not token or token in _BYTE_PIECES]:
+        if not tokens[id]:
+            types[id] = TokenType.UNUSED
+            store_unique(id, f"[PAD{id}]")
+        elif not byte_level:
+            types[id] = TokenType.BYTE
+    for id, token in source.added.by_id.items():
+        if id >= len(tokens):
+            continue
+        text, flags[id] = token.content, token.flags
+        is_piece = source.pieces.tokens[id : id + 1] == [text]
+        # Fine-tunes often leave the markers of their template without the special flag.
+        marks_turns = id in stop_ids or (re.fullmatch(r"<\|.+\|>", text) and text in template)
+        if id == source.added.named.get("unk_token") and not byte_level and id not in stop_ids:
+            types[id] = TokenType.UNKNOWN
+        elif token.special or marks_turns:
+            types[id] = TokenType.CONTROL
+        elif is_piece and (types[id] == TokenType.BYTE or (byte_level and not text.isascii())):
+            flags[id] |= Flag.ADDED.value  # merging yields it too, and then it stands for bytes
+        else:
+            types[id] = TokenType.USER_DEFINED
+            # llama.cpp finds and prints such a token just as it is spelled.
+            spaced = text.replace(SPACE, " ")
+            if not byte_level and " " not in text and spaced not in taken:
+                store_unique(id, spaced)
+                flags[id] |= Flag.RESPELLED.value
+    own = {keys.OWN_FLAGS: flags} if flags.any() else {}
+    return {keys.TOKENS: stored, keys.TYPES: types, **own}
+
+
+def _merge_keys(source: SourceTokenizer, tokens: list[str]) -> Metadata:
+    pieces = source.pieces
+    # A piece that is left out, or whose id an added token has taken, takes its merges along.
+    kept = np.zeros(len(pieces.tokens), bool)
+    kept[: len(tokens)] = True
+    for id, token in source.added.by_id.items():
+        if id < len(kept) and pieces.tokens[id] != token.content:
+            kept[id] = False
+    merges = source.merges[kept[source.merges].all(axis=1)]
+    if source.steps.byte_level:
+        pairs = zip(merges[:, 0].tolist(), merges[:, 1].tolist(), strict=True)
+        return {keys.MERGES: [f"{tokens[left]} {tokens[right]}" for left, right in pairs]}
+    if not _BYTE_PIECES.issubset(tokens):
+        warn(
+            f"{pieces.path}: has no byte fallback, so llama.cpp will fail on a character that is "
+            "not in the vocabulary"
+        )
+    scores = _scores_from_merges(merges, len(tokens))
+    if pieces.sentencepiece:
+        saved = pieces.sentencepiece.scores[: len(tokens)]
+        scores[: len(saved)] = saved
+    return {keys.SCORES: scores, keys.OWN_MERGES: merges[:, :2].ravel()}
+
+
+def _scores_from_merges(merges: Merges, count: int) -> NDArray[np.float32]:
+    """llama.cpp makes the piece with the highest score first, whatever it is made of."""
+    made, first_rank = np.unique(merges[:, 2], return_index=True)
+    scores = np.full(count, -1e9, np.float32)
+    scores[made] = -first_rank
+    return scores
+
+
+def _template_keys(templates: Mapping[str, str]) -> Metadata:
+    metadata: Metadata = {}
+    for name, template in templates.items():
+        if name == "default":
+            metadata[keys.CHAT_TEMPLATE] = template
+        else:
+            name = re.sub("[^A-Za-z0-9]", "_", name)
+            metadata[f"{keys.CHAT_TEMPLATE}.{name}"] = template
+            metadata.setdefault(keys.CHAT_TEMPLATE_NAMES, []).append(name)
+    return metadata
