@@ -6,7 +6,7 @@ from ggufsmith.container import types
 from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, NATIVE_TYPES, Q4_K, Q8_0
 from ggufsmith.errors import Error
 from ggufsmith.native.codec.blocks import ISAS
-from ggufsmith.quant.codec import OutOfRange, decode, encode
+from ggufsmith.quant.codec import OutOfRange, decode, encode, recode
 from ggufsmith.quant.feedback import encode_with_feedback
 
 QUANTIZED = [type for type in NATIVE_TYPES if type.quantized]
@@ -76,6 +76,14 @@ def test_bytes_depend_on_neither_instruction_set_nor_neighbouring_rows(type, mon
         for isa in ISAS:
             monkeypatch.setenv("GGUFSMITH_ISA", isa)
             np.testing.assert_array_equal(encode(values, type, importance), expected)
+
+
+@every_type
+def test_recoding_is_decoding_then_encoding(type):
+    stored = encode(weights(21, 1280), type)
+    for target in (F32, F16, Q8_0, Q4_K):
+        expected = encode(decode(stored, type), target)
+        np.testing.assert_array_equal(recode(stored, type, target), expected)
 
 
 @every_quantized_type

@@ -1,58 +1,136 @@
 """`convert` and `quantize`."""
 
+import inspect
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ggufsmith.cli.options import Force, Model, Source, Threads
 from ggufsmith.cli.output import human_bytes, print_table, progress_bar
+from ggufsmith.errors import Error, printable
 
-_TYPE = Option("-t", "--type", metavar="TYPE[,TYPE...]", help="Such as F16, Q8_0 or Q4_K_M.")
-Output = Annotated[
-    str | None,
-    Option("-o", "--output", metavar="PATH", help="A file; for several types, a folder."),
-]
+if TYPE_CHECKING:
+    from ggufsmith.container.types import TensorType
+    from ggufsmith.convert.plan import Output
 
 
-def convert(
-    source: Source,
-    type: Annotated[str | None, _TYPE] = None,
-    output: Output = None,
-    revision: Annotated[str | None, Option(help="A repo's branch, tag or commit.")] = None,
+def _shared_options(
+    type: Annotated[
+        str | None,
+        Option("-t", "--type", metavar="TYPE[,TYPE...]", help="Such as F16, Q8_0 or Q4_K_M."),
+    ] = None,
+    output: Annotated[
+        str | None,
+        Option("-o", "--output", metavar="PATH", help="A file; for several types, a folder."),
+    ] = None,
+    tensor_types: Annotated[
+        list[str] | None,
+        Option(
+            "--tensor-type",
+            metavar="PATTERN=TYPE",
+            help="A type for some tensors, such as 'blk.0.ffn_*=Q8_0'. May be repeated.",
+        ),
+    ] = None,
+    imatrix: Annotated[
+        Path | None, Option(metavar="FILE", help="An importance matrix, ours or llama.cpp's.")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Refuse where a row length would force a larger type.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show each tensor's type and the exact size; write nothing.")
+    ] = False,
     force: Force = False,
     threads: Threads = None,
+) -> None:
+    """The options of both commands, under the names that the Python functions take."""
+
+
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the shared options in the place of `**options`."""
+    model, *own, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_shared_options).parameters.values()
+    command.__signature__ = inspect.Signature([model, *shared, *own])  # type: ignore[attr-defined]
+    command.__annotations__ |= _shared_options.__annotations__
+    return command
+
+
+@_with_shared_options
+def convert(
+    source: Source,
+    revision: Annotated[str | None, Option(help="A repo's branch, tag or commit.")] = None,
+    **options: Any,
 ) -> None:
     """Convert a checkpoint to GGUF. With no type, nothing is lost."""
     from ggufsmith.convert import convert
 
-    with progress_bar() as progress:
-        paths = convert(
-            source,
-            output,
-            revision=revision,
-            type=type,
-            force=force,
-            threads=threads,
-            progress=progress,
-        )
-    _print_files(paths)
+    _run(convert, source, revision=revision, **options)
 
 
+@_with_shared_options
 def quantize(
     model: Model,
-    type: Annotated[str, _TYPE],
-    output: Output = None,
-    force: Force = False,
-    threads: Threads = None,
+    allow_requantize: Annotated[
+        bool, Option("--allow-requantize", help="Quantize tensors that are quantized already.")
+    ] = False,
+    **options: Any,
 ) -> None:
     """Quantize a GGUF file of any architecture."""
     from ggufsmith.convert import quantize
 
+    _run(quantize, model, allow_requantize=allow_requantize, **options)
+
+
+def _run(function: Callable[..., list[Path]], model: str | Path, **options: Any) -> None:
+    options["tensor_types"] = _by_pattern(options["tensor_types"] or [])
+    if options["dry_run"]:
+        function(model, on_plan=_print_plan, **options)
+        return
     with progress_bar() as progress:
-        paths = quantize(model, output, type=type, force=force, threads=threads, progress=progress)
-    _print_files(paths)
-
-
-def _print_files(paths: list[Path]) -> None:
+        paths = function(model, progress=progress, **options)
     print_table([(path, human_bytes(path.stat().st_size)) for path in paths])
+
+
+def _by_pattern(arguments: list[str]) -> dict[str, str]:
+    types: dict[str, str] = {}
+    for argument in arguments:
+        pattern, _, type = argument.rpartition("=")
+        if not pattern:
+            raise Error(f"--tensor-type {argument}: expected PATTERN=TYPE, such as attn_v=Q8_0")
+        types.setdefault(pattern, type)
+    return types
+
+
+def _print_plan(output: "Output") -> None:
+    """One line for all the layers' tensors that have the same name, shape and type."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, tensor in output.weights.tensors.items():
+        choice, layer = output.choices[name], re.match(r"blk\.(\d+)\.", name)
+        row = (
+            f"blk.*.{name[layer.end() :]}" if layer else name,
+            " x ".join(map(str, tensor.shape)),
+            choice.type.name,
+            human_bytes(tensor.rows * choice.type.row_bytes(tensor.width)),
+            "" if choice.type == choice.wanted else _why_not(choice.wanted, tensor.width),
+        )
+        alike.setdefault(row, []).extend(layer.groups() if layer else ())
+    size, bits = output.layout.size, output.bits_per_weight
+    print(f"{printable(str(output.path))}: {size:,} bytes, {bits:.2f} bits a weight")
+    names = list(dict.fromkeys(row[0] for row in alike))
+    rows = sorted(alike, key=lambda row: names.index(row[0]))
+    print_table([(*row[:4], _ranges(alike[row]), row[4]) for row in rows], "  ")
+
+
+def _why_not(wanted: "TensorType", width: int) -> str:
+    return f"not {wanted}: rows of {width} are no multiple of {wanted.block_weights}"
+
+
+def _ranges(layers: list[str]) -> str:
+    numbers = set(map(int, layers))
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    runs = [f"{a}-{b}" if a < b else f"{a}" for a, b in zip(firsts, lasts, strict=True)]
+    return f"in {','.join(runs)}" if runs else ""

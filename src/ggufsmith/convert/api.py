@@ -10,6 +10,7 @@ from ggufsmith.container.weights import Weights
 from ggufsmith.convert.options import Options
 from ggufsmith.convert.plan import plan
 from ggufsmith.convert.stream import write_outputs
+from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
 from ggufsmith.text.check import check_token_ids
 
@@ -42,5 +43,11 @@ def _write(weights: Weights, name: str, output: StrPath | None, options: Options
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     outputs = plan(weights, name, output, options)
-    write_outputs(weights, outputs, options)
+    for planned in outputs:
+        if planned.path.resolve() == Path(weights.source).resolve():
+            raise Error(f"{planned.path}: this is the input; name another output with -o")
+        if on_plan := options.get("on_plan"):
+            on_plan(planned)
+    if not options.get("dry_run"):
+        write_outputs(weights, outputs, options)
     return [planned.path for planned in outputs]

@@ -1,7 +1,12 @@
 """The options that `convert` and `quantize` share."""
 
-from collections.abc import Callable, Sequence
-from typing import TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict
+
+from ggufsmith.files import StrPath
+
+if TYPE_CHECKING:
+    from ggufsmith.convert.plan import Output
 
 # Called with the name of a stage of the work, how much of it is done, and its total.
 Progress = Callable[[str, int, int], None]
@@ -9,6 +14,12 @@ Progress = Callable[[str, int, int], None]
 
 class Options(TypedDict, total=False):
     type: str | Sequence[str] | None  # llama.cpp's names; by default nothing is lost
+    tensor_types: Mapping[str, str] | None  # {"blk.0.ffn_*": "Q8_0"}; the first match counts
+    imatrix: StrPath | None
+    strict: bool  # refuse where a row length would force a larger type
+    allow_requantize: bool
+    dry_run: bool  # plan and check, and write nothing
     force: bool  # overwrite existing files
     threads: int | None
     progress: Progress | None
+    on_plan: "Callable[[Output], None] | None"  # sees each output before anything is written

@@ -1,18 +1,31 @@
 """Decides each output's path, keys and tensor types, before any weight is read."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ggufsmith.container.types import F32, TensorType
-from ggufsmith.container.weights import Weights
+from ggufsmith.container.types import F32, FLOAT_TYPES, TensorType
+from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.container.writer import FileLayout
 from ggufsmith.convert.options import Options
+from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath
-from ggufsmith.quant.mixes import Choice, Mix, choose_types, mix_named
+from ggufsmith.quant.imatrix import Importance, check_importance, read_imatrix
+from ggufsmith.quant.mixes import (
+    MIXES,
+    Choice,
+    Mix,
+    choose_types,
+    mix_named,
+    overridden,
+    quantizable,
+    tensor_type_named,
+)
 
 QUANTIZATION_VERSION = 2
+_TYPE_SUFFIX = re.compile(f"(?<=.)[-._]({'|'.join(mix.name for mix in MIXES)})$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -21,29 +34,52 @@ class Output:
     weights: Weights
     mix: Mix
     choices: dict[str, Choice]
+    importance: Importance = field(default_factory=dict)
+    keys: Metadata = field(default_factory=dict)  # that say how it was quantized
 
     @cached_property
     def layout(self) -> FileLayout:
-        metadata = self.weights.metadata | {
-            "general.file_type": self.mix.file_type,
-            "general.quantization_version": QUANTIZATION_VERSION,
-        }
+        metadata = self.weights.metadata | self.keys
+        metadata["general.file_type"] = self.mix.file_type
+        metadata["general.quantization_version"] = QUANTIZATION_VERSION
         tensors = self.weights.tensors.values()
         return FileLayout(metadata, [(t, self.choices[t.name].type) for t in tensors])
+
+    @property
+    def bits_per_weight(self) -> float:
+        tensors = self.weights.tensors.values()
+        size = sum(t.rows * self.choices[t.name].type.row_bytes(t.width) for t in tensors)
+        return 8 * size / sum(t.rows * t.width for t in tensors)
 
 
 def plan(weights: Weights, name: str, output: StrPath | None, options: Options) -> list[Output]:
     """`output` is a file for one type, and a folder of NAME-TYPE.gguf files for several."""
+    if not any(map(quantizable, weights.tensors.values())):
+        raise Error(f"{weights.source}: it holds no weight matrices; name a model")
     asked = options.get("type") or []
-    names = asked.split(",") if isinstance(asked, str) else asked
-    mixes = dict.fromkeys(mix_named(type_name.strip()) for type_name in names)
-    recipes = [(mix, choose_types(weights, mix)) for mix in mixes] or [_lossless(weights)]
-    target = Path(output or ".")
-    is_folder = len(recipes) > 1 or target.is_dir() or str(output).endswith("/")
-    return [
-        Output(target / f"{name}-{mix.name}.gguf" if is_folder else target, weights, mix, choices)
-        for mix, choices in recipes
-    ]
+    mixes = list(
+        dict.fromkeys(map(mix_named, asked.split(",") if isinstance(asked, str) else asked))
+    )
+    overrides = {
+        pattern: tensor_type_named(type)
+        for pattern, type in (options.get("tensor_types") or {}).items()
+    }
+    importance, keys = _importance(weights, mixes, options.get("imatrix"))
+    recipes = [(mix, choose_types(weights, mix, has_importance=bool(importance))) for mix in mixes]
+
+    target, stem = Path(output or "."), _TYPE_SUFFIX.sub("", name)
+    is_folder = len(mixes) > 1 or target.is_dir() or str(output).endswith("/")
+    if is_folder and target.is_file():
+        raise Error(f"{target}: is a file; name a folder to write into")
+    outputs = []
+    for mix, choices in recipes or [_lossless(weights)]:
+        path = target / f"{stem}-{mix.name}.gguf" if is_folder else target
+        choices = overridden(choices, weights, overrides)
+        outputs.append(Output(path, weights, mix, choices, importance, keys))
+        _check_row_lengths(outputs[-1], options.get("strict", False))
+        if not options.get("allow_requantize"):
+            _refuse_to_requantize(outputs[-1])
+    return outputs
 
 
 def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
@@ -56,4 +92,47 @@ def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
     for name, type in types.items():
         shares[type] += weights.tensors[name].rows * weights.tensors[name].width
     commonest = shares.most_common(1)[0][0]
+    if commonest not in FLOAT_TYPES:
+        raise Error(f"{weights.source}: it is already {commonest}; name the type that you want")
     return mix_named(commonest.name), {name: Choice(type, type) for name, type in types.items()}
+
+
+def _importance(
+    weights: Weights, mixes: list[Mix], path: StrPath | None
+) -> tuple[Importance, Metadata]:
+    needy = [mix.name for mix in mixes if mix.needs_importance]
+    if path is None:
+        if needy:
+            raise Error(f"{weights.source}: {needy[0]} needs --imatrix; or choose Q2_K")
+        return {}, {}
+    importance = read_imatrix(path)
+    check_importance(importance, weights, str(path), complete=bool(needy))
+    return importance, {
+        "quantize.imatrix.file": Path(path).name,
+        "quantize.imatrix.entries_count": len(importance),
+    }
+
+
+def _check_row_lengths(output: Output, strict: bool) -> None:
+    forced = {name: c for name, c in output.choices.items() if c.type != c.wanted}
+    if not forced:
+        return
+    widths = sorted({output.weights.tensors[name].width for name in forced})
+    cause = (
+        f"{output.weights.source}: rows of {listed(list(map(str, widths)))} do not divide into "
+        f"the blocks of {listed(sorted({c.wanted.name for c in forced.values()}))}, so "
+        f"{len(forced)} of {output.mix.name}'s tensors"
+    )
+    if strict:
+        raise Error(f"{cause} would be larger; choose a type that fits, or leave out --strict")
+    warn(f"{cause} are larger, for {output.bits_per_weight:.2f} bits a weight in all")
+
+
+def _refuse_to_requantize(output: Output) -> None:
+    for name, tensor in output.weights.tensors.items():
+        type = output.choices[name].type
+        if tensor.type.quantized and type.quantized and type != tensor.type:
+            raise Error(
+                f"{output.weights.source}: {name} is already {tensor.type}, and quantizing twice "
+                "loses more; start from the checkpoint or a 16-bit file, or add --allow-requantize"
+            )

@@ -1,53 +1,131 @@
 """Writes all outputs in one pass: each block of rows is read once, and encoded once for a type."""
 
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from typing import NamedTuple
 
-from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.container.types import FLOAT_TYPES, TensorType
+from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
 from ggufsmith.container.writer import create_gguf
 from ggufsmith.convert.options import Options
 from ggufsmith.convert.plan import Output
 from ggufsmith.errors import Error
-from ggufsmith.files import refuse_to_overwrite
+from ggufsmith.files import explained, refuse_to_overwrite
 from ggufsmith.machine import thread_count
-from ggufsmith.quant.codec import OutOfRange, decode, encode
+from ggufsmith.quant.codec import ROWS_AT_ONCE, OutOfRange, recode
+
+# A block this small stays in cache from its read to its write.
+BLOCK_WEIGHTS = 1 << 18
+# Each thread holds one block; this bounds memory on a machine of any size.
+MOST_THREADS = 64
+
+
+class Block(NamedTuple):
+    tensor: Tensor
+    start: int
+    stop: int
+
+    def part_of(self, importance: Floats | None) -> Floats | None:
+        """Its own matrix's share of a tensor's importance."""
+        if importance is None:
+            return None
+        part: Floats = importance.reshape(-1, self.tensor.width)[
+            self.start // _matrix_rows(self.tensor)
+        ]
+        return part
 
 
 def write_outputs(weights: Weights, outputs: Sequence[Output], options: Options) -> None:
+    """`outputs` share one importance matrix."""
     for output in outputs:
         refuse_to_overwrite(output.path, options.get("force", False))
-    threads = thread_count(options.get("threads"))
-    progress = options.get("progress") or (lambda stage, done, total: None)
-    total = sum(tensor.nbytes for tensor in weights.tensors.values())
+    _check_free_space(outputs)
 
-    def write_block(tensor: Tensor, start: int, stop: int) -> int:
-        stored = tensor.read(start, stop)
-        values = decode(stored, tensor.type)
-        encoded = {tensor.type: stored}
+    def write_block(block: Block) -> None:
+        tensor = block.tensor
+        stored = tensor.read(block.start, block.stop)
+        encoded: dict[TensorType, Bytes] = {}
         for output, writer in zip(outputs, writers, strict=True):
             type = output.choices[tensor.name].type
-            try:
-                if type not in encoded:
-                    encoded[type] = encode(values, type)
-            except OutOfRange as error:
-                raise Error(f"{weights.source}: {tensor.name}: {error}") from error
-            writer.write_rows(tensor.name, start, encoded[type])
-        return stored.nbytes
+            if type not in encoded:
+                importance = block.part_of(output.importance.get(tensor.name))
+                encoded[type] = _encode(weights, tensor, stored, type, importance)
+            writer.write_rows(tensor.name, block.start, encoded[type])
 
     with ExitStack() as stack:
         writers = [stack.enter_context(create_gguf(o.path, o.layout)) for o in outputs]
-        pool = ThreadPoolExecutor(threads)
-        stack.callback(pool.shutdown, cancel_futures=True)  # before the files close
-        pending: deque[Future[int]] = deque()
-        done = 0
-        for tensor in weights.tensors.values():
-            for start, stop in tensor.row_blocks():
-                pending.append(pool.submit(write_block, tensor, start, stop))
-                if len(pending) > 4 * threads:
-                    done += pending.popleft().result()
-                    progress("Writing", done, total)
-        for block in pending:
-            block.result()
-        progress("Writing", total, total)
+        _for_each_block(weights, write_block, options)
+
+
+def _encode(
+    weights: Weights, tensor: Tensor, stored: Bytes, type: TensorType, importance: Floats | None
+) -> Bytes:
+    # Learned floats go through the encoder even where their type stays, for its check.
+    learned = type in FLOAT_TYPES and tensor.name.endswith(("weight", "bias"))
+    if type == tensor.type and not learned:
+        return stored
+    try:
+        return recode(stored, tensor.type, type, importance)
+    except OutOfRange as error:
+        raise Error(
+            f"{weights.source}: {tensor.name}: {error}; BF16 holds any finite weight, and a model "
+            "with others is damaged"
+        ) from error
+
+
+def _for_each_block(weights: Weights, work: Callable[[Block], None], options: Options) -> None:
+    """Threads take blocks in file order. Returns, or raises, only when all of them have stopped."""
+    threads = min(thread_count(options.get("threads")), MOST_THREADS)
+    progress = options.get("progress") or (lambda stage, done, total: None)
+    total, taken = sum(tensor.nbytes for tensor in weights.tensors.values()), 0
+    blocks, lock, stopped = _blocks(weights), threading.Lock(), threading.Event()
+
+    def take() -> Block | None:
+        nonlocal taken
+        with lock:
+            if block := next(blocks, None):
+                taken += (block.stop - block.start) * block.tensor.row_bytes
+            return block
+
+    def worker() -> None:
+        while not stopped.is_set() and (block := take()):
+            work(block)
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            running = {pool.submit(worker) for _ in range(threads)}
+            while running:
+                ended, running = wait(running, 0.1, FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+                progress("Writing", taken, total)
+        finally:
+            stopped.set()
+
+
+def _blocks(weights: Weights) -> Iterator[Block]:
+    """No block crosses from one expert's matrix to the next, which has its own importance."""
+    for tensor in weights.tensors.values():
+        step = max(1, BLOCK_WEIGHTS // (tensor.width * ROWS_AT_ONCE)) * ROWS_AT_ONCE
+        rows = _matrix_rows(tensor)
+        for first in range(0, tensor.rows, rows):
+            for start in range(first, first + rows, step):
+                yield Block(tensor, start, min(start + step, first + rows))
+
+
+def _matrix_rows(tensor: Tensor) -> int:
+    return tensor.shape[-2] if len(tensor.shape) > 1 else 1
+
+
+def _check_free_space(outputs: Sequence[Output]) -> None:
+    folder, needed = outputs[0].path.absolute().parent, sum(o.layout.size for o in outputs)
+    with explained(folder, "write"):
+        usage = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists()))
+    if usage.total and needed > usage.free:  # some network file systems report no size at all
+        raise Error(
+            f"{folder}: the output needs {needed:,} bytes and {usage.free:,} are free; "
+            "make room, or write to another disk with -o"
+        )

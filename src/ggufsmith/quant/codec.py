@@ -11,6 +11,7 @@ from ggufsmith.native.codec import blocks
 
 # The encoders work on up to this many rows side by side, so a multiple of it wastes nothing.
 ROWS_AT_ONCE = 16
+PANEL = blocks.PANEL
 
 
 class OutOfRange(ValueError):
@@ -31,11 +32,43 @@ def encode(values: Floats, type: TensorType, importance: Floats | None = None) -
 
     `importance`, [width], is what a squared error costs in each column; only ratios matter.
     """
-    values, importance = checked(values, type, importance)
-    stored = np.empty((len(values), type.row_bytes(values.shape[1])), np.uint8)
-    if values.size and not blocks.encode(isa(), type.id, values, stored, importance):
+    return recode(np.ascontiguousarray(values, np.float32).view(np.uint8), F32, type, importance)
+
+
+def recode(
+    stored: Bytes,
+    source: TensorType,
+    type: TensorType,
+    importance: Floats | None = None,
+    feedback: tuple[Floats, Floats] | None = None,
+) -> Bytes:
+    """`encode(decode(stored, source), type)`, with the floats never leaving the fastest cache.
+
+    `feedback`, for rows of at most PANEL, is the Cholesky factor and an array for the errors.
+    """
+    if source not in NATIVE_TYPES:
+        stored, source = decode(stored, source).view(np.uint8), F32
+    width = _width(stored, source)
+    if type not in NATIVE_TYPES:
+        raise ValueError(f"there is no encoder for {type}")
+    if stored.ndim != 2 or width % type.block_weights:
+        raise ValueError(f"these are not rows of whole {type} blocks")
+    if importance is not None:
+        importance = np.require(importance, np.float32, "CA")
+        if importance.shape != (width,) or not 0 <= importance.min() <= importance.max() < np.inf:
+            raise ValueError("importance must be one finite number from 0 up for each column")
+    upper, errors = feedback or (None, None)
+    if feedback and (
+        width > PANEL or [a.shape for a in feedback] != [(width, width), (len(stored), width)]
+    ):
+        raise ValueError("the factor or the errors do not fit the rows")
+    encoded = np.empty((len(stored), type.row_bytes(width)), np.uint8)
+    stored = np.ascontiguousarray(stored)
+    if encoded.size and not blocks.encode(
+        isa(), type.id, stored, source.id, width, encoded, importance, upper, errors
+    ):
         raise OutOfRange(type)
-    return stored
+    return encoded
 
 
 def decode(stored: Bytes, type: TensorType) -> Floats:
@@ -44,10 +77,7 @@ def decode(stored: Bytes, type: TensorType) -> Floats:
         return stored.view(np.float32)
     if type not in NATIVE_TYPES:
         return _decode_with_gguf(stored, type)
-    count, rest = divmod(stored.shape[-1], type.block_bytes)
-    if rest:
-        raise ValueError(f"rows of {stored.shape[-1]} bytes are not whole {type} blocks")
-    values = np.empty((*stored.shape[:-1], count * type.block_weights), np.float32)
+    values = np.empty((*stored.shape[:-1], _width(stored, type)), np.float32)
     if values.size:
         blocks.decode(isa(), type.id, stored.ravel(), values.ravel())
     return values
@@ -58,20 +88,11 @@ def floats(tensor: Tensor, start: int = 0, stop: int | None = None) -> Floats:
     return decode(tensor.read(start, tensor.rows if stop is None else stop), tensor.type)
 
 
-def checked(
-    values: Floats, type: TensorType, importance: Floats | None
-) -> tuple[Floats, Floats | None]:
-    """An encoder's arguments in the form that C trusts."""
-    if type not in NATIVE_TYPES:
-        raise ValueError(f"there is no encoder for {type}")
-    if values.ndim != 2 or values.shape[1] % type.block_weights:
-        raise ValueError(f"the shape {values.shape} is not rows of whole {type} blocks")
-    if importance is not None:
-        importance = np.require(importance, np.float32, "CA")
-        in_range = (importance >= 0) & (importance < np.inf)
-        if importance.shape != values.shape[1:] or not in_range.all():
-            raise ValueError("importance must be one finite number from 0 up for each column")
-    return np.require(values, np.float32, "CA"), importance
+def _width(stored: Bytes, type: TensorType) -> int:
+    count: int = stored.shape[-1] // type.block_bytes
+    if count * type.block_bytes != stored.shape[-1]:
+        raise ValueError(f"rows of {stored.shape[-1]} bytes are not whole {type} blocks")
+    return count * type.block_weights
 
 
 def _decode_with_gguf(stored: Bytes, type: TensorType) -> Floats:

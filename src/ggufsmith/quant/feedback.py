@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from ggufsmith.container.types import TensorType
+from ggufsmith.container.types import F32, TensorType
 from ggufsmith.container.weights import Bytes, Floats
-from ggufsmith.native.codec import blocks
 from ggufsmith.quant import codec
 
 
@@ -17,29 +16,23 @@ def encode_with_feedback(
     Scales are searched as late as the type allows, on weights that feedback has already moved.
     Rows are independent of each other.
     """
-    values, importance = codec.checked(values, type, importance)
     rows, width = values.shape
     if not type.quantized or upper.shape != (width, width):
         raise ValueError(f"cannot encode rows of {width} as {type} with a factor of {upper.shape}")
     stored = np.empty((rows, type.row_bytes(width)), np.uint8)
     errors = np.empty_like(values)
-    for start in range(0, width, blocks.PANEL):
-        columns = slice(start, start + blocks.PANEL)
+    for start in range(0, width, codec.PANEL):
+        columns = slice(start, start + codec.PANEL)
         # Native code feeds errors forward inside a panel; those of earlier panels arrive here.
         panel = values[:, columns] - errors[:, :start] @ upper[:start, columns]
-        panel_stored = np.empty((rows, type.row_bytes(panel.shape[1])), np.uint8)
-        panel_errors = np.empty_like(panel)
-        held = blocks.encode(
-            codec.isa(),
-            type.id,
-            panel,
-            panel_stored,
+        panel = np.ascontiguousarray(panel, np.float32)
+        inside, panel_errors = np.ascontiguousarray(upper[columns, columns]), np.empty_like(panel)
+        stored[:, type.row_bytes(start) : type.row_bytes(columns.stop)] = codec.recode(
+            panel.view(np.uint8),
+            F32,
+            type,
             None if importance is None else importance[columns],
-            np.ascontiguousarray(upper[columns, columns]),
-            panel_errors,
+            (inside, panel_errors),
         )
-        if not held:
-            raise codec.OutOfRange(type)
         errors[:, columns] = panel_errors
-        stored[:, type.row_bytes(start) : type.row_bytes(columns.stop)] = panel_stored
     return stored

@@ -174,40 +174,39 @@ def fitted(wanted: TensorType, width: int) -> Choice:
     return Choice(next(type for type in options if width % type.block_weights == 0), wanted)
 
 
-def choose_types(
-    weights: Weights,
-    mix: Mix,
-    *,
-    has_importance: bool = False,
-    overrides: Mapping[str, TensorType] | None = None,
-) -> dict[str, Choice]:
-    """Every tensor's type. The first pattern in `overrides` that matches a matrix beats the mix."""
-    overrides = overrides or {}
-    matrices = [tensor for tensor in weights.tensors.values() if quantizable(tensor)]
-    for pattern in overrides:
-        if not any(matches(pattern, tensor.name) for tensor in matrices):
-            raise Error(
-                f"{weights.source}: the pattern {pattern!r} matches no matrix that can be "
-                "quantized; --dry-run lists the names"
-            )
+def choose_types(weights: Weights, mix: Mix, *, has_importance: bool = False) -> dict[str, Choice]:
     rules = _Rules(weights, mix, has_importance)
     choices = {}
     for name, tensor in weights.tensors.items():
         if quantizable(tensor):
-            chosen = (type for pattern, type in overrides.items() if matches(pattern, name))
-            choices[name] = fitted(next(chosen, None) or rules.type_of(tensor), tensor.width)
+            wanted = rules.type_of(tensor)
+        elif tensor.type in t.FLOAT_TYPES and (len(tensor.shape) == 1 or _ALWAYS_F32.search(name)):
+            wanted = t.F32
         else:
-            widened = tensor.type in t.FLOAT_TYPES and (
-                len(tensor.shape) == 1 or _ALWAYS_F32.search(name)
-            )
-            type = t.F32 if widened else tensor.type
-            choices[name] = Choice(type, type)
+            wanted = tensor.type
+        choices[name] = fitted(wanted, tensor.width)
     return choices
 
 
-def matches(pattern: str, name: str) -> bool:
-    """Whether a shell-style pattern matches one or more whole parts of a dotted name."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def overridden(
+    choices: dict[str, Choice], weights: Weights, overrides: Mapping[str, TensorType]
+) -> dict[str, Choice]:
+    """Each matrix takes the type of the first shell-style pattern that matches whole parts of its
+    dotted name: "output" matches output.weight, and not blk.0.attn_output.weight."""
+    chosen: dict[str, Choice] = {}
+    for pattern, type in overrides.items():
+        matched = {
+            name: fitted(type, tensor.width)
+            for name, tensor in weights.tensors.items()
+            if quantizable(tensor) and fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        }
+        if not matched:
+            raise Error(
+                f"{weights.source}: the pattern '{pattern}' matches no matrix that can be "
+                "quantized; --dry-run lists the names, and * stands for any text"
+            )
+        chosen = matched | chosen
+    return choices | chosen
 
 
 class _Rules:

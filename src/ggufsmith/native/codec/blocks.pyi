@@ -7,7 +7,9 @@ ISAS: tuple[str, ...]  # that this processor runs, slowest first
 def encode(
     isa: str,
     type: int,
-    values: NDArray[np.float32],
+    values: NDArray[np.uint8],
+    values_type: int,
+    width: int,
     stored: NDArray[np.uint8],
     importance: NDArray[np.float32] | None = None,
     upper: NDArray[np.float32] | None = None,

@@ -8,7 +8,8 @@ cdef extern from "codec.h" nogil:
     enum: CODEC_PANEL
 
     struct codec_rows:
-        const float *values
+        const uint8_t *stored
+        int type
         size_t rows, width
         const float *importance
         const float *upper
@@ -32,7 +33,9 @@ ISAS = tuple(_isas)
 def encode(
     str isa,
     int type,
-    const float[:, ::1] values,
+    const uint8_t[:, ::1] values,
+    int values_type,
+    size_t width,
     uint8_t[:, ::1] stored,
     const float[::1] importance=None,
     const float[:, ::1] upper=None,
@@ -42,9 +45,10 @@ def encode(
     cdef uint8_t *target = &stored[0, 0]
     cdef codec_rows source
     cdef bint held
-    source.values = &values[0, 0]
+    source.stored = &values[0, 0]
+    source.type = values_type
     source.rows = values.shape[0]
-    source.width = values.shape[1]
+    source.width = width
     source.importance = NULL if importance is None else &importance[0]
     source.upper = NULL if upper is None else &upper[0, 0]
     source.errors = NULL if upper is None else &errors[0, 0]

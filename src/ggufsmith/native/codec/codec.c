@@ -7,19 +7,22 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "GGUF's numbers are little-endian");
 
-static bool encode(int type, const struct codec_rows *source, uint8_t *stored) {
+INLINE bool encode_as_floats(enum type type, const struct codec_rows *source, uint8_t *stored) {
     const size_t count = source->rows * source->width;
-    if (type == F32) return encode_floats(F32, source->values, count, stored);
-    if (type == F16) return encode_floats(F16, source->values, count, stored);
-    if (type == BF16) return encode_floats(BF16, source->values, count, stored);
-    return encode_blocks(type, source, stored);
+    _Alignas(floats) float values[4 * CODEC_PANEL];
+    for (size_t done = 0, part = 4 * CODEC_PANEL; done < count; done += part) {
+        if (part > count - done) part = count - done;
+        decode(source->type, source->stored + bytes_of(source->type, done), part, values);
+        if (!encode_floats(type, values, part, stored + bytes_of(type, done))) return false;
+    }
+    return true;
 }
 
-static void decode(int type, const uint8_t *stored, size_t count, float *values) {
-    if (type == F32) memcpy(values, stored, 4 * count);
-    if (type == F16) decode_floats(F16, stored, count, values);
-    if (type == BF16) decode_floats(BF16, stored, count, values);
-    WITH_FORMAT(type, decode_blocks, stored, count, values)
+static bool encode(int type, const struct codec_rows *source, uint8_t *stored) {
+    if (type == F32) return encode_as_floats(F32, source, stored);
+    if (type == F16) return encode_as_floats(F16, source, stored);
+    if (type == BF16) return encode_as_floats(BF16, source, stored);
+    return encode_blocks(type, source, stored);
 }
 
 #define DEFINE_CODEC(isa) const struct codec codec_##isa = {#isa, encode, decode}

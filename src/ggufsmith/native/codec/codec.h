@@ -10,7 +10,8 @@
 #define CODEC_PANEL 256
 
 struct codec_rows {
-    const float *values; /* [rows, width] */
+    const uint8_t *stored; /* [rows, width] of `type`, which is decoded a little at a time */
+    int type;
     size_t rows, width;
     const float *importance; /* [width], finite and not negative; or NULL */
     /* For error feedback, and then width <= CODEC_PANEL; otherwise both NULL. */

@@ -1,8 +1,7 @@
 /* Stored blocks to floats, in loops that the compiler vectorizes. */
 #pragma once
 
-#include "formats.h"
-#include "lanes.h"
+#include "floats.h"
 
 INLINE float half_at(const uint8_t *bytes) {
     return from_half_bits((words){bytes[0] | bytes[1] << 8})[0];
@@ -57,4 +56,11 @@ INLINE void decode_blocks(const struct format *f, const uint8_t *restrict block,
             }
         }
     }
+}
+
+static void decode(int type, const uint8_t *stored, size_t count, float *values) {
+    if (type == F32) decode_floats(F32, stored, count, values);
+    if (type == F16) decode_floats(F16, stored, count, values);
+    if (type == BF16) decode_floats(BF16, stored, count, values);
+    WITH_FORMAT(type, decode_blocks, stored, count, values)
 }

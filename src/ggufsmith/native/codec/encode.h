@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codec.h"
+#include "decode.h"
 #include "pack.h"
 
 /* No block holds a weight this large, and below it no sum in a search can overflow. */
@@ -23,15 +24,16 @@ struct panel {
     const float *upper; /* [width, width], or NULL */
 };
 
-static void load_panel(struct panel *panel, const float *values, size_t stride) {
-    if (panel->rows == LANES) {
-        for (int i = 0; i < panel->width; i += LANES)
-            transpose(values + i, 4 * stride, panel->x + i, sizeof(floats));
-        return;
-    }
-    memset(panel->x, 0, sizeof panel->x);
-    for (int row = 0; row < panel->rows; row++)
-        for (int i = 0; i < panel->width; i++) panel->x[i][row] = values[row * stride + i];
+static void load_panel(struct panel *panel, const struct codec_rows *source, size_t row,
+                       size_t column) {
+    const size_t row_bytes = bytes_of(source->type, source->width);
+    const uint8_t *stored = source->stored + row * row_bytes + bytes_of(source->type, column);
+    _Alignas(floats) float rows[LANES][CODEC_PANEL];
+    for (int i = 0; i < panel->rows; i++)
+        decode(source->type, stored + i * row_bytes, panel->width, rows[i]);
+    for (int i = panel->rows; i < LANES; i++) memset(rows[i], 0, sizeof rows[i]);
+    for (int i = 0; i < panel->width; i += LANES)
+        transpose(&rows[0][i], sizeof rows[0], panel->x + i, sizeof(floats));
 }
 
 static void load_importance(struct panel *panel, const float *importance) {
@@ -122,7 +124,7 @@ static bool encode_block(enum type type, bool plain, struct panel *panel, int fi
 
 static bool encode_blocks(enum type type, const struct codec_rows *source, uint8_t *stored) {
     const struct format *f = &FORMATS[type];
-    const size_t width = source->width, row_bytes = width / f->weights * f->bytes;
+    const size_t width = source->width, row_bytes = bytes_of(type, width);
     /* Q8_0 loses less than running it does, which rounds the inputs to eight bits too. */
     const bool plain = type == Q8_0 && !source->importance;
     struct panel panel;
@@ -134,12 +136,12 @@ static bool encode_blocks(enum type type, const struct codec_rows *source, uint8
         panel.rows = source->rows - row < LANES ? source->rows - row : LANES;
         for (size_t column = 0; column < width; column += CODEC_PANEL) {
             panel.width = width - column < CODEC_PANEL ? width - column : CODEC_PANEL;
-            load_panel(&panel, source->values + row * width + column, width);
+            load_panel(&panel, source, row, column);
             if (source->importance) load_importance(&panel, source->importance + column);
             int count = 0;
             for (int first = 0; first < panel.width; first += f->weights, count += f->bytes)
                 if (!encode_block(type, plain, &panel, first, bytes + count)) return false;
-            uint8_t *to = stored + row * row_bytes + column / f->weights * f->bytes;
+            uint8_t *to = stored + row * row_bytes + bytes_of(type, column);
             store_rows(bytes, count, panel.rows, to, row_bytes);
         }
         if (!source->upper) continue;

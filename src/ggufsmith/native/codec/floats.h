@@ -25,6 +25,10 @@ INLINE ints narrow(enum type type, const float *values, size_t count, uint8_t *s
 }
 
 INLINE void widen(enum type type, const uint8_t *stored, size_t count, float *values) {
+    if (type == F32) {
+        memcpy(values, stored, 4 * count);
+        return;
+    }
     halves narrowed = {0};
     memcpy(&narrowed, stored, 2 * count);
     words bits = __builtin_convertvector(narrowed, words);
@@ -33,15 +37,17 @@ INLINE void widen(enum type type, const uint8_t *stored, size_t count, float *va
 }
 
 INLINE bool encode_floats(enum type type, const float *values, size_t count, uint8_t *stored) {
-    const size_t size = type == F32 ? 4 : 2;
+    const size_t size = bytes_of(type, 1);
     ints bad = {0};
     size_t i = 0;
     for (; i + LANES <= count; i += LANES) bad |= narrow(type, values + i, LANES, stored + size * i);
-    return !any(bad | narrow(type, values + i, count - i, stored + size * i));
+    if (i < count) bad |= narrow(type, values + i, count - i, stored + size * i);
+    return !any(bad);
 }
 
 INLINE void decode_floats(enum type type, const uint8_t *stored, size_t count, float *values) {
+    const size_t size = bytes_of(type, 1);
     size_t i = 0;
-    for (; i + LANES <= count; i += LANES) widen(type, stored + 2 * i, LANES, values + i);
-    widen(type, stored + 2 * i, count - i, values + i);
+    for (; i + LANES <= count; i += LANES) widen(type, stored + size * i, LANES, values + i);
+    if (i < count) widen(type, stored + size * i, count - i, values + i);
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 
 enum type {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
@@ -73,6 +74,12 @@ static const struct fold {
 static const float CURVE[16] = {
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 };
+
+/* The bytes of `count` weights of any type. */
+static inline size_t bytes_of(enum type type, size_t count) {
+    if (type == F32 || type == F16 || type == BF16) return count * (type == F32 ? 4 : 2);
+    return count / FORMATS[type].weights * FORMATS[type].bytes;
+}
 
 static inline int group_count(const struct format *f) { return f->weights / f->group; }
 
