@@ -1,0 +1,1 @@
+"""The kernels and threads of the cpu back end."""

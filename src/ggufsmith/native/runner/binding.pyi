@@ -1,0 +1,30 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Kernels:
+    """The code for one instruction set."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def panel(self) -> int: ...
+    def prepared_row_bytes(self, type_id: int, width: int) -> int: ...
+    def pack(
+        self, type_id: int, width: int, stored: NDArray[np.uint8], out: NDArray[np.uint8]
+    ) -> None:
+        """Rows into panels. `out` has the rows of `stored`, rounded up to whole panels."""
+
+def usable() -> list[Kernels]:
+    """The kernels that this processor runs, best first."""
+
+class Program:
+    def __init__(self, kernels: Kernels, stages: Sequence[Any], threads: int) -> None: ...
+    def step(
+        self,
+        runs: Sequence[tuple[int, int, int, NDArray[np.uintp]]],  # start, count, capacity, caches
+        outputs: NDArray[np.int32],
+        buffers: Sequence[NDArray[Any]],
+    ) -> None: ...

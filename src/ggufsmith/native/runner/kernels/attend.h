@@ -1,0 +1,111 @@
+// OP_ATTEND. The cache is laid out as F16 panels, so both products are the F16 tile kernel's.
+//
+// A run's queries of one KV head are numbered token by token, and a task is one tile of them: the
+// heads of a group share each key and value that is read, even when there is only one token.
+#pragma once
+
+#include "rows.h"
+#include "tiles.h"
+
+INLINE int group_size(const struct instruction *op) {
+    return op->width / op->head_width / op->kv_heads;
+}
+
+// The first position that a query sees.
+INLINE int window_start(const struct instruction *op, int position) {
+    return op->window ? MAX(0, position - op->window + 1) : 0;
+}
+
+// Turns one query's scores into unnormalised shares, and returns their sum. `scores` has a record
+// every `stride` vectors, and only [from, to) of its positions are visible. A position always
+// falls in the same lane and the others add exactly zero, so the tile's extent changes nothing.
+static float soften(floats *scores, int stride, int records, int from, int to, float cap) {
+    floats largest = splat(-INFINITY), sum = {0};
+    for (int record = 0; record < records; record++) {
+        bool edge = record * PANEL < from || (record + 1) * PANEL > to;
+        EACH_STRIP {
+            floats *score = &scores[record * stride + s];
+            ints positions = lane_numbers() + (record * PANEL + s * LANES);
+            if (cap) *score = capped(*score, cap);
+            if (edge) *score = choose((positions >= from) & (positions < to), *score, splat(-INFINITY));
+            largest = larger(*score, largest);
+        }
+    }
+    float most = lane_max(largest);
+    for (int record = 0; record < records; record++) {
+        EACH_STRIP {
+            floats *score = &scores[record * stride + s], lower = *score - most;
+            // Shares below e^-60 are dropped: their products could be denormal, which is slow.
+            *score = choose(lower < -60, splat(0), exponential(lower));
+            sum += *score;
+        }
+    }
+    return lane_sum(sum);
+}
+
+static void attend(const struct job *job, const struct run *run, int head, int first, int rows,
+                   floats *scratch) {
+    const struct instruction *op = job->stage->instructions;
+    int group = group_size(op), width = op->head_width, panels = ceil_div(width, PANEL);
+    int stride = rows * STRIPS;  // vectors from one record of a row to its next
+    floats *queries = scratch, *scores = queries + panels * stride;
+    int positions[FLOAT_TILE];
+    float *outs[FLOAT_TILE], sums[FLOAT_TILE];
+    for (int r = 0; r < rows; r++) {
+        int token = (first + r) / group, column = (head * group + (first + r) % group) * width;
+        const float *q = (float *)row_of(job, op->x, run->first + token) + column;
+        for (int i = 0; i < width; i += LANES)
+            queries[i / PANEL * stride + r * STRIPS + i % PANEL / LANES] = AT(q) * op->factor;
+        outs[r] = (float *)row_of(job, op->out, run->first + token) + column;
+        positions[r] = run->start + token;
+    }
+
+    int start = window_start(op, run->start + first / group) / PANEL * PANEL;
+    int length = run->start + (first + rows - 1) / group + 1 - start, records = ceil_div(length, PANEL);
+    const uint16_t *keys = keys_of(op, run, head) + (size_t)start * width;
+    for (int record = 0; record < records; record++, keys += PANEL * width) {
+        floats *out = scores + record * stride;
+        memset(out, 0, stride * sizeof(floats));
+        tile_F16(rows, (const uint8_t *)keys, (uint8_t *)queries, width, out);
+    }
+    for (int r = 0; r < rows; r++) {
+        int from = window_start(op, positions[r]) - start, to = positions[r] + 1 - start;
+        sums[r] = soften(scores + r * STRIPS, stride, records, from, to, op->cap);
+    }
+    for (int panel = 0; panel < panels; panel++) {
+        floats mixed[FLOAT_TILE * STRIPS];
+        memset(mixed, 0, stride * sizeof(floats));
+        const uint16_t *values = values_of(op, run, head, panel) + (size_t)start * PANEL;
+        tile_F16(rows, (const uint8_t *)values, (uint8_t *)scores, length, mixed);
+        for (int r = 0; r < rows; r++)
+            for (int s = 0, i = panel * PANEL; s < STRIPS && i < width; s++, i += LANES)
+                store_first(outs[r] + i, mixed[r * STRIPS + s] / sums[r], width - i);
+    }
+}
+
+INLINE int tiles_of(const struct job *job, const struct run *run) {
+    return ceil_div(run->count * group_size(job->stage->instructions), job->grain);
+}
+
+static void run_attend(const struct job *job, int task, void *scratch) {
+    const struct instruction *op = job->stage->instructions;
+    const struct run *run = job->batch->runs;
+    for (; task >= op->kv_heads * tiles_of(job, run); run++) task -= op->kv_heads * tiles_of(job, run);
+    int head = task / tiles_of(job, run), first = task % tiles_of(job, run) * job->grain;
+    attend(job, run, head, first, MIN(job->grain, run->count * group_size(op) - first), scratch);
+}
+
+static void divide_attend(struct job *job) {
+    const struct instruction *op = job->stage->instructions;
+    const struct run *runs = job->batch->runs, *end = runs + job->batch->run_count;
+    // Smaller tiles read the cache more often, which is still better than idle threads.
+    int queries = job->rows * op->kv_heads * group_size(op), longest = 0;
+    job->grain = MAX(1, MIN(FLOAT_TILE, queries / job->threads));
+    for (const struct run *run = runs; run < end; run++) {
+        job->tasks += op->kv_heads * tiles_of(job, run);
+        longest = MAX(longest, run->start + run->count);
+    }
+    size_t records = ceil_div(op->head_width, PANEL) + ceil_div(longest, PANEL);
+    job->scratch_bytes = records * sizeof(floats[FLOAT_TILE][STRIPS]);
+    job->run = run_attend;
+}

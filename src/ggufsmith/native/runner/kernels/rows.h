@@ -1,0 +1,168 @@
+// The instructions that work on one row at a time. A task takes a few rows through a whole chain of
+// them, so that what one writes is still in the cache for the next.
+#pragma once
+
+#include <math.h>
+
+#include "../program.h"
+#include "prepare.h"
+
+INLINE void *row_of(const struct job *job, struct place place, int row) {
+    uint8_t *buffer = job->batch->buffers[place.buffer];
+    return buffer + place.offset * job->batch->tokens + row * place.row_bytes;
+}
+
+static const struct run *run_of(const struct batch *batch, int row) {
+    int low = 0, high = batch->run_count - 1;
+    while (low < high) {
+        int middle = (low + high + 1) / 2;
+        if (batch->runs[middle].first <= row) low = middle;
+        else high = middle - 1;
+    }
+    return &batch->runs[low];
+}
+
+// Both are laid out as F16 panels. A panel of keys is PANEL positions; one of values is PANEL
+// columns of the head, at every position.
+INLINE uint16_t *keys_of(const struct instruction *op, const struct run *run, int head) {
+    return run->caches[op->cache] + (size_t)head * run->capacity * op->head_width;
+}
+
+INLINE uint16_t *values_of(const struct instruction *op, const struct run *run, int head, int panel) {
+    size_t index = head * ceil_div(op->head_width, PANEL) + panel;
+    return keys_of(op, run, op->kv_heads) + index * run->capacity * PANEL;
+}
+
+INLINE floats activated(enum function function, floats x) {
+    switch (function) {
+    case SILU:
+        return x / (1 + exponential(-x));
+    case GELU:  // (1 + tanh(u)) / 2 is the sigmoid of 2u
+        return x / (1 + exponential(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+    case RELU:
+        return larger(splat(0), x);
+    default:
+        return x;
+    }
+}
+
+// out[i] = expression for each i below `width`, where AT(row) stands for row[i].
+#define AT(row) load_first((row) + i, width - i)
+#define MAP(out, expression) \
+    for (int i = 0; i < width; i += LANES) store_first((out) + i, expression, width - i)
+
+static void normalize(const struct instruction *op, const float *x, float *out) {
+    int width = op->group;
+    floats sums = {0}, squares = {0};
+    if (op->centered) {
+        for (int i = 0; i < width; i += LANES) sums += AT(x);
+        float mean = lane_sum(sums) / width;
+        MAP(out, AT(x) - mean);
+        x = out;
+    }
+    for (int i = 0; i < width; i += LANES) squares = multiply_add(AT(x), AT(x), squares);
+    float scale = 1 / sqrtf(lane_sum(squares) / width + op->epsilon);
+    MAP(out, op->weight ? AT(x) * scale * AT(op->weight) : AT(x) * scale);
+    if (op->bias) MAP(out, AT(out) + AT(op->bias));
+}
+
+// For each rotated column of a head, what it and its partner are multiplied by.
+static void find_angles(const struct instruction *op, int position, float *out) {
+    float *cosines = out, *sines = out + 2 * op->pairs;
+    for (int i = 0; i < op->pairs; i++) {
+        int first = op->interleaved ? 2 * i : i, second = first + (op->interleaved ? 1 : op->pairs);
+        float angle = position * op->weight[i];
+        cosines[first] = cosines[second] = cosf(angle);
+        sines[second] = sinf(angle);
+        sines[first] = -sines[second];
+    }
+}
+
+INLINE floats neighbours_swapped(floats v) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof v)));
+    return (floats)((pairs)v << 32 | (pairs)v >> 32);
+}
+
+static void rotate(const struct instruction *op, const float *x, const float *angles, float *out) {
+    int rotated = 2 * op->pairs, width = op->interleaved ? rotated : op->pairs;
+    const float *cosines = angles, *sines = angles + rotated;
+    if (op->interleaved) {
+        MAP(out, AT(x) * AT(cosines) + neighbours_swapped(AT(x)) * AT(sines));
+    } else {
+        MAP(out, AT(x) * AT(cosines) + AT(x + width) * AT(sines));
+        MAP(out + width, AT(x + width) * AT(cosines) - AT(x) * AT(sines));
+    }
+    width = op->head_width - rotated;
+    MAP(out + rotated, AT(x + rotated));
+}
+
+// An infinity in the cache would turn the zero share of a masked position into NaN.
+INLINE halves for_cache(floats v) { return to_f16(smaller(splat(65504), larger(splat(-65504), v))); }
+
+static void store_position(const struct instruction *op, const struct run *run, int position,
+                           const float *k, const float *v) {
+    int width = op->head_width;
+    for (int head = 0; head < op->kv_heads; head++, k += width, v += width) {
+        uint16_t *keys = keys_of(op, run, head) + (size_t)(position / PANEL) * PANEL * width;
+        for (int i = 0; i < width; i += LANES) {
+            halves key = for_cache(AT(k)), value = for_cache(AT(v));
+            for (int lane = 0; lane < MIN(LANES, width - i); lane++)
+                keys[(i + lane) * PANEL + position % PANEL] = key[lane];
+            uint16_t *values = values_of(op, run, head, i / PANEL) + (size_t)position * PANEL;
+            memcpy(values + i % PANEL, &value, sizeof value);
+        }
+    }
+}
+
+static void execute_row(const struct job *job, const struct instruction *op, int row) {
+    const struct batch *batch = job->batch;
+    const float *x = row_of(job, op->x, op->opcode == OP_SELECT ? batch->outputs[row] : row);
+    const float *y = row_of(job, op->y, row);
+    float *out = row_of(job, op->out, row);
+    int width = op->width;
+    switch (op->opcode) {
+    case OP_COPY:
+    case OP_SELECT:
+        memcpy(out, x + op->first, width * sizeof(float));
+        break;
+    case OP_NORM:
+        for (int i = 0; i < width; i += op->group) normalize(op, x + i, out + i);
+        break;
+    case OP_ROPE:
+        for (int i = 0; i < width; i += op->head_width) rotate(op, x + i, y, out + i);
+        break;
+    case OP_ACTIVATE:
+        MAP(out, activated(op->function, AT(x)) * (op->gated ? AT(y) : splat(1)));
+        break;
+    case OP_ADD:
+        MAP(out, AT(x) + AT(y));
+        break;
+    case OP_SCALE:
+        MAP(out, AT(x) * op->factor);
+        break;
+    case OP_SOFTCAP:
+        MAP(out, capped(AT(x), op->cap));
+        break;
+    case OP_PREPARE:
+        prepare(op->type, x, width, row, job->rows, row_of(job, op->out, 0));
+        break;
+    default: {
+        const struct run *run = run_of(batch, row);
+        int position = run->start + row - run->first;
+        if (op->opcode == OP_ANGLES) find_angles(op, position, out);
+        else store_position(op, run, position, x, y);
+    }
+    }
+}
+
+static void run_rows(const struct job *job, int task, void *scratch) {
+    for (int row = task * job->grain; row < MIN(job->rows, (task + 1) * job->grain); row++)
+        for (int i = 0; i < job->stage->count; i++) execute_row(job, &job->stage->instructions[i], row);
+}
+
+static void divide_rows(struct job *job) {
+    // Whole tiles where there are enough, so that two threads do not write to the same lines.
+    job->grain = job->rows >= 2 * FLOAT_TILE * job->threads ? FLOAT_TILE : CODE_TILE;
+    job->tasks = ceil_div(job->rows, job->grain);
+    job->run = run_rows;
+}

@@ -1,0 +1,179 @@
+// The innermost kernels: one panel times one tile of prepared rows.
+//
+// Each is one template, compiled for every type and number of rows. All of them do the same
+// arithmetic in the same order for a row, so its result never depends on the rest of the batch.
+#pragma once
+
+#include "prepare.h"
+
+enum { PREFETCH_BYTES = 2048 };
+
+INLINE void prefetch(const uint8_t *from, int bytes) {
+    UNROLLED (int i = 0; i < bytes; i += LINE_BYTES)
+        __builtin_prefetch((const void *)((uintptr_t)from + PREFETCH_BYTES + i));
+}
+
+#define EACH_STRIP UNROLLED (int s = 0; s < STRIPS; s++)
+#define EACH_SUM UNROLLED (int r = 0; r < rows; r++) EACH_STRIP
+
+INLINE void float_tile(int type, int rows, const uint8_t *panel, const uint8_t *x, int width, floats *sums) {
+    floats total[FLOAT_TILE][STRIPS];
+    EACH_SUM total[r][s] = sums[r * STRIPS + s];
+    for (; width > 0; width -= PANEL, x += rows * record_bytes(type)) {
+        const uint8_t *end = x + 4 * MIN(width, PANEL);
+        LOOP (const uint8_t *column = x; column < end; column += 4) {
+            floats weights[STRIPS];
+            prefetch(panel, FORMATS[type].bytes * PANEL);
+            EACH_STRIP weights[s] = floats_at(type, (struct strip){panel, s});
+            EACH_SUM {
+                floats value = (floats)load_repeated(column + r * record_bytes(type));
+                total[r][s] = multiply_add(weights[s], value, total[r][s]);
+            }
+            panel += FORMATS[type].bytes * PANEL;
+        }
+    }
+    EACH_SUM sums[r * STRIPS + s] = total[r][s];
+}
+
+// Many rows pay for unpacking a panel once. A block is then `wide`: its codes as bytes,
+// [slice][step][strip], followed by its factors, [group][scale, minimum][strip].
+INLINE int factor_count(int type) {
+    return FORMATS[type].block / FORMATS[type].group * (1 + FORMATS[type].has_minimum) * STRIPS;
+}
+
+INLINE int wide_block_bytes(int type) {
+    return FORMATS[type].block * PANEL + factor_count(type) * sizeof(floats);
+}
+
+INLINE void unpack_factors(int type, const uint8_t *block, floats *out) {
+    UNROLLED (int group = 0; group < FORMATS[type].block / FORMATS[type].group; group++) {
+        EACH_STRIP {
+            struct factors factors = factors_at(type, (struct strip){block, s}, group);
+            out[s] = factors.scale;
+            if (FORMATS[type].has_minimum) out[STRIPS + s] = factors.minimum;
+        }
+        out += (1 + FORMATS[type].has_minimum) * STRIPS;
+    }
+}
+
+INLINE void widen(int type, const uint8_t *panel, int width, floats *out) {
+    struct format format = FORMATS[type];
+    for (; width > 0; width -= format.block, panel += format.bytes * PANEL) {
+        int slices = format.block / SLICE, share = ceil_div(format.bytes * PANEL, slices);
+        LOOP (int slice = 0; slice < slices; slice++) {
+            prefetch(panel + slice * share, share);
+            UNROLLED (int step = 0; step < STEPS; step++)
+                EACH_STRIP *out++ = (floats)codes_at(type, (struct strip){panel, s}, slice, step);
+        }
+        unpack_factors(type, panel, out);
+        out += factor_count(type);
+    }
+}
+
+// The exact sums of (code - offset) * x over the group that starts at step `first` of a slice.
+INLINE void group_dots(int type, int rows, bool wide, const uint8_t *block, const uint8_t *x,
+                       int slice, int first, const uint8_t *terms, ints dots[][STRIPS]) {
+    struct format format = FORMATS[type];
+    int steps = format.group / 4, span = MIN(steps, dot_steps(format.bits));
+    ints partial[CODE_TILE][STRIPS];
+    EACH_SUM dots[r][s] = format.offset ? load_repeated(terms + r * record_bytes(type)) : (ints){0};
+    UNROLLED (int i = 0; i < steps; i++) {
+        int step = first + i, column = slice * SLICE + 4 * step;
+        words codes[STRIPS];
+        EACH_STRIP {
+            struct strip strip = {block, s};
+            codes[s] = wide ? word_at(strip, column) : codes_at(type, strip, slice, step);
+        }
+        EACH_SUM {
+            ints values = load_repeated(x + r * record_bytes(type) + column);
+            if (i % span == 0) partial[r][s] = dot_begin(dots[r][s]);
+            partial[r][s] = dot_step(partial[r][s], codes[s], values, format.bits);
+            if ((i + 1) % span == 0) dots[r][s] = dot_end(dots[r][s], partial[r][s]);
+        }
+    }
+}
+
+INLINE void code_tile(int type, int rows, bool wide, const uint8_t *block, const uint8_t *x,
+                      int width, floats *sums) {
+    struct format format = FORMATS[type];
+    int record = record_bytes(type), slices = format.block / SLICE;
+    int block_bytes = wide ? wide_block_bytes(type) : format.bytes * PANEL;
+    // Registers hold the sums of the whole width if a block is one group, and else those of a block.
+    bool single = format.block == format.group;
+    floats total[CODE_TILE][STRIPS];
+    EACH_SUM total[r][s] = single ? sums[r * STRIPS + s] : splat(0);
+    for (; width > 0; width -= format.block, block += block_bytes, x += rows * record) {
+        floats unpacked[2 * MOST_GROUPS * STRIPS];
+        if (!wide) unpack_factors(type, block, unpacked);
+        const floats *factors = wide ? (const floats *)(block + format.block * PANEL) : unpacked;
+        const uint8_t *terms = x + format.block, *scales = x + record - 4;
+        LOOP (int slice = 0; slice < slices; slice++) {
+            int share = ceil_div(block_bytes, slices);
+            if (!wide) prefetch(block + slice * share, share);
+            UNROLLED (int first = 0; first < STEPS; first += format.group / 4) {
+                ints dots[CODE_TILE][STRIPS];
+                group_dots(type, rows, wide, block, x, slice, first, terms, dots);
+                EACH_SUM {
+                    floats dot = to_floats(dots[r][s]);
+                    floats sum = single ? dot * factors[s] : multiply_add(dot, factors[s], total[r][s]);
+                    if (format.has_minimum)
+                        sum = multiply_add(factors[STRIPS + s], (floats)load_repeated(terms + r * record), sum);
+                    total[r][s] = single ? multiply_add(sum, (floats)load_repeated(scales + r * record), total[r][s]) : sum;
+                }
+                factors += (1 + format.has_minimum) * STRIPS;
+                terms += 4;
+            }
+        }
+        if (!single) EACH_SUM {
+            floats scale = (floats)load_repeated(scales + r * record);
+            sums[r * STRIPS + s] = multiply_add(total[r][s], scale, sums[r * STRIPS + s]);
+            total[r][s] = splat(0);
+        }
+    }
+    if (single) EACH_SUM sums[r * STRIPS + s] = total[r][s];
+}
+
+// The instances. A case for more rows than a tile has is dead code, and costs nothing.
+#define ROW_CASE(n, most, call)  \
+    case n: {                    \
+        enum { ROWS = n };       \
+        if (ROWS <= most) call;  \
+        break;                   \
+    }
+#define FOR_ROWS(rows, most, call)                                                              \
+    switch (rows) {                                                                             \
+        ROW_CASE(1, most, call) ROW_CASE(2, most, call) ROW_CASE(3, most, call)                 \
+        ROW_CASE(4, most, call) ROW_CASE(5, most, call) ROW_CASE(6, most, call)                 \
+        ROW_CASE(7, most, call) ROW_CASE(8, most, call) ROW_CASE(9, most, call)                 \
+        ROW_CASE(10, most, call) ROW_CASE(11, most, call) ROW_CASE(12, most, call)              \
+    }
+#define TILE_PARAMETERS const uint8_t *panel, const uint8_t *x, int width, floats *sums
+
+#define FLOAT_KERNELS(type, ...)                                                  \
+    static void tile_##type(int rows, TILE_PARAMETERS) {                          \
+        FOR_ROWS(rows, FLOAT_TILE, float_tile(type, ROWS, panel, x, width, sums)) \
+    }
+FLOAT_TYPES(FLOAT_KERNELS)
+
+#define CODE_KERNELS(type, ...)                                                        \
+    static void tile_##type(int rows, TILE_PARAMETERS) {                               \
+        FOR_ROWS(rows, CODE_TILE, code_tile(type, ROWS, false, panel, x, width, sums)) \
+    }                                                                                  \
+    static void wide_tile_##type(TILE_PARAMETERS) {                                    \
+        code_tile(type, CODE_TILE, true, panel, x, width, sums);                       \
+    }                                                                                  \
+    static void widen_##type(const uint8_t *panel, int width, floats *out) {           \
+        widen(type, panel, width, out);                                                \
+    }
+QUANTIZED_TYPES(CODE_KERNELS)
+
+// A tile adds its products over `width` columns to sums[row][strip].
+static const struct tile_kernels {
+    void (*tile)(int rows, TILE_PARAMETERS);
+    void (*wide_tile)(TILE_PARAMETERS);  // always CODE_TILE rows
+    void (*widen)(const uint8_t *panel, int width, floats *out);
+} TILES[] = {
+#define FLOAT_ENTRY(type, ...) [type] = {tile_##type, NULL, NULL},
+#define CODE_ENTRY(type, ...) [type] = {tile_##type, wide_tile_##type, widen_##type},
+    FLOAT_TYPES(FLOAT_ENTRY) QUANTIZED_TYPES(CODE_ENTRY)
+};

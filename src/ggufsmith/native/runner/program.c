@@ -1,0 +1,63 @@
+// Chooses the kernels, and runs a program's stages one after another.
+#include "program.h"
+
+#include "pool.h"
+
+extern const struct kernels kernels_scalar, kernels_avx2, kernels_avx512, kernels_neon,
+    kernels_neon_dotprod;
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool has_avx2(void) {
+    unsigned a, b, c, d;
+    bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+}
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static bool has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+static bool has_dotprod(void) { return true; }  // since the M1
+#elif defined(__aarch64__)
+static bool has_dotprod(void) { return false; }
+#endif
+
+const struct kernels *usable_kernels(int index) {
+    const struct kernels *usable[3];
+    int count = 0;
+#if defined(__x86_64__)
+    if (has_avx512()) usable[count++] = &kernels_avx512;
+    if (has_avx2()) usable[count++] = &kernels_avx2;
+#elif defined(__aarch64__)
+    if (has_dotprod()) usable[count++] = &kernels_neon_dotprod;
+    usable[count++] = &kernels_neon;
+#endif
+    usable[count++] = &kernels_scalar;
+    return index < count ? usable[index] : NULL;
+}
+
+static void run_task(const void *context, int task, void *scratch) {
+    const struct job *job = context;
+    job->run(job, task, scratch);
+}
+
+bool run_step(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
+              int stage_count, const struct batch *batch) {
+    int threads = pool_start(pool);
+    for (const struct stage *stage = stages; stage < stages + stage_count; stage++) {
+        int rows = stage->selected ? batch->output_count : batch->tokens;
+        if (rows == 0) continue;
+        struct job job = {.stage = stage, .batch = batch, .rows = rows, .threads = threads};
+        kernels->divide(&job);
+        if (!pool_reserve(pool, job.scratch_bytes)) return false;
+        pool_run(pool, run_task, &job, job.tasks);
+    }
+    return true;
+}

@@ -1,0 +1,112 @@
+// A program: a graph lowered to stages of instructions, and what one step of it needs.
+//
+// Nothing here is checked. The Python side validates every shape, row and position first.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// Where a value lives. Buffer 0 is the arena, whose offsets are multiplied by the batch's tokens;
+// the others are a step's inputs and results.
+struct place {
+    int buffer;
+    size_t offset, row_bytes;
+};
+
+struct matrix {
+    const uint8_t *data;  // NULL where an instruction has no such matrix
+    int type;             // GGUF's id
+    int width;
+    bool packed;        // in panels (see kernels/formats.h), or else in rows as a file stores them
+    const float *bias;  // or NULL
+    struct place x;     // the input, as PREPARE left it for `type`
+};
+
+enum opcode {
+    // Each row of `out` comes from the same row of x and y.
+    OP_COPY,      // from column `first` of x on
+    OP_NORM,      // group, centered, epsilon, weight, bias
+    OP_ANGLES,    // the cosines and then the sines of position * weight[i]
+    OP_ROPE,      // by the angles in y: head_width, pairs, interleaved
+    OP_ACTIVATE,  // function(x), times y if `gated`
+    OP_ADD,
+    OP_SCALE,    // by `factor`
+    OP_SOFTCAP,  // at `cap`
+    OP_PREPARE,  // quantize and tile x as the input of matrices of `type`
+    OP_STORE,    // keys x and values y into `cache`: kv_heads, head_width
+    // The others read across rows.
+    OP_SELECT,    // the rows of x that the batch's `outputs` lists
+    OP_MULTIPLY,  // function(matrices[0] @ x), times matrices[1] @ x if `gated`
+    OP_ATTEND,    // queries x over `cache`: kv_heads, head_width, factor, cap, window
+};
+
+enum function { IDENTITY, SILU, GELU, RELU };
+
+struct instruction {
+    enum opcode opcode;
+    int width;  // of the result, in floats
+    struct place out, x, y;
+    struct matrix matrices[2];
+    const float *weight, *bias;  // or NULL
+    enum function function;
+    bool gated, centered, interleaved;
+    int first, group, pairs, type, cache, kv_heads, head_width;
+    int window;  // 0 for none
+    float epsilon, factor;
+    float cap;  // 0 for none
+};
+
+// What runs between two barriers: some OP_MULTIPLY, one OP_ATTEND, or a chain of the others.
+struct stage {
+    const struct instruction *instructions;
+    int count;
+    bool selected;  // it works on the batch's outputs, not on all of its tokens
+};
+
+// Rows [first, first + count) of the batch are a sequence's positions from `start` on.
+struct run {
+    int first, start, count;
+    int capacity;  // positions that each cache has room for; a multiple of the panel
+    // For each attention op, F16 keys [kv_heads][capacity / panel][head_width][panel], and then
+    // values [kv_heads][ceil(head_width / panel)][capacity][panel].
+    uint16_t *const *caches;
+};
+
+struct batch {
+    int tokens, run_count, output_count;
+    const struct run *runs;
+    const int32_t *outputs;
+    uint8_t *const *buffers;
+};
+
+// One stage of one step, cut into tasks that may run in any order on any thread.
+struct job {
+    const struct stage *stage;
+    const struct batch *batch;
+    int rows, threads;
+    // The rest is set by `struct kernels.divide`.
+    void (*run)(const struct job *job, int task, void *scratch);
+    int tasks;
+    int grain;  // rows or queries in one task
+    size_t scratch_bytes;
+};
+
+// Everything that is compiled once for each instruction set.
+struct kernels {
+    const char *name;
+    int panel;  // rows of a matrix that are interleaved
+    size_t (*prepared_row_bytes)(int type, int width);
+    // `out` has room for `rows` rounded up to whole panels.
+    void (*pack)(int type, int width, int rows, const uint8_t *stored, uint8_t *out);
+    void (*divide)(struct job *job);
+};
+
+// The tables that this processor can run, best first; NULL after the last.
+const struct kernels *usable_kernels(int index);
+
+struct pool;
+
+// False if memory ran out.
+bool run_step(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
+              int stage_count, const struct batch *batch);

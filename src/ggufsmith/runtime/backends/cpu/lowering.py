@@ -1,0 +1,158 @@
+"""From a graph's ops to the stages of a program.
+
+All the products of one input are a single stage, and quantize that input once. An activation, with
+its gate, is part of the product that feeds it. Whatever lies between two products is one chain.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
+from ggufsmith.native.runner.binding import Kernels
+from ggufsmith.quant.codec import floats
+from ggufsmith.runtime.backends.cpu.matrices import Matrix
+from ggufsmith.runtime.backends.cpu.program import (
+    ARENA,
+    FUNCTIONS,
+    Instruction,
+    Opcode,
+    Product,
+    Slot,
+    Stage,
+)
+
+MOST_POSITIONS = 1 << 24  # float32 tells no more apart
+
+
+class Lowering:
+    """Buffer 0 is the arena, and `external` lists the values that have the buffers after it."""
+
+    def __init__(self, graph: Graph, matrices: Mapping[Tensor, Matrix], kernels: Kernels) -> None:
+        self.stages: list[Stage] = []
+        self.slots: dict[ops.Value, Slot] = {}
+        self.sources = [op for op in graph.ops if isinstance(op, ops.Input | ops.Embed)]
+        self.external = list(dict.fromkeys([*(op.out for op in self.sources), *graph.results]))
+        self._matrices, self._kernels = matrices, kernels
+        self._caches = {op: index for index, op in enumerate(graph.attentions)}
+        self._angles: dict[tuple[bytes, bool], Slot] = {}
+        self._readers: defaultdict[ops.Value, list[ops.Op]] = defaultdict(list)
+        for op in graph.ops:
+            for x in op.operands().values():
+                self._readers[x].append(op)
+        for op in graph.ops:
+            if op.out not in self.slots:  # or else it was part of an earlier product
+                self._lower(op)
+
+    def _lower(self, op: ops.Op) -> None:
+        match op:
+            case ops.Input() | ops.Embed():
+                self._slot(op.out, selected=False)
+            case ops.Linear():
+                self._multiply(op.x)
+            case ops.Columns():
+                self._map(Opcode.COPY, op, op.x, first=op.start)
+            case ops.Norm():
+                settings = {"group": op.group, "centered": op.kind == "layer", "epsilon": op.epsilon}
+                weight, bias = _vector(op.weight), _vector(op.bias)
+                self._map(Opcode.NORM, op, op.x, weight=weight, bias=bias, **settings)
+            case ops.Rope():
+                self._rotate(op)
+            case ops.Attention():
+                self._attend(op)
+            case ops.Activate():
+                times = self.slots[op.times] if op.times else None
+                function = FUNCTIONS[op.function]
+                self._map(Opcode.ACTIVATE, op, op.x, y=times, function=function, gated=bool(times))
+            case ops.Add():
+                self._map(Opcode.ADD, op, op.x, y=self.slots[op.y])
+            case ops.Scale():
+                self._map(Opcode.SCALE, op, op.x, factor=op.factor)
+            case ops.Softcap():
+                self._map(Opcode.SOFTCAP, op, op.x, cap=op.cap)
+            case ops.Outputs():
+                self._map(Opcode.SELECT, op, op.x)
+            case _:
+                raise NotImplementedError(op)
+
+    def _slot(self, value: ops.Value, selected: bool) -> Slot:
+        buffer = 1 + self.external.index(value) if value in self.external else ARENA
+        self.slots[value] = Slot(4 * value.width, selected, buffer)
+        return self.slots[value]
+
+    def _chain(self, instruction: Instruction) -> None:
+        selected = instruction.slots()[0].selected
+        last = self.stages[-1] if self.stages else None
+        across_rows = Opcode.MULTIPLY, Opcode.ATTEND
+        if not last or last.selected != selected or last.instructions[0].opcode in across_rows:
+            self.stages.append(Stage(selected))
+        self.stages[-1].instructions.append(instruction)
+
+    def _map(self, opcode: Opcode, op: ops.Op, x: ops.Value, **settings: Any) -> None:
+        out = self._slot(op.out, opcode == Opcode.SELECT or self.slots[x].selected)
+        self._chain(Instruction(opcode, op.out.width, out, self.slots[x], **settings))
+
+    def _rotate(self, op: ops.Rope) -> None:
+        frequencies = np.ascontiguousarray(op.frequencies, np.float32)
+        pairing: dict[str, Any] = {"pairs": len(frequencies), "interleaved": op.interleaved}
+        key = frequencies.tobytes(), op.interleaved
+        if key not in self._angles:
+            width = 4 * len(frequencies)
+            angles = self._angles[key] = Slot(4 * width, selected=False)
+            self._chain(Instruction(Opcode.ANGLES, width, angles, weight=frequencies, **pairing))
+        self._map(Opcode.ROPE, op, op.x, y=self._angles[key], head_width=op.head_width, **pairing)
+
+    def _attend(self, op: ops.Attention) -> None:
+        q, k, v = self.slots[op.q], self.slots[op.k], self.slots[op.v]
+        store = Instruction(Opcode.STORE, op.k.width, None, k, v)
+        attend = Instruction(Opcode.ATTEND, op.out.width, self._slot(op.out, selected=False), q)
+        for each in store, attend:
+            each.cache, each.kv_heads, each.head_width = self._caches[op], op.kv_heads, op.head_width
+        attend.factor, attend.cap = op.scale, op.softcap or 0
+        attend.window = min(op.window or 0, MOST_POSITIONS)
+        self._chain(store)
+        self.stages.append(Stage(False, [attend]))
+
+    def _multiply(self, x: ops.Value) -> None:
+        source = self.slots[x]
+        linears = [op for op in self._readers[x] if isinstance(op, ops.Linear)]
+        prepared: dict[int, Slot] = {}
+        products: dict[ops.Value, Product] = {}
+        for op in linears:
+            matrix = self._matrices[op.weight]
+            if (type := matrix.type.id) not in prepared:
+                row_bytes = self._kernels.prepared_row_bytes(type, x.width)
+                prepared[type] = Slot(row_bytes, source.selected)
+                self._chain(Instruction(Opcode.PREPARE, x.width, prepared[type], source, type=type))
+            products[op.out] = Product(matrix, _vector(op.bias), prepared[type])
+
+        stage = Stage(source.selected)
+
+        def emit(result: ops.Value, factors: list[ops.Value], function: int) -> None:
+            out = self._slot(result, source.selected)
+            parts = tuple(products.pop(factor) for factor in factors)
+            instruction = Instruction(Opcode.MULTIPLY, result.width, out, products=parts)
+            instruction.function, instruction.gated = function, len(parts) == 2
+            stage.instructions.append(instruction)
+            self.slots.update(dict.fromkeys(factors, out))  # nothing else reads them
+
+        for op in linears:
+            for reader in self._readers[op.out]:
+                if isinstance(reader, ops.Activate):
+                    factors = list(reader.operands().values())
+                    if all(each in products and self._is_private(each) for each in factors):
+                        emit(reader.out, factors, FUNCTIONS[reader.function])
+        for result in list(products):
+            emit(result, [result], FUNCTIONS[None])
+        self.stages.append(stage)
+
+    def _is_private(self, value: ops.Value) -> bool:
+        return len(self._readers[value]) == 1 and value not in self.external
+
+
+def _vector(tensor: Tensor | None) -> Floats | None:
+    return None if tensor is None else np.require(floats(tensor), np.float32, ["C", "A"])

@@ -1,0 +1,108 @@
+"""Whole graphs, against the numpy back end and against other ways to batch the same tokens."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.graphs import random_graph, random_tokens
+
+from ggufsmith.container.types import BF16, F16, Q4_K, Q8_0
+from ggufsmith.graph import ops
+from ggufsmith.runtime.backends.base import Batch, Run
+from ggufsmith.runtime.backends.cpu import CpuBackend
+from ggufsmith.runtime.backends.numpy import NumpyBackend
+
+CACHE_ROUNDING = 2e-3  # of a value's typical size: keys and values are F16, and numpy's are not
+K_WIDTHS = {"width": 256, "head_width": 64, "heads": 4, "kv_heads": (1, 2), "hidden": 256}
+
+
+def assert_like_numpy(graph, batch, tolerance=CACHE_ROUNDING):
+    ours, expected = CpuBackend(graph).step(batch), NumpyBackend(graph).step(batch)
+    for result, reference in zip(ours, expected, strict=True):
+        assert result.shape == reference.shape
+        assert np.abs(result - reference).max(initial=0) <= tolerance * np.abs(reference).max(initial=0)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"type": F16, "head_width": 80, "heads": 14, "kv_heads": (1, 7)},
+        {"type": BF16, "width": 33, "head_width": 256, "heads": 2, "kv_heads": (2, 1)},
+        {"width": 7, "head_width": 6, "hidden": 1},
+    ],
+)
+def test_any_widths(isa, shape):
+    assert_like_numpy(random_graph(**shape), Batch.whole(random_tokens(70)))
+
+
+def test_quantized_weights(isa):
+    assert_like_numpy(random_graph(Q4_K, **K_WIDTHS), Batch.whole(random_tokens(40)), 0.05)
+
+
+def test_each_op_alone_to_float32_precision(isa):
+    graph, batch = random_graph(), Batch.whole(random_tokens(37))
+    values = [op.out for op in graph.ops]
+    ours = dict(zip(values, CpuBackend(graph.cut(values)).step(batch), strict=True))
+    reference = NumpyBackend(graph)
+    for op in graph.ops:
+        given = dict(ours)
+        if isinstance(op, ops.Attention):
+            given |= {x: ours[x].astype(np.float16).astype(np.float32) for x in (op.k, op.v)}
+        np.testing.assert_allclose(ours[op.out], reference._execute(op, given, batch), 1e-5, 1e-5)
+
+
+def test_one_layer_from_hidden_states():
+    graph = random_graph()
+    start, end = graph.taps["blk.0"], graph.taps["blk.1"]
+    hidden = np.random.default_rng(0).normal(size=(20, 200)).astype(np.float32)[:, ::2]
+    assert_like_numpy(graph.cut([end, start, end], start), Batch.whole(np.zeros(20), hidden=hidden))
+
+
+@pytest.mark.parametrize("outputs", [[], [0], [3, 4, 29]])
+@pytest.mark.parametrize("kv_heads", [(2,), (2, 6)])
+def test_only_some_rows(outputs, kv_heads):
+    graph, whole = random_graph(kv_heads=kv_heads), Batch.whole(random_tokens(30))
+    some = replace(whole, outputs=np.array(outputs, np.int32))
+    (selected,) = CpuBackend(graph.selecting_outputs()).step(some)
+    np.testing.assert_array_equal(selected, CpuBackend(graph).step(whole)[0][outputs])
+
+
+@pytest.mark.parametrize("shape", [{}, {"type": Q8_0, **K_WIDTHS}, {"type": Q4_K, **K_WIDTHS}])
+def test_neither_threads_nor_batching_change_a_bit(isa, shape):
+    graph = random_graph(**shape)
+    texts = [random_tokens(count, seed=count) for count in (150, 45, 9)]
+    alone = [CpuBackend(graph, 1).step(Batch.whole(text))[0] for text in texts]
+    backend, random, done = CpuBackend(graph, 5), np.random.default_rng(0), [0, 0, 0]
+    while any(done[i] < len(text) for i, text in enumerate(texts)):
+        counts = [min(len(text) - done[i], random.choice([0, 1, 1, 2, 30])) for i, text in enumerate(texts)]
+        if runs := [Run(i, done[i], int(count)) for i, count in enumerate(counts) if count]:
+            tokens, expected = (
+                np.concatenate([rows[i][start : start + count] for i, start, count in runs])
+                for rows in (texts, alone)
+            )
+            (logits,) = backend.step(Batch(tokens, runs, np.zeros(0, np.int32)))
+            np.testing.assert_array_equal(logits, expected)
+            done = [int(sum(pair)) for pair in zip(done, counts, strict=True)]
+
+
+def test_rewinding_forgets(isa):
+    graph, text = random_graph(), random_tokens(60)
+    backend = CpuBackend(graph)
+    backend.step(Batch.whole(np.concatenate([text[:20], random_tokens(70, seed=1)])))
+    (again,) = backend.step(Batch.whole(text[20:], start=20))
+    np.testing.assert_array_equal(again, CpuBackend(graph).step(Batch.whole(text))[0][20:])
+
+
+@pytest.mark.parametrize("length", [0, 1, 45])
+def test_a_cache_is_read_and_written_in_the_common_layout(isa, length):
+    graph, text = random_graph(head_width=40), random_tokens(50)
+    ours, reference, restored = CpuBackend(graph), NumpyBackend(graph), CpuBackend(graph)
+    (logits,) = ours.step(Batch.whole(text))
+    reference.step(Batch.whole(text))
+    saved = ours.read_cache(0, length)
+    for layer, expected in zip(saved, reference.read_cache(0, length), strict=True):
+        assert layer.dtype == np.float16
+        np.testing.assert_allclose(layer, expected, atol=0.01)
+    restored.write_cache(0, [layer.astype(np.float64) for layer in saved])
+    np.testing.assert_array_equal(restored.step(Batch.whole(text[length:], length))[0], logits[length:])

@@ -1,0 +1,109 @@
+"""Each type's kernels, against the gguf package's reading of the same random blocks."""
+
+import gguf
+import numpy as np
+import pytest
+from support.graphs import stored_tensor
+
+from ggufsmith import machine
+from ggufsmith.container.types import NATIVE_TYPES, Q4_0, Q8_0, type_with_id
+from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
+from ggufsmith.runtime.backends.base import Batch
+from ggufsmith.runtime.backends.cpu import CpuBackend
+
+every_type = pytest.mark.parametrize("type", NATIVE_TYPES, ids=str)
+
+
+def decoded(stored, type):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(stored, gguf.GGMLQuantizationType(type.id))
+
+
+def random_weight(type, rows, width):
+    """Random bytes, so that every bit of a block matters; without the blocks of absurd size."""
+    count = rows * width // type.block_weights
+    blocks = np.random.default_rng(type.id).integers(0, 256, (32 * count, type.block_bytes), np.uint8)
+    sizes = np.abs(decoded(blocks, type)).max(axis=1)
+    stored = blocks[(sizes > 1e-3) & (sizes < 1e3)][:count].reshape(rows, -1)
+    return stored_tensor("w", stored, width, type)
+
+
+def multiply(weight, x, threads=2):
+    start = ops.Input(ops.Value(weight.width))
+    product = ops.Linear(ops.Value(weight.rows), start.out, weight, None)
+    with CpuBackend(Graph((start, product), (product.out,)), threads) as backend:
+        return backend.step(Batch.whole(np.zeros(len(x)), hidden=x.astype(np.float32)))[0]
+
+
+def exactly_quantizable(rows, width):
+    """Whole numbers with a 127 in each block, times a scale that changes every 256 columns."""
+    random = np.random.default_rng(0)
+    x = random.integers(-127, 128, (rows, width)).astype(np.float32)
+    x[:, ::32] = 127
+    return x * np.repeat(random.uniform(0.5, 2, (rows, width // 256 + 1)), 256, axis=1)[:, :width]
+
+
+def assert_product(weight, x, tolerance=2e-6):
+    values = decoded(weight.stored(), weight.type).astype(np.float64)
+    errors = np.abs(multiply(weight, x) - x @ values.T) / (np.abs(x) @ np.abs(values.T))
+    assert errors.max() < tolerance
+
+
+@every_type
+def test_products_are_exact_where_the_activations_are(isa, type):
+    width = 2304 if type.block_weights == 256 else 2080 if type.quantized else 2053
+    assert_product(random_weight(type, 37, width), exactly_quantizable(29, width))
+
+
+@every_type
+def test_a_row_has_the_same_bits_in_a_batch_of_any_size(isa, type):
+    weight, x = random_weight(type, 40, 512), np.random.default_rng(0).normal(size=(53, 512))
+    together = multiply(weight, x)
+    for rows in range(1, 14):
+        np.testing.assert_array_equal(multiply(weight, x[-rows:], 1), together[-rows:])
+
+
+@every_type
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_overflow_no_sum(isa, type, sign):
+    for byte in 0x7F, 0x80, 0xFF:
+        stored = np.full((3, type.row_bytes(256) // type.block_bytes, type.block_bytes), byte, np.uint8)
+        for at in range(1, type.block_bytes, 2):  # the high byte of any F16 or BF16 must be finite
+            if at < 4 or at >= type.block_bytes - 4:
+                stored[..., at] = 0x3C
+        weight = stored_tensor("w", stored.reshape(3, -1), 256, type)
+        x = np.full((25, 256), sign * 127.0)
+        expected = x @ decoded(weight.stored(), type).astype(np.float64).T
+        np.testing.assert_allclose(multiply(weight, x), expected, rtol=2e-5, atol=1e-2)
+
+
+def test_activations_that_are_zero_tiny_or_not_finite(isa):
+    x = np.zeros((4, 64), np.float32)
+    x[1], x[2, 5], x[3, 40] = 1e-42, np.nan, np.inf
+    out = multiply(random_weight(Q4_0, 8, 64), x)
+    assert np.abs(out[:2]).max() < 1e-30
+    assert np.isnan(out[2:]).all()
+
+
+@every_type
+def test_a_model_larger_than_memory_runs_from_its_mapping(type, monkeypatch, caplog):
+    weight, x = random_weight(type, 70, 512), exactly_quantizable(30, 512)
+    packed = multiply(weight, x)
+    monkeypatch.setattr(machine, "available_memory", lambda: 1000)
+    object.__setattr__(weight, "read", None)
+    np.testing.assert_array_equal(multiply(weight, x), packed)
+    assert "runs from its file" in caplog.text
+
+
+def test_a_type_without_kernels_runs_with_one_notice(caplog):
+    weight = random_weight(type_with_id(gguf.GGMLQuantizationType.IQ2_XS), 5, 256)
+    assert_product(weight, exactly_quantizable(3, 256), tolerance=5e-4)
+    assert [record.message.count("IQ2_XS") for record in caplog.records] == [1]
+
+
+def test_rounding_the_activations_costs_what_eight_bits_must():
+    weight, x = random_weight(Q8_0, 64, 1024), np.random.default_rng(0).normal(size=(16, 1024))
+    exact = x @ decoded(weight.stored(), Q8_0).T
+    # The extreme of 32 normal values is near 2.4, and rounding to a step adds step / sqrt(12).
+    assert (multiply(weight, x) - exact).std() / exact.std() < 1.15 * 2.4 / 127 / 12**0.5
