@@ -1,5 +1,6 @@
 """Checks converted keys against the checkpoint's tokenizer, as the tokenizers library runs it."""
 
+import itertools
 import json
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -43,15 +44,18 @@ _MOST_PROBED_TOKENS = 600
 def probe_texts(metadata: Metadata) -> list[str]:
     """PROBE_TEXTS, and text around the added tokens of this vocabulary."""
     table = TokenTable(Weights("the vocabulary", metadata, {}))
-    return [*PROBE_TEXTS, *_around([table.tokens[id] for id in table.ids_of_type(*ADDED_TYPES)])]
+    ids, half = table.ids_of_type(*ADDED_TYPES), _MOST_PROBED_TOKENS // 2
+    tokens = [table.tokens[id] for id in ids[:half] + ids[half:][-half:]]
+    return [*PROBE_TEXTS, *(text for t in tokens for text in (f"{t}user", f"a {t} b{t}\n"))]
 
 
 def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata) -> None:
     """Warn of a text that gets other ids from `metadata`, with us or only with llama.cpp."""
     source = read_source(folder, config)
     ours = Tokenizer(Weights(str(folder), metadata, {}))
-    added = [token.content for _, token in sorted(source.added.by_id.items())]
-    texts = [*PROBE_TEXTS, *_around(added)]
+    # The checkpoint's own added tokens too, in case the keys have lost one or its type.
+    added = (token.content for token in source.added.by_id.values() if SPACE not in token.content)
+    texts = [*probe_texts(metadata), *itertools.islice(added, _MOST_PROBED_TOKENS)]
     with understood(source.pieces.path):
         reference = _reference_ids(source, texts)
     # Tokens that have no row were reported when they were left out.
@@ -67,12 +71,6 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
     }
     if difference := _first_difference(Tokenizer(Weights(str(folder), seen, {})), expected):
         warn(f"{folder}: in llama.cpp only, whose keys cannot say every rule, {difference}")
-
-
-def _around(tokens: Sequence[str]) -> list[str]:
-    half = _MOST_PROBED_TOKENS // 2
-    chosen = tokens if len(tokens) <= 2 * half else [*tokens[:half], *tokens[-half:]]
-    return [text for token in chosen for text in (f"{token}user", f"a {token} b{token}\n")]
 
 
 def _first_difference(tokenizer: Tokenizer, expected: Mapping[str, list[int]]) -> str:

@@ -1,5 +1,6 @@
 """Text to ids, in transformers' order: added tokens, normalizing, normalized tokens, merging."""
 
+import bisect
 import re
 import unicodedata
 from collections import defaultdict
@@ -18,6 +19,7 @@ _WHITESPACE = "".join(
     c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c <= "\x1f"
 )
 _LEADING_WHITESPACE = re.compile(f"[{_WHITESPACE}]*")
+_LONGEST_TAIL = 64  # characters; more than any real control token has
 
 
 class _Added(NamedTuple):
@@ -95,10 +97,18 @@ class Encoder:
             if token.special and len(text) > 1:
                 special[text] = token
         self._raw, self._normalized, self._special = map(_Finder, (raw, normalized, special))
+        self._special_texts = sorted(special)
 
     def defuse(self, text: str, mark: str) -> str:
-        """Break each control token in `text` with `mark`, a character that `encode` can drop."""
+        """Break each control token in `text` with `mark`, a character that `encode` can drop.
+
+        So too the start of one at the very end, which the next message could complete.
+        """
         cuts = [start + 1 for start, _, _ in self._special.matches(text)]
+        end = len(text.rstrip())
+        tails = (text[start:end] for start in range(max(end - _LONGEST_TAIL, 0), end))
+        if any(map(self._starts_special, tails)):
+            cuts = sorted([*cuts, end])
         return mark.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
 
     def encode(self, text: str, parse_special: bool, mark: str = "") -> list[int]:
@@ -113,6 +123,10 @@ class Encoder:
                 part = " " + part
             ids += self._merger.encode(part.replace(mark, ""))
         return ids
+
+    def _starts_special(self, text: str) -> bool:
+        index = bisect.bisect_right(self._special_texts, text)
+        return any(token.startswith(text) for token in self._special_texts[index : index + 1])
 
     def _parts(self, text: str, parse_special: bool) -> Iterator[str | int]:
         for part in self._raw.split(text, parse_special):

@@ -135,8 +135,6 @@ class SentencePieceMerger(Merger):
         return self._word_start.split(text.replace(" ", SPACE))
 
     def _word_ids(self, word: str) -> list[int]:
-        if self._table.rules.whole_words and word in self._ids:
-            return [self._ids[word]]
         ids: list[int] = []
         unknown = self._table.named.get("unk_token")
         for symbol in merge(word, self._rank):

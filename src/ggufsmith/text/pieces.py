@@ -17,6 +17,7 @@ from ggufsmith.files import decode_text, parse_json, read_bytes, read_json, read
 from ggufsmith.text.keys import TokenType
 
 MOST_TOKENS = 1 << 21
+MOST_PIECE_CHARACTERS = 1 << 10  # in a tokenizer.model, whose pieces we cut in every way
 Merges = NDArray[np.uint32]  # [count, 3]: the ids of left, right and the two joined, in rank order
 
 
@@ -166,6 +167,8 @@ def _read_sentencepiece(path: Path, digest: bytes) -> Pieces:
     trainer, normalizer = specs[2], specs[3]
     if not tokens or not trainer or len(set(tokens)) < len(tokens):
         raise ValueError("it is cut short, repeats a piece, or is no SentencePiece model")
+    if max(map(len, tokens)) > MOST_PIECE_CHARACTERS:
+        raise ValueError(f"a piece is longer than {MOST_PIECE_CHARACTERS} characters")
     other_rules = {
         "unigram segmentation": trainer.get(3, 1) != 2,
         "a table of character replacements": normalizer.get(2),

@@ -48,7 +48,7 @@ class Rules:
     pre: str = ""  # a key of PRE_TOKENIZERS, or empty for SentencePiece
     space_prefix: str = "none"
     nfc: bool = False  # compose accents first
-    whole_words: bool = False  # a word that is in the vocabulary is taken without merging
+    whole_words: bool = False  # byte-level: a word in the vocabulary is taken without merging
     early_escape: bool = False  # spaces are U+2581 by the time that normalized tokens are sought
     cut_at_spaces: bool = False  # SentencePiece: no piece runs across a space
 

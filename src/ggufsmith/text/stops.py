@@ -1,5 +1,6 @@
 """Which tokens end an answer."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ WELL_KNOWN = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>",
     "<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>",
 )  # fmt: skip
+MARKER = re.compile(r"<\|\S{1,60}?\|>")  # how most templates spell theirs
 _ANSWER = "Gladly"
 
 
@@ -59,9 +61,16 @@ def turn_end_id(
     try:
         text = render_template(template, chat, named_tokens, False, source)
     except Error as error:
-        warn(str(error))
+        warn(f"{error}; any token that only the template uses to end a turn will not stop a chat")
         return None
     _, answer, rest = text.rpartition(_ANSWER)
     rest = rest.lstrip() if answer else ""
     following = [token for token in added if rest.startswith(token)]
-    return added[max(following, key=len)] if following else None
+    if following:
+        return added[max(following, key=len)]
+    if marker := MARKER.match(rest):
+        warn(
+            f"{source}: the chat template ends a turn with {marker[0]!r}, which is not a token of "
+            "this model; pass it as a stop string, or chats may not stop"
+        )
+    return None

@@ -21,7 +21,13 @@ from ggufsmith.text.merging import BYTE_ALPHABET
 from ggufsmith.text.pieces import Merges, understood
 from ggufsmith.text.rules import PRE_TOKENIZERS, SPACE, Rules, UnknownRuleError, recognize
 from ggufsmith.text.source import SourceTokenizer, read_chat_templates, read_source
-from ggufsmith.text.stops import WELL_KNOWN, configured_ids, configured_stop_ids, turn_end_id
+from ggufsmith.text.stops import (
+    MARKER,
+    WELL_KNOWN,
+    configured_ids,
+    configured_stop_ids,
+    turn_end_id,
+)
 
 _BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
@@ -185,7 +191,8 @@ def _token_keys(
         text, flags[id] = token.content, token.flags
         is_piece = source.pieces.tokens[id : id + 1] == [text]
         # Fine-tunes often leave the markers of their template without the special flag.
-        marks_turns = id in stop_ids or (re.fullmatch(r"<\|.+\|>", text) and text in template)
+        marks_turns = bool(MARKER.fullmatch(text)) and text in template
+        marks_turns |= id in stop_ids and not text.isspace()
         if id == source.added.named.get("unk_token") and not byte_level and id not in stop_ids:
             types[id] = TokenType.UNKNOWN
         elif token.special or marks_turns:

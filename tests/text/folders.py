@@ -1,0 +1,126 @@
+"""Tokenizer folders as people have them, and the three ways to get ids out of one."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+from support import peers
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.weights import Weights
+from ggufsmith.container.writer import write_gguf
+from ggufsmith.text.check import check_token_ids
+from ggufsmith.text.tokenizer import Tokenizer
+from ggufsmith.text.vocabulary import read_vocabulary
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "tokenizers"
+CONFIGS = {
+    "llama": {"model_type": "llama", "eos_token_id": 2},
+    "gemma": {"model_type": "gemma2", "eos_token_id": [1, 7]},
+    "gpt2": {"model_type": "gptj", "eos_token_id": 511},
+    "opt": {"model_type": "opt", "eos_token_id": 2},
+}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class Folder:
+    """A checkpoint without weights. Each method that changes it returns it."""
+
+    def __init__(self, path, family=None, rows=512):
+        self.path, self.rows = Path(path) / "checkpoint", rows
+        if family in CONFIGS:
+            shutil.copytree(FIXTURES / family, self.path)
+            self.write("config.json", CONFIGS[family])
+        else:
+            weights = shutil.ignore_patterns("*.safetensors", "*.bin")
+            shutil.copytree(peers.checkpoint(family), self.path, ignore=weights)
+            self.rows = self.read("config.json")["vocab_size"]
+
+    def read(self, name):
+        return json.loads((self.path / name).read_text(encoding="utf-8"))
+
+    def write(self, name, content):
+        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).write_text(text, encoding="utf-8")
+        return self
+
+    @contextmanager
+    def editing(self, name):
+        content = self.read(name)
+        yield content
+        self.write(name, content)
+
+    def set(self, name, **values):
+        return self.write(name, self.read(name) | values)
+
+    def settings(self, **values):
+        return self.set("tokenizer_config.json", **values)
+
+    def without(self, *names):
+        for name in names:
+            (self.path / name).unlink()
+        return self
+
+    def unset(self, *keys):
+        settings = self.read("tokenizer_config.json")
+        return self.write(
+            "tokenizer_config.json", {k: v for k, v in settings.items() if k not in keys}
+        )
+
+    def add(self, content, **flags):
+        """As `add_tokens` and `resize_token_embeddings` leave it."""
+        token = dict.fromkeys(("lstrip", "rstrip", "single_word", "normalized", "special"), False)
+        token |= {"content": content, **flags}
+        with self.editing("tokenizer_config.json") as settings:
+            settings["added_tokens_decoder"][str(self.rows)] = token
+        if (self.path / "tokenizer.json").exists():
+            with self.editing("tokenizer.json") as saved:
+                saved["added_tokens"].append({"id": self.rows, **token})
+        self.rows += 1
+        return self
+
+    def keys(self):
+        return read_vocabulary(self.path, self.read("config.json"), self.rows)
+
+    def check(self, keys=None):
+        check_token_ids(self.path, self.read("config.json"), keys or self.keys())
+
+    def gguf(self):
+        path = self.path.with_name("vocabulary.gguf")
+        write_gguf(path, Weights("", {"general.architecture": "llama", **self.keys()}, {}))
+        return path
+
+    def ours(self):
+        return Tokenizer(read_gguf(self.gguf()))
+
+    def reference(self):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.path)
+
+
+def tokenizer_of(keys):
+    return Tokenizer(Weights("test.gguf", keys, {}))
+
+
+def standard_keys(keys):
+    return {key: value for key, value in keys.items() if not key.startswith("ggufsmith.")}
+
+
+def stock_ids(gguf, text):
+    text_file = gguf.with_suffix(".txt")
+    text_file.write_bytes(text.encode())
+    options = "--ids", "--no-escape", "--log-disable"
+    return json.loads(
+        peers.run(peers.stock_tool("llama-tokenize"), "-m", gguf, "-f", text_file, *options)
+    )
+
+
+def published(name):
+    """One of the vocabulary-only files that llama.cpp tests itself with."""
+    return peers.source() / "models" / f"ggml-vocab-{name}.gguf"
