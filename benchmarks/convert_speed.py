@@ -1,0 +1,79 @@
+"""Checkpoint to file, beside llama.cpp's converter and quantizer: seconds and peak memory.
+
+python benchmarks/convert_speed.py [--types F16,Q8_0,Q4_K_M] [--rounds 3] [--threads 2]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import models
+from common import GGUFSMITH, THEIR_CONVERTER, native_tool, print_header, print_row, spread
+
+
+def measure(*command):
+    """(seconds, peak resident MiB) of a program that must succeed."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        elapsed = time.perf_counter() - start
+        if status:
+            log.seek(0)
+            sys.exit(f"{process.args} failed:\n{log.read()[-3000:]}")
+    return elapsed, usage.ru_maxrss / 1024
+
+
+def ours(checkpoint, type, folder, threads):
+    return measure(
+        *GGUFSMITH, "convert", checkpoint, "-t", type, "-o", folder, "--threads", threads
+    )
+
+
+def theirs(checkpoint, type, folder, threads):
+    """Their converter writes some types itself; the rest take a 16-bit file and a second step."""
+    direct = type in ("F16", "BF16", "Q8_0")
+    first, outtype = folder / "first.gguf", type.lower() if direct else "f16"
+    steps = [measure(*THEIR_CONVERTER, checkpoint, "--outtype", outtype, "--outfile", first)]
+    if not direct:
+        steps.append(
+            measure(native_tool("llama-quantize"), first, folder / "second.gguf", type, threads)
+        )
+    return sum(seconds for seconds, _ in steps), max(memory for _, memory in steps)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="1b", help="1b, smollm2 or gpt2")
+    parser.add_argument("--types", default="F16,Q8_0,Q4_K_M")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    checkpoint = models.checkpoint(arguments.model)
+    for path in checkpoint.glob("*.safetensors"):  # both sides read from the page cache
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 24):
+                pass
+
+    print_header("Type", "ggufsmith", "llama.cpp", "Times as fast")
+    for type in arguments.types.upper().split(","):
+        results = {ours: [], theirs: []}
+        for _ in range(arguments.rounds):
+            for side, measured in results.items():
+                with tempfile.TemporaryDirectory() as folder:
+                    measured.append(side(checkpoint, type, Path(folder), arguments.threads))
+        cells = [
+            f"{statistics.median(s for s, _ in runs):.1f} s, {max(m for _, m in runs):,.0f} MiB"
+            for runs in results.values()
+        ]
+        ratios = [b / a for (a, _), (b, _) in zip(*results.values(), strict=True)]
+        print_row(type, *cells, spread(ratios))
+
+
+if __name__ == "__main__":
+    main()

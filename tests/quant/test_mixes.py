@@ -1,0 +1,97 @@
+"""Our files beside those that stock llama-quantize makes from the same input."""
+
+import numpy as np
+import pytest
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.types import F16, F32, Q4_K, type_with_id
+from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.convert import quantize
+from ggufsmith.errors import Error
+from ggufsmith.quant.codec import floats
+from ggufsmith.quant.mixes import MIXES, choose_types, mix_named
+from support import peers
+from support.skeleton import imatrix_file, random_importance, skeleton
+
+EVERY = [mix.name for mix in MIXES if not mix.needs_importance]
+WITH_RULES = ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M"]
+MODELS = {
+    "grouped queries": (EVERY, {"layers": 22}),
+    "plain attention, tied": (WITH_RULES, {"layers": 17, "kv_heads": 8, "tied": True}),
+    "70B": (WITH_RULES, {"layers": 80, "kv_heads": 1}),
+    "65B": (["Q3_K_S", "Q4_K_M"], {"layers": 80, "kv_heads": 8}),
+    "fused qkv": (WITH_RULES, {"architecture": "gpt2", "layers": 12, "kv_heads": 8, "tied": True}),
+    "layers without attention": (
+        ["Q2_K", "Q4_K_S", "Q4_K_M", "Q5_K_M"],
+        {"architecture": "deci", "layers": 80, "kv_heads": [4, 0, 1, 2] * 20},
+    ),
+    "rows of 288": (EVERY, {"layers": 9, "width": 288}),
+    "rows of 104": (["Q4_K_M", "IQ4_XS"], {"ffn": 104}),
+    "eight experts": (EVERY, {"layers": 9, "experts": 8}),
+    "four experts": (["Q3_K_M", "Q4_K_M"], {"layers": 9, "experts": 4}),
+}
+
+
+def both(folder, source, name, imatrix=None):
+    theirs = folder / f"theirs-{name}.gguf"
+    options = ["--imatrix", imatrix] if imatrix else []
+    peers.run(peers.stock_tool("llama-quantize"), *options, source, theirs, name, 1)
+    (ours,) = quantize(source, folder, type=name, imatrix=imatrix)
+    return ours, theirs
+
+
+def summary(path):
+    weights = read_gguf(path)
+    types = {name: tensor.type.name for name, tensor in weights.tensors.items()}
+    return types, weights.metadata["general.file_type"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_types_and_size_are_llama_quantizes(model, tmp_path):
+    names, shape = MODELS[model]
+    skeleton(tmp_path / "model.gguf", **shape)
+    for name in names:
+        ours, theirs = both(tmp_path, tmp_path / "model.gguf", name)
+        assert summary(ours) == summary(theirs), name
+        assert ours.stat().st_size == theirs.stat().st_size, name
+
+
+@pytest.mark.parametrize("name", [mix.name for mix in MIXES if mix.base.quantized])
+def test_with_importance_types_are_the_same_and_the_error_is_less(name, tmp_path):
+    weights = skeleton(tmp_path / "model.gguf", layers=9)
+    importance = random_importance(weights)
+    imatrix = imatrix_file(tmp_path / "imatrix.gguf", importance)
+    ours, theirs = both(tmp_path, tmp_path / "model.gguf", name, imatrix)
+    assert summary(ours) == summary(theirs)
+
+    def loss(path):
+        tensors = read_gguf(path).tensors
+        return sum(
+            np.sum(columns * (floats(tensors[name]) - floats(weights.tensors[name])) ** 2)
+            for name, columns in importance.items()
+        )
+
+    assert loss(ours) < loss(theirs)
+
+
+def test_names_take_any_case_and_llama_cpps_short_forms():
+    assert mix_named("q4_k") is mix_named(" Q4_k_m") is not mix_named("Q4_K_S")
+    with pytest.raises(Error, match=r"no type 'Q7'.*Q4_K_M.*BF16"):
+        mix_named("Q7")
+
+
+def test_what_is_no_weight_matrix_is_not_quantized():
+    integers = type_with_id(26)
+    cases = {
+        "blk.0.ssm_in.weight": ((4, 256), F16, Q4_K),
+        "blk.0.attn_q.bias": ((256,), F16, F32),
+        "blk.0.attn_q_norm.weight": ((4, 256), F16, F32),
+        "position_embd.weight": ((4, 256), F16, F32),
+        "blk.0.ssm_a": ((4, 256), F32, F32),
+        "blk.0.ssm_conv1d.weight": ((4, 256), F16, F16),
+        "blk.0.ffn_gate_inp_shexp.weight": ((1, 256), F32, F32),
+        "blk.0.ffn_gate_tid2eid.weight": ((4, 256), integers, integers),
+    }
+    tensors = {name: Tensor(name, shape, type, None) for name, (shape, type, _) in cases.items()}
+    choices = choose_types(Weights("model", {}, tensors), mix_named("Q4_K_M"))
+    assert {name: c.type for name, c in choices.items()} == {n: c[2] for n, c in cases.items()}
