@@ -20,7 +20,9 @@ def assert_like_numpy(graph, batch, tolerance=CACHE_ROUNDING):
     ours, expected = CpuBackend(graph).step(batch), NumpyBackend(graph).step(batch)
     for result, reference in zip(ours, expected, strict=True):
         assert result.shape == reference.shape
-        assert np.abs(result - reference).max(initial=0) <= tolerance * np.abs(reference).max(initial=0)
+        assert np.abs(result - reference).max(initial=0) <= tolerance * np.abs(reference).max(
+            initial=0
+        )
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,10 @@ def test_neither_threads_nor_batching_change_a_bit(isa, shape):
     alone = [CpuBackend(graph, 1).step(Batch.whole(text))[0] for text in texts]
     backend, random, done = CpuBackend(graph, 5), np.random.default_rng(0), [0, 0, 0]
     while any(done[i] < len(text) for i, text in enumerate(texts)):
-        counts = [min(len(text) - done[i], random.choice([0, 1, 1, 2, 30])) for i, text in enumerate(texts)]
+        counts = [
+            min(len(text) - done[i], random.choice([0, 1, 1, 2, 30]))
+            for i, text in enumerate(texts)
+        ]
         if runs := [Run(i, done[i], int(count)) for i, count in enumerate(counts) if count]:
             tokens, expected = (
                 np.concatenate([rows[i][start : start + count] for i, start, count in runs])
@@ -105,4 +110,6 @@ def test_a_cache_is_read_and_written_in_the_common_layout(isa, length):
         assert layer.dtype == np.float16
         np.testing.assert_allclose(layer, expected, atol=0.01)
     restored.write_cache(0, [layer.astype(np.float64) for layer in saved])
-    np.testing.assert_array_equal(restored.step(Batch.whole(text[length:], length))[0], logits[length:])
+    np.testing.assert_array_equal(
+        restored.step(Batch.whole(text[length:], length))[0], logits[length:]
+    )

@@ -23,7 +23,9 @@ def decoded(stored, type):
 def random_weight(type, rows, width):
     """Random bytes, so that every bit of a block matters; without the blocks of absurd size."""
     count = rows * width // type.block_weights
-    blocks = np.random.default_rng(type.id).integers(0, 256, (32 * count, type.block_bytes), np.uint8)
+    blocks = np.random.default_rng(type.id).integers(
+        0, 256, (32 * count, type.block_bytes), np.uint8
+    )
     sizes = np.abs(decoded(blocks, type)).max(axis=1)
     stored = blocks[(sizes > 1e-3) & (sizes < 1e3)][:count].reshape(rows, -1)
     return stored_tensor("w", stored, width, type)
@@ -68,7 +70,9 @@ def test_a_row_has_the_same_bits_in_a_batch_of_any_size(isa, type):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_overflow_no_sum(isa, type, sign):
     for byte in 0x7F, 0x80, 0xFF:
-        stored = np.full((3, type.row_bytes(256) // type.block_bytes, type.block_bytes), byte, np.uint8)
+        stored = np.full(
+            (3, type.row_bytes(256) // type.block_bytes, type.block_bytes), byte, np.uint8
+        )
         for at in range(1, type.block_bytes, 2):  # the high byte of any F16 or BF16 must be finite
             if at < 4 or at >= type.block_bytes - 4:
                 stored[..., at] = 0x3C

@@ -69,7 +69,9 @@ def random_graph(type=F32, width=100, head_width=8, heads=6, kv_heads=(2, 6), hi
 
     matrix("token_embd", VOCABULARY, width, 0.1)
     matrix("position_embd", 400, width, 0.3)
-    x = t.tap("embedding", t.add(t.scale(t.embed("token_embd"), 8), t.embed_positions("position_embd")))
+    x = t.tap(
+        "embedding", t.add(t.scale(t.embed("token_embd"), 8), t.embed_positions("position_embd"))
+    )
     for index, count in enumerate(kv_heads):
         layer = parallel if index % 2 else sequential
         x = t.tap(f"blk.{index}", layer(x, f"blk.{index}", count * head_width))

@@ -34,7 +34,9 @@ class CpuBackend(Backend):
         self.kernels = _chosen_kernels()
         check_shapes(graph)
         weights = [op.weight for op in graph.ops if isinstance(op, ops.Linear)]
-        with needing_memory("the model's weights", "convert it to a smaller type and run that file"):
+        with needing_memory(
+            "the model's weights", "convert it to a smaller type and run that file"
+        ):
             matrices = load_matrices(weights, self.kernels, self.threads)
             lowering = Lowering(graph, matrices, self.kernels)
             self._arena_row_bytes = lay_out_arena(lowering.stages)
@@ -69,7 +71,9 @@ class CpuBackend(Backend):
         for run in batch.runs:
             self._caches[run.sequence].length += run.count
         results = self.graph.results
-        return [buffers[x].copy() if x in results[:i] else buffers[x] for i, x in enumerate(results)]
+        return [
+            buffers[x].copy() if x in results[:i] else buffers[x] for i, x in enumerate(results)
+        ]
 
     def read_cache(self, sequence: int, length: int) -> CacheContents:
         cache = self._caches.get(sequence) or Cache(self._attentions, self.kernels.panel)
@@ -103,7 +107,9 @@ class CpuBackend(Backend):
             held = self._caches[sequence].length if sequence in self._caches else 0
             latest = held if self._attentions else start
             if not (0 <= start <= latest and 0 < count <= MOST_POSITIONS - start):
-                raise Error(f"cannot run {count} tokens from position {start} of a sequence of {held}")
+                raise Error(
+                    f"cannot run {count} tokens from position {start} of a sequence of {held}"
+                )
         if outputs.ndim != 1 or not all(0 <= row < tokens for row in outputs.tolist()):
             raise Error(f"a batch of {tokens} tokens asks for a row that it does not have")
         if len(outputs) > tokens:

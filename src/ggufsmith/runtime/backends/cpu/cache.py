@@ -35,7 +35,9 @@ class _Layer:
     def read(self, length: int) -> Halves:
         heads, width = self.op.kv_heads, self.op.head_width
         whole = round_up(length, self.panel)
-        keys = self.keys[:, : whole // self.panel].transpose(1, 3, 0, 2).reshape(whole, heads * width)
+        keys = (
+            self.keys[:, : whole // self.panel].transpose(1, 3, 0, 2).reshape(whole, heads * width)
+        )
         values = self.values[:, :, :length].transpose(2, 0, 1, 3)
         values = values.reshape(length, heads, round_up(width, self.panel))[..., :width]
         return np.stack([keys[:length], values.reshape(length, heads * width)])

@@ -57,7 +57,11 @@ class Lowering:
             case ops.Columns():
                 self._map(Opcode.COPY, op, op.x, first=op.start)
             case ops.Norm():
-                settings = {"group": op.group, "centered": op.kind == "layer", "epsilon": op.epsilon}
+                settings = {
+                    "group": op.group,
+                    "centered": op.kind == "layer",
+                    "epsilon": op.epsilon,
+                }
                 weight, bias = _vector(op.weight), _vector(op.bias)
                 self._map(Opcode.NORM, op, op.x, weight=weight, bias=bias, **settings)
             case ops.Rope():
@@ -111,7 +115,11 @@ class Lowering:
         store = Instruction(Opcode.STORE, op.k.width, None, k, v)
         attend = Instruction(Opcode.ATTEND, op.out.width, self._slot(op.out, selected=False), q)
         for each in store, attend:
-            each.cache, each.kv_heads, each.head_width = self._caches[op], op.kv_heads, op.head_width
+            each.cache, each.kv_heads, each.head_width = (
+                self._caches[op],
+                op.kv_heads,
+                op.head_width,
+            )
         attend.factor, attend.cap = op.scale, op.softcap or 0
         attend.window = min(op.window or 0, MOST_POSITIONS)
         self._chain(store)

@@ -26,10 +26,14 @@ class Matrix:
     packed: bool  # in panels; or else the file's own rows, which are packed each time they are used
 
 
-def load_matrices(tensors: Iterable[Tensor], kernels: Kernels, threads: int) -> dict[Tensor, Matrix]:
+def load_matrices(
+    tensors: Iterable[Tensor], kernels: Kernels, threads: int
+) -> dict[Tensor, Matrix]:
     """Packing copies by `read`, so the file's pages never become resident beside the panels."""
     sources = {tensor: _runnable(tensor) for tensor in tensors}
-    if foreign := sorted({tensor.type.name for tensor in sources if tensor.type not in NATIVE_TYPES}):
+    if foreign := sorted(
+        {tensor.type.name for tensor in sources if tensor.type not in NATIVE_TYPES}
+    ):
         warn(
             f"the cpu back end has no kernels for {listed(foreign)}: those tensors are widened to "
             "F16, which is slow and takes more memory"

@@ -87,7 +87,9 @@ def lay_out_arena(stages: list[Stage]) -> int:
     A slot's room is reused only after its last stage, since a stage's tasks run in any order.
     """
     used = [
-        dict.fromkeys(slot for op in stage.instructions for slot in op.slots() if slot.buffer == ARENA)
+        dict.fromkeys(
+            slot for op in stage.instructions for slot in op.slots() if slot.buffer == ARENA
+        )
         for stage in stages
     ]
     last_stage = {slot: index for index, slots in enumerate(used) for slot in slots}
