@@ -18,8 +18,12 @@ class Placement:
 
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:
+    if placement.backend in (None, "cpu"):
+        from ggufsmith.runtime.backends.cpu import CpuBackend
+
+        return CpuBackend(graph, placement.threads)
     if placement.backend == "numpy":
         from ggufsmith.runtime.backends.numpy import NumpyBackend
 
         return NumpyBackend(graph)
-    raise Error(f"unknown back end {placement.backend!r}; choose numpy")
+    raise Error(f"unknown back end {placement.backend!r}; choose cpu or numpy")
