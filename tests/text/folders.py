@@ -10,6 +10,7 @@ from support import peers
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.container.writer import write_gguf
+from ggufsmith.files import read_json
 from ggufsmith.text.check import check_token_ids
 from ggufsmith.text.tokenizer import Tokenizer
 from ggufsmith.text.vocabulary import read_vocabulary
@@ -41,7 +42,7 @@ class Folder:
             self.rows = self.read("config.json")["vocab_size"]
 
     def read(self, name):
-        return json.loads((self.path / name).read_text(encoding="utf-8"))
+        return read_json(self.path / name)
 
     def write(self, name, content):
         text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)

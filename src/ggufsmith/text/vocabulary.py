@@ -102,15 +102,15 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
     tokens = source.pieces.tokens[:rows]
     tokens += [""] * (rows - len(tokens))
     lost = {id: token for id, token in enumerate(source.pieces.tokens[rows:], rows) if token}
-    needed = set(BYTE_ALPHABET) if source.steps.byte_level else _BYTE_PIECES
-    loses_bytes = not needed.isdisjoint(lost.values())
+    needed = set(BYTE_ALPHABET) if source.steps.byte_level else _BYTE_PIECES | {SPACE}
+    loses_alphabet = not needed.isdisjoint(lost.values())
     for id, token in added.items():
         if id < rows:
             tokens[id] = token.content
         else:
             lost[id] = token.content
     names = listed([repr(token[:40]) for token in lost.values()])
-    if loses_bytes or not all(0 <= id < rows for id in source.before + source.after):
+    if loses_alphabet or not all(0 <= id < rows for id in source.before + source.after):
         raise Error(
             f"{folder}: the embedding has only {rows} rows, which leaves out tokens that ordinary "
             f"text needs ({names}); use the tokenizer that this model was trained with"
