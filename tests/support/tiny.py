@@ -12,6 +12,7 @@ from ggufsmith.convert import convert
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 NAMES = sorted(path.stem for path in (FIXTURES / "tiny").glob("*.json"))
+STOCK_NAMES = [name for name in NAMES if name != "opt-350m"]  # those that llama.cpp runs
 IDS = np.random.default_rng(0).integers(3, 512, 48).tolist()
 
 _scratch = tempfile.TemporaryDirectory(prefix="ggufsmith-tiny-")
@@ -38,17 +39,19 @@ class Tiny:
         import torch
         import transformers
 
+        from ggufsmith.evaluate.verify.models import build_model
+
         transformers.logging.disable_progress_bar()
-        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(self.config)))
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        deci = self.config["architectures"] == ["DeciLMForCausalLM"]
+        model = build_model(self.config, "deci" if deci else self.config["model_type"])
         generator = torch.Generator().manual_seed(0)
-        for parameter in model.float().parameters():
+        for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.ndim == 1:
                 parameter.data += 0.3 * noise
             else:
                 parameter.data = 1.5 * noise / parameter.shape[-1] ** 0.5
-        return model.eval()
+        return model
 
     def logits(self, ids=IDS):
         return transformers_logits(self.model, ids)

@@ -7,6 +7,9 @@ from ggufsmith.errors import Error
 
 T = TypeVar("T", int, float, bool, str)
 
+# transformers' names for GELU. The last is the erf form, within 5e-4 of the tanh form that runs.
+GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu")
+
 
 class Config:
     """A null counts as absent. Defaults must be those of transformers' config class."""
@@ -40,6 +43,13 @@ class Config:
         if not isinstance(values, dict):
             raise Error(f"{self.source}: {name} is {values!r:.60}, not an object; fix it")
         return Config(self.source, values)
+
+    def each(self, name: str, count: int) -> list["Config"]:
+        """A list of `count` items, each as a config whose only setting is `name`."""
+        items = self.values.get(name)
+        if not isinstance(items, list) or len(items) != count:
+            raise Error(f"{self.source}: {name} is not a list of {count} items; fix it")
+        return [Config(self.source, {name: item}) for item in items]
 
     def require(self, name: str, supported: Collection[Any]) -> None:
         """Refuse a setting that changes the function in a way that we do not implement."""

@@ -15,16 +15,23 @@ PerLayer = tuple[int, ...]  # stored as one number when all layers agree
 MOST_LAYERS = 1024
 
 
-def key(*names: str, absent: Any | Callable[[Any], Any] = MISSING, formerly: str = "") -> Any:
+def key(
+    *names: str,
+    absent: Any | Callable[[Any], Any] = MISSING,
+    formerly: str = "",
+    expected: bool = False,
+) -> Any:
     """A field that is stored as `{architecture}.{name}`, under each of `names`.
 
     Its annotation gives the type: int, float, bool, str, one of those or None, or PerLayer.
     `absent` is what a file without the key means: a value, or a function of the earlier fields.
     `formerly` is the name in old files, which is only read.
+    A file that lacks an `expected` key is outdated, and its user is told what was assumed.
     A field declared without `key` only steers conversion, and has its default in a loaded file.
     """
     default = MISSING if callable(absent) else absent
-    return field(default=default, metadata={"keys": names, "absent": absent, "formerly": formerly})
+    facts = {"keys": names, "absent": absent, "formerly": formerly, "expected": expected}
+    return field(default=default, metadata=facts)
 
 
 def write_keys(hyperparameters: Any, prefix: str) -> Metadata:
@@ -65,6 +72,14 @@ def read_keys(cls: type, prefix: str, weights: Weights) -> dict[str, Any]:
     return values
 
 
+def assumed_keys(hyperparameters: Any, prefix: str, weights: Weights) -> Iterator[str]:
+    """Each expected key that the file lacks, with the value that stands in for it."""
+    for declared in _stored_fields(hyperparameters):
+        name = f"{prefix}.{declared.metadata['keys'][0]}"
+        if declared.metadata["expected"] and name not in weights.metadata:
+            yield f"{name} = {getattr(hyperparameters, declared.name):g}"
+
+
 def per_layer(value: int, layers: int) -> PerLayer:
     if not 1 <= layers <= MOST_LAYERS:
         raise ValueError(f"it has {layers} layers, not 1 to {MOST_LAYERS}")
@@ -81,7 +96,9 @@ def _kind(declared: Field[Any]) -> Any:
 
 def _per_layer(weights: Weights, name: str, layers: int) -> PerLayer | None:
     value = weights.metadata.get(name)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and len(value) == layers:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        if not 0 < len(value) == layers:
+            raise ValueError(f"{name} has {len(value)} values for {layers} layers")
         return tuple(value.tolist())
     number = scalar(weights, name, int)
     return None if number is None else per_layer(number, layers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, ClassVar, Self
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key, per_layer
@@ -19,32 +19,40 @@ class Llama(Rotary):
     checkpoint_classes = ("LlamaForCausalLM", "LLaMAForCausalLM")
     model_types = ("llama",)
     leftovers = ("rotary_emb.inv_freq",)
+    # transformers rotates columns (i, i + half). Where llama.cpp rotates (2i, 2i + 1), the rows of
+    # Q and K are reordered to match.
+    interleaved: ClassVar[bool] = True
 
     epsilon: float = key("attention.layer_norm_rms_epsilon")
     tied: bool = False
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
     ffn_bias: bool = False
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
         config.require("hidden_act", ["silu", "swish"])
+        return cls(**cls.fields_from_config(config))
+
+    @classmethod
+    def fields_from_config(cls, config: Config) -> dict[str, Any]:
         layers, width = config.get("num_hidden_layers", int), config.get("hidden_size", int)
         heads = config.get("num_attention_heads", int)
         head_width = config.get("head_dim", int, width // heads)
-        return cls(
-            layers=layers,
-            context=config.get("max_position_embeddings", int, 2048),
-            width=width,
-            ffn_widths=per_layer(config.get("intermediate_size", int), layers),
-            heads=per_layer(heads, layers),
-            kv_heads=per_layer(config.get("num_key_value_heads", int, heads), layers),
-            head_width=head_width,
-            epsilon=config.get("rms_norm_eps", float, 1e-6),
-            tied=config.get("tie_word_embeddings", bool, False),
-            attention_bias=config.get("attention_bias", bool, False),
-            ffn_bias=config.get("mlp_bias", bool, False),
-            **cls.rope_from_config(config, head_width),
-        )
+        return cls.rope_from_config(config, head_width) | {
+            "layers": layers,
+            "context": config.get("max_position_embeddings", int, 2048),
+            "width": width,
+            "ffn_widths": per_layer(config.get("intermediate_size", int), layers),
+            "heads": per_layer(heads, layers),
+            "kv_heads": per_layer(config.get("num_key_value_heads", int, heads), layers),
+            "head_width": head_width,
+            "epsilon": config.get("rms_norm_eps", float, 1e-6),
+            "tied": config.get("tie_word_embeddings", bool, False),
+            "qkv_bias": config.get("attention_bias", bool, False),
+            "output_bias": config.get("attention_bias", bool, False),
+            "ffn_bias": config.get("mlp_bias", bool, False),
+        }
 
     def table(self) -> Iterator[Row]:
         d = self.width
@@ -57,14 +65,14 @@ class Llama(Rotary):
         yield Row("output.weight", "lm_head.weight", (VOCABULARY, d), when=not self.tied)
 
     def attention_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        d, bias = self.width, self.attention_bias
-        q, kv = self.heads[i] * self.head_width, self.kv_heads[i] * self.head_width
-        pairs = interleave_halves(self.head_width)
+        d, bias, attention = self.width, self.qkv_bias, hf + "self_attn."
+        q, kv, _ = self.qkv_widths(i)
+        pairs = interleave_halves(self.head_width) if self.interleaved else None
         yield Row(blk + "attn_norm.weight", hf + "input_layernorm.weight", (d,))
-        yield from linear(blk + "attn_q", hf + "self_attn.q_proj", (q, d), pairs, bias=bias)
-        yield from linear(blk + "attn_k", hf + "self_attn.k_proj", (kv, d), pairs, bias=bias)
-        yield from linear(blk + "attn_v", hf + "self_attn.v_proj", (kv, d), bias=bias)
-        yield from linear(blk + "attn_output", hf + "self_attn.o_proj", (d, q), bias=bias)
+        yield from linear(blk + "attn_q", attention + "q_proj", (q, d), pairs, bias=bias)
+        yield from linear(blk + "attn_k", attention + "k_proj", (kv, d), pairs, bias=bias)
+        yield from linear(blk + "attn_v", attention + "v_proj", (kv, d), bias=bias)
+        yield from linear(blk + "attn_output", attention + "o_proj", (d, q), bias=self.output_bias)
 
     def ffn_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
         d, ffn, bias = self.width, self.ffn_widths[i], self.ffn_bias
@@ -80,12 +88,14 @@ class Llama(Rotary):
             x = g.tap(f"blk.{i}", self.feed_forward(g, x, f"blk.{i}."))
         return g.head(g.rms_norm(x, "output_norm", self.epsilon))
 
-    def attend(self, g: Tracer, x: Value, blk: str) -> Value:
-        h = g.rms_norm(x, blk + "attn_norm", self.epsilon)
-        q, k, v = (g.linear(h, blk + name) for name in ("attn_q", "attn_k", "attn_v"))
-        frequencies = self.frequencies(g)
-        q, k = (g.rope(part, self.head_width, frequencies, interleaved=True) for part in (q, k))
-        return g.add(x, g.linear(g.attention(q, k, v, self.head_width), blk + "attn_output"))
+    def attend(self, g: Tracer, x: Value, blk: str, window: int | None = None) -> Value:
+        q, k, v = self.project(g, g.rms_norm(x, blk + "attn_norm", self.epsilon), blk)
+        q, k = self.rotate(g, q, k, interleaved=self.interleaved)
+        attended = g.attention(q, k, v, self.head_width, window=window)
+        return g.add(x, g.linear(attended, blk + "attn_output"))
+
+    def project(self, g: Tracer, h: Value, blk: str) -> list[Value]:
+        return [g.linear(h, blk + name) for name in ("attn_q", "attn_k", "attn_v")]
 
     def feed_forward(self, g: Tracer, x: Value, blk: str) -> Value:
         h = g.rms_norm(x, blk + "ffn_norm", self.epsilon)

@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from ggufsmith.arch.base import Architecture
+import numpy as np
+
+from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.keys import read_keys
+from ggufsmith.arch.keys import assumed_keys, read_keys
+from ggufsmith.container.types import FLOAT_TYPES
 from ggufsmith.container.values import scalar
 from ggufsmith.container.weights import Weights
-from ggufsmith.errors import Error, listed
+from ggufsmith.errors import Error, listed, warn
 from ggufsmith.graph.graph import Graph
 from ggufsmith.graph.tracer import Tracer
+
+LAYOUTS = ("stock", "native")
 
 
 @cache
@@ -28,8 +33,10 @@ def architectures() -> list[type[Architecture]]:
     return list(dict.fromkeys(found))
 
 
-def from_config(config: Config) -> Architecture:
+def from_config(config: Config, layout: str = "stock") -> Architecture:
     """The class name decides before `model_type`, which re-saved checkpoints get wrong."""
+    if layout not in LAYOUTS:
+        raise Error(f"there is no layout {layout!r}; choose {' or '.join(LAYOUTS)}")
     classes, model_type = config.values.get("architectures"), config.optional("model_type", str)
     named = str(classes[0]) if isinstance(classes, list) and classes else ""
     # A bare model, saved without its head, is the same checkpoint when the head is tied.
@@ -46,17 +53,26 @@ def from_config(config: Config) -> Architecture:
             f"the known ones are {', '.join(known)}"
         )
     with _sensible(config.source, "check the config against the base model's"):
-        return matches[0].from_config(config)
+        settings = {**matches[0].config_defaults, **config.values}
+        native = matches[0].from_config(Config(config.source, settings))
+        return native.stock_form() if layout == "stock" else native
 
 
 def from_weights(weights: Weights) -> Architecture:
     name = scalar(weights, "general.architecture", str)
+    true_name = scalar(weights, TRUE_ARCHITECTURE, str)
     for cls in architectures():
-        if cls.name == name:
+        if (cls.name, cls.stands_for) == (name, true_name):
             with _sensible(weights.source, "convert the model again, or run it in llama.cpp"):
+                for key, neutral in cls.neutral_keys.items():
+                    if not np.array_equal(weights.metadata.get(f"{name}.{key}", neutral), neutral):
+                        raise ValueError(f"{name}.{key} is not implemented")
                 return cls(**read_keys(cls, cls.name, weights))
-    known = ", ".join(sorted(cls.name for cls in architectures()))
-    raise Error(f"{weights.source}: cannot run the architecture {name}; the known ones are {known}")
+    known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
+    raise Error(
+        f"{weights.source}: cannot run the architecture {true_name or name}; "
+        f"the known ones are {known}"
+    )
 
 
 def trace(weights: Weights) -> Graph:
@@ -64,17 +80,29 @@ def trace(weights: Weights) -> Graph:
     architecture = from_weights(weights)
     if problems := list(_departures(architecture, weights)):
         raise Error(f"{weights.source}: {listed(problems, separator='; ')}; convert it again")
+    if assumed := list(assumed_keys(architecture, architecture.name, weights)):
+        warn(
+            f"{weights.source} is outdated and lacks keys; assuming {', '.join(assumed)}, "
+            "as in the published models"
+        )
     tracer = Tracer(weights.tensors)
-    return tracer.finish(architecture.forward(tracer))
+    with _sensible(weights.source, "convert the model again"):
+        return tracer.finish(architecture.forward(tracer))
 
 
 def _departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
     unclaimed = dict(weights.tensors)
     embedding = unclaimed.get("token_embd.weight")
+    vocabulary = embedding.shape[0] if embedding else 0
+    tokens = weights.metadata.get("tokenizer.ggml.tokens")
+    if embedding and (not vocabulary or (isinstance(tokens, list) and len(tokens) > vocabulary)):
+        yield f"token_embd.weight has {vocabulary} rows, too few for the vocabulary"
     for row in architecture.table():
         if tensor := unclaimed.pop(row.name, None):
-            if mismatch := row.mismatch(tensor, embedding.shape[0] if embedding else 0):
+            if mismatch := row.mismatch(tensor, vocabulary):
                 yield f"{row.name} {mismatch}"
+            elif not (tensor.type in FLOAT_TYPES or tensor.type.quantized):
+                yield f"{row.name} is stored as {tensor.type}"
         elif row.when is None:
             yield f"{row.name} is missing"
     yield from (f"{name} is no part of {architecture.name}" for name in unclaimed)

@@ -1,9 +1,8 @@
 """Rotary positions: their keys, their scalings, and both config dialects."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,12 +12,18 @@ from ggufsmith.arch.keys import key
 from ggufsmith.arch.table import Row
 from ggufsmith.arch.transforms import constant
 from ggufsmith.container.weights import Floats
+from ggufsmith.graph.ops import Value
 from ggufsmith.graph.tracer import Tracer
 from ggufsmith.quant.codec import floats
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary(Architecture):
+    neutral_keys: ClassVar[Mapping[str, float]] = {
+        **Architecture.neutral_keys,
+        "rope.scaling.attn_factor": 1,
+    }
+
     rope_width: int = key("rope.dimension_count", absent=lambda a: a.head_width)
     rope_base: float = key("rope.freq_base", absent=10000.0)
     rope_scaling: str | None = key("rope.scaling.type", absent=None)  # absent means linear
@@ -33,8 +38,10 @@ class Rotary(Architecture):
             raise ValueError(f"cannot rotate {self.rope_width} of {self.head_width} head columns")
         if self.rope_scaling not in (None, "none", "linear"):
             raise ValueError(f"rope scaling {self.rope_scaling!r} is not implemented")
-        if not (0 < self.rope_base < math.inf and 0 <= (self.rope_factor or 0) < math.inf):
-            raise ValueError("the rope base or factor is not a positive number")
+        if self.rope_base == 0:
+            raise ValueError("the rope base is 0")
+        if self.rope_divisors and all(row.name != "rope_freqs.weight" for row in self.table()):
+            raise ValueError(f"rope scaling 'llama3' is not implemented for {self.name}")
 
     @staticmethod
     def rope_from_config(config: Config, width: int) -> dict[str, Any]:
@@ -62,12 +69,19 @@ class Rotary(Architecture):
         shape = (self.rope_width // 2,)
         yield Row("rope_freqs.weight", (), shape, divisors, when=bool(self.rope_divisors))
 
+    def rotate(self, g: Tracer, q: Value, k: Value, *, interleaved: bool) -> list[Value]:
+        frequencies = self.frequencies(g)
+        return [g.rope(x, self.head_width, frequencies, interleaved=interleaved) for x in (q, k)]
+
     def frequencies(self, g: Tracer) -> Floats:
-        frequencies = _frequencies(self.rope_base, self.rope_width)
-        if self.rope_factor and self.rope_scaling != "none":
-            frequencies /= self.rope_factor
-        if g.has("rope_freqs"):
-            frequencies /= floats(g.tensors["rope_freqs.weight"])[0]
+        with np.errstate(all="ignore"):
+            frequencies = _frequencies(self.rope_base, self.rope_width)
+            if self.rope_factor and self.rope_scaling != "none":
+                frequencies /= self.rope_factor
+            if g.has("rope_freqs"):
+                frequencies /= floats(g.tensors["rope_freqs.weight"])[0]
+        if not np.isfinite(frequencies).all():
+            raise ValueError("the rope base, factor or rope_freqs make a frequency infinite")
         return frequencies
 
 

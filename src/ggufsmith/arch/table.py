@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from ggufsmith.container.weights import Tensor
 
 VOCABULARY = -1  # in a shape: as many as the embedding has rows
@@ -44,3 +46,18 @@ def linear(
         Row(f"{name}.weight", f"{source}.weight", shape, transform),
         Row(f"{name}.bias", f"{source}.bias", shape[:1], transform, when=bias),
     ]
+
+
+def layer_norm(name: str, source: str, width: int) -> list[Row]:
+    return [Row(f"{name}.{part}", f"{source}.{part}", (width,)) for part in ("weight", "bias")]
+
+
+def filled(name: str, shape: tuple[int, ...], value: float) -> Row:
+    """A tensor that the checkpoint lacks and the file needs."""
+
+    def make() -> Tensor:
+        return Tensor.computed(
+            name, shape, lambda start, stop: np.full((stop - start, shape[-1]), value)
+        )
+
+    return Row(name, (), shape, make)

@@ -1,14 +1,22 @@
 """Lazy changes to a checkpoint's tensors. Each reads only what the requested rows need."""
 
+import itertools
+import threading
 from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container.weights import Bytes, Tensor
-from ggufsmith.quant.codec import floats
+from ggufsmith.container.weights import Bytes, Floats, Tensor
+from ggufsmith.errors import Error
+from ggufsmith.quant.codec import OutOfRange, encode, floats
 
 Transform = Callable[[Tensor], Tensor]
+
+_STRIPE_BYTES = 1 << 24
+_stripe_lock = threading.Lock()
 
 
 def constant(values: NDArray[np.floating]) -> Callable[[], Tensor]:
@@ -17,16 +25,21 @@ def constant(values: NDArray[np.floating]) -> Callable[[], Tensor]:
 
 def interleave_halves(head_width: int) -> Transform:
     """Turn rotary pairs (i, i + half) into (2i, 2i + 1), in each head of a weight or a bias."""
-    return reorder_heads(np.arange(head_width).reshape(2, -1).T.ravel())
+    return _reorder_heads(head_width, lambda rows: rows.reshape(2, -1).T.ravel())
 
 
-def reorder_heads(order: NDArray[np.integer]) -> Transform:
-    """Output i of each head becomes what was its output order[i]."""
-    size = len(order)
+def separate_pairs(head_width: int, rotated: int) -> Transform:
+    """The reverse, for the first `rotated` outputs of each head."""
+    return _reorder_heads(
+        head_width, lambda rows: np.r_[rows[0:rotated:2], rows[1:rotated:2], rows[rotated:]]
+    )
 
+
+def _reorder_heads(size: int, reorder: Callable[[NDArray[Any]], NDArray[Any]]) -> Transform:
     def transform(tensor: Tensor) -> Tensor:
-        if tensor.shape[0] % size:
+        if tensor.shape[0] % size or not tensor.shape[0]:
             raise ValueError(f"has {tensor.shape[0]} rows, which are not whole heads of {size}")
+        order = reorder(np.arange(size))  # only now is `size`, which a file may claim, bounded
         if len(tensor.shape) == 1:
             return Tensor.of(tensor.name, floats(tensor).reshape(-1, size)[:, order].ravel())
 
@@ -39,3 +52,121 @@ def reorder_heads(order: NDArray[np.integer]) -> Transform:
         return Tensor(tensor.name, tensor.shape, tensor.type, read)
 
     return transform
+
+
+def plus_one(tensor: Tensor) -> Tensor:
+    """In F32, since 16 bits would round the sum."""
+    return Tensor.computed(
+        tensor.name, tensor.shape, lambda start, stop: floats(tensor, start, stop) + 1
+    )
+
+
+def scale_outputs(tensor: Tensor, factors: Floats) -> Tensor:
+    """Multiply output i of a weight or a bias by factors[i], in F32 unless they are all 1."""
+    if (factors == 1).all():
+        return tensor
+    if tensor.shape[0] != len(factors) or len(tensor.shape) > 2:
+        raise ValueError(f"has the shape {list(tensor.shape)}, not {len(factors)} outputs")
+    by_row = factors.reshape(tensor.rows, -1)
+    return Tensor.computed(
+        tensor.name,
+        tensor.shape,
+        lambda start, stop: floats(tensor, start, stop) * by_row[start:stop],
+    )
+
+
+def amplified(power_of_two: int) -> Transform:
+    """Multiply and keep the type: a power of two rounds nothing."""
+
+    def transform(tensor: Tensor) -> Tensor:
+        def read(start: int, stop: int) -> Bytes:
+            try:
+                return encode(floats(tensor, start, stop) * power_of_two, tensor.type)
+            except OutOfRange as error:
+                raise Error(
+                    f"{tensor.name} times {power_of_two}: {error}; use --layout native"
+                ) from error
+
+        return Tensor(tensor.name, tensor.shape, tensor.type, read)
+
+    return transform
+
+
+def without_first_rows(count: int) -> Transform:
+    def transform(tensor: Tensor) -> Tensor:
+        _require_matrices(tensor)
+        shape = (tensor.rows - count, tensor.width)
+        return Tensor(
+            tensor.name,
+            shape,
+            tensor.type,
+            lambda start, stop: tensor.read(start + count, stop + count),
+        )
+
+    return transform
+
+
+def stacked(*parts: Tensor) -> Tensor:
+    """Weights, or biases, of one shape: the outputs of the first, then those of the next."""
+    first = parts[0]
+    if any(part.shape != first.shape for part in parts):
+        raise ValueError(f"have the shapes {[list(part.shape) for part in parts]}, which differ")
+    if len(first.shape) == 1:
+        return Tensor.of(first.name, np.concatenate([floats(part)[0] for part in parts]))
+    if any(part.type != first.type for part in parts):
+        return stacked(*(Tensor.computed(p.name, p.shape, partial(floats, p)) for p in parts))
+
+    def read(start: int, stop: int) -> Bytes:
+        pieces = [np.empty((0, first.row_bytes), np.uint8)]
+        for top, part in zip(itertools.count(0, first.rows), parts, strict=False):
+            if start < top + part.rows and top < stop:
+                pieces.append(part.read(max(start - top, 0), min(stop - top, part.rows)))
+        return np.concatenate(pieces)
+
+    return Tensor(first.name, (len(parts) * first.shape[0], *first.shape[1:]), first.type, read)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right, where `right` is small enough to read whole for each block of rows."""
+    _require_matrices(left, right)
+    if left.width != right.rows:
+        raise ValueError(f"have the shapes {list(left.shape)} and {list(right.shape)}")
+    return Tensor.computed(
+        left.name,
+        (left.rows, right.width),
+        lambda start, stop: floats(left, start, stop) @ floats(right),
+    )
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """Any row needs a pass over the whole source, so one pass makes a stripe of many rows."""
+    _require_matrices(tensor)
+    row_bytes = tensor.type.row_bytes(tensor.rows)
+    height = max(1, _STRIPE_BYTES // row_bytes)
+
+    def read(start: int, stop: int) -> Bytes:
+        rows = np.empty((stop - start, row_bytes), np.uint8)
+        for top in range(start - start % height, stop, height):
+            with _stripe_lock:  # or each thread would make the stripe for itself
+                stripe = _stripe(tensor, top, height)
+            first, last = max(start, top), min(stop, top + height)
+            rows[first - start : last - start] = stripe[first - top : last - top]
+        return rows
+
+    return Tensor(tensor.name, tensor.shape[::-1], tensor.type, read)
+
+
+@lru_cache(maxsize=2)
+def _stripe(tensor: Tensor, first: int, count: int) -> Bytes:
+    """Up to `count` columns from `first` on, as rows."""
+    element = np.dtype(f"u{tensor.type.block_bytes}")
+    stripe = np.empty((min(count, tensor.width - first), tensor.rows), element)
+    for start, stop in tensor.row_blocks(1 << 18):
+        stripe[:, start:stop] = tensor.read(start, stop).view(element)[:, first : first + count].T
+    return stripe.view(np.uint8)
+
+
+def _require_matrices(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        if len(tensor.shape) != 2 or 0 in tensor.shape:
+            raise ValueError(f"has the shape {list(tensor.shape)}, which is no matrix")

@@ -16,9 +16,9 @@ from ggufsmith.text.vocabulary import read_vocabulary
 _WRAPPERS = re.compile(r"^(?:(?:model|transformer|module|_orig_mod)\.)+")
 
 
-def as_weights(checkpoint: Checkpoint) -> Weights:
+def as_weights(checkpoint: Checkpoint, layout: str = "stock") -> Weights:
     """Checks every name and shape, and reads no weight."""
-    architecture = arch.from_config(checkpoint.config)
+    architecture = arch.from_config(checkpoint.config, layout)
     tensors = map_tensors(architecture, checkpoint)
     vocabulary = tensors["token_embd.weight"].rows
     metadata = architecture.metadata()

@@ -62,12 +62,19 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 def convert(
     source: Source,
     revision: Annotated[str | None, Option(help="A repo's branch, tag or commit.")] = None,
+    layout: Annotated[
+        str,
+        Option(
+            metavar="stock|native",
+            help="stock runs in llama.cpp; native writes GPT-J and OPT under their own names.",
+        ),
+    ] = "stock",
     **options: Any,
 ) -> None:
     """Convert a checkpoint to GGUF. With no type, nothing is lost."""
     from ggufsmith.convert import convert
 
-    _run(convert, source, revision=revision, **options)
+    _run(convert, source, revision=revision, layout=layout, **options)
 
 
 @_with_shared_options

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Unpack
 
+from ggufsmith import arch
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container.reader import read_gguf
@@ -10,7 +11,7 @@ from ggufsmith.container.weights import Weights
 from ggufsmith.convert.options import Options
 from ggufsmith.convert.plan import plan
 from ggufsmith.convert.stream import write_outputs
-from ggufsmith.errors import Error
+from ggufsmith.errors import Error, warn
 from ggufsmith.files import StrPath
 from ggufsmith.text.check import check_token_ids
 
@@ -20,14 +21,18 @@ def convert(
     output: StrPath | None = None,
     *,
     revision: str | None = None,
+    layout: str = "stock",
     **options: Unpack[Options],
 ) -> list[Path]:
     """Convert a checkpoint folder or a Hugging Face repo, and return the files written.
 
     `output` is a file for one type and a folder for several; by default, the current folder.
+    The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
     checkpoint = open_checkpoint(source, revision)
-    weights = as_weights(checkpoint)
+    weights = as_weights(checkpoint, layout)
+    if layout == "stock":
+        _warn_of_stock_limits(weights)
     check_token_ids(checkpoint.folder, checkpoint.config.values, weights.metadata)
     return _write(weights, checkpoint.name, output, options)
 
@@ -37,6 +42,14 @@ def quantize(
 ) -> list[Path]:
     """Like `convert`, from a GGUF file of any architecture."""
     return _write(read_gguf(model), Path(model).stem, output, options)
+
+
+def _warn_of_stock_limits(weights: Weights) -> None:
+    architecture = arch.from_weights(weights)
+    if obstacle := architecture.stock_obstacle(weights.tensors):
+        warn(f"{weights.source}: the file will run in ggufsmith but not in llama.cpp: {obstacle}")
+    elif caveat := architecture.stock_caveat():
+        warn(f"{weights.source}: llama.cpp {caveat}")
 
 
 def _write(weights: Weights, name: str, output: StrPath | None, options: Options) -> list[Path]:

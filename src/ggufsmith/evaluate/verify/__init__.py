@@ -1,0 +1,1 @@
+"""Holds a GGUF file to the checkpoint that it claims to be."""

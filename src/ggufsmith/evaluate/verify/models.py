@@ -1,0 +1,68 @@
+"""transformers' model for a config. A checkpoint's own code never runs.
+
+DeciLM exists only as such code, so it is put together here from Llama's parts. This reads the
+config by itself, so that a mistake in arch/deci.py is not made twice.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
+
+
+def build_model(config: Mapping[str, Any], model_type: str) -> Any:
+    """With no real weights, in float32, and with the eager attention that alone has softcaps."""
+    dropped = ("model_type", "auto_map", "quantization_config", "dtype", "torch_dtype")
+    settings = {k: copy.deepcopy(v) for k, v in config.items() if k not in dropped}
+    settings = {k: v for k, v in settings.items() if "attn_implementation" not in k}
+    if model_type == "deci":
+        return _deci(settings).eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **settings),
+        attn_implementation="eager",
+        dtype=torch.float32,
+        trust_remote_code=False,
+    )
+    return model.eval()
+
+
+def _deci(settings: dict[str, Any]) -> Any:
+    blocks = settings.pop("block_configs", None)
+    kv_heads = settings.pop("num_key_value_heads_per_layer", None)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    # transformers' cache takes its length from layer 0, which may have no attention.
+    model = build_model(settings | {"use_cache": False}, "llama")
+    for i, layer in enumerate(model.model.layers):
+        own = copy.copy(model.config)
+        if blocks is None:
+            own.num_key_value_heads = kv_heads[i]
+            layer.self_attn = LlamaAttention(own, i)
+        else:
+            _set_attention(layer, blocks[i]["attention"], own, i)
+            _set_ffn(layer, blocks[i]["ffn"], own)
+    return model
+
+
+def _set_attention(layer: Any, attention: Mapping[str, Any], config: Any, index: int) -> None:
+    if attention.get("no_op"):
+        layer.input_layernorm, layer.self_attn = torch.nn.Identity(), torch.nn.Module()
+        layer.self_attn.forward = lambda hidden_states, **_: (0 * hidden_states, None)
+    elif attention.get("replace_with_linear"):
+        linear = torch.nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        layer.self_attn = torch.nn.ModuleDict({"linear_attn": linear})
+        layer.self_attn.forward = lambda hidden_states, **_: (linear(hidden_states), None)
+    else:
+        config.num_key_value_heads = config.num_attention_heads // attention["n_heads_in_group"]
+        layer.self_attn = LlamaAttention(config, index)
+
+
+def _set_ffn(layer: Any, ffn: Mapping[str, Any], config: Any) -> None:
+    if ffn.get("no_op"):
+        layer.post_attention_layernorm, layer.mlp = torch.nn.Identity(), torch.nn.Module()
+        layer.mlp.forward = torch.zeros_like
+    else:
+        config.intermediate_size = (int(2 * ffn["ffn_mult"] * config.hidden_size / 3) + 255) & ~255
+        layer.mlp = LlamaMLP(config)
