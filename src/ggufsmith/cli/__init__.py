@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ggufsmith.cli import convert, inspect
+from ggufsmith.cli import calibrate, convert, inspect, perplexity
 from ggufsmith.cli.output import NoticeHandler
 from ggufsmith.errors import Error, log
 
@@ -25,6 +25,8 @@ COMMANDS = (
     convert.convert,
     convert.quantize,
     inspect.inspect,
+    perplexity.perplexity,
+    calibrate.calibrate,
 )
 for command in COMMANDS:
     app.command()(command)

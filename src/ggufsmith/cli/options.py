@@ -21,3 +21,9 @@ GpuLayers = Annotated[
 Context = Annotated[
     int | None, Option(metavar="N", help="Most tokens in a sequence; by default, as trained.")
 ]
+
+AnyModel = Annotated[
+    str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder or a repo id.")
+]
+ChunkContext = Annotated[int | None, Option(metavar="N", help="Tokens in a chunk; by default 512.")]
+Chunks = Annotated[int | None, Option(metavar="N", help="Read only the first N chunks.")]

@@ -1,0 +1,50 @@
+"""A text as chunks of tokens, cut as llama.cpp's tools cut it, so that figures compare."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ggufsmith import arch
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error
+from ggufsmith.files import StrPath, read_text
+from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.text.tokenizer import Tokenizer
+
+DEFAULT_CONTEXT = 512
+LEAST_CONTEXT = 4  # the second half of a shorter chunk holds no token and its successor
+
+
+def chunk_length(weights: Weights, context: int | None = None) -> int:
+    """`context`, or by default 512 tokens, if the model was trained on as many."""
+    trained = arch.from_weights(weights).context
+    length = min(DEFAULT_CONTEXT, trained) if context is None else context
+    if not LEAST_CONTEXT <= length <= trained:
+        raise Error(
+            f"{weights.source}: cannot take chunks of {length} tokens; "
+            f"choose a --context from {LEAST_CONTEXT} to {trained}"
+        )
+    return length
+
+
+def read_chunks(
+    weights: Weights, text: StrPath, context: int | None = None, most: int | None = None
+) -> Indices:
+    """[chunks, context]: the first `most` whole chunks of a text file."""
+    if most is not None and most < 1:
+        raise Error(f"cannot take {most} chunks of {text}; choose 1 or more")
+    length, tokenizer = chunk_length(weights, context), Tokenizer(weights)
+    ids = tokenizer.encode(read_text(text).removesuffix("\n"), parse_special=False)
+    if len(ids) < length:
+        raise Error(
+            f"{text}: its {len(ids)} tokens do not fill one chunk of {length}; use a longer text"
+        )
+    return as_chunks(tokenizer, ids, length)[:most]
+
+
+def as_chunks(tokenizer: Tokenizer, ids: Sequence[int], length: int) -> Indices:
+    """Whole chunks only. Where the model expects a BOS, it takes the place of each first token."""
+    chunks = np.array(ids[: len(ids) // length * length], np.int32).reshape(-1, length)
+    if tokenizer.encode("")[:1] == [tokenizer.bos_id]:
+        chunks[:, 0] = tokenizer.bos_id
+    return chunks

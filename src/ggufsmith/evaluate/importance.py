@@ -1,0 +1,75 @@
+"""Measures an importance matrix: the squares of each matrix's inputs, summed over a text."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith import arch
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error
+from ggufsmith.evaluate.chunks import read_chunks
+from ggufsmith.evaluate.sources import open_weights
+from ggufsmith.evaluate.stages import batches, stages
+from ggufsmith.files import StrPath, refuse_to_overwrite
+from ggufsmith.graph.ops import Linear
+from ggufsmith.quant.imatrix import write_imatrix
+from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.backends.base import Indices
+
+_HELD_TOKENS = 16384  # whose hidden states are in memory at once
+
+
+def calibrate(
+    model: StrPath,
+    text: StrPath,
+    output: StrPath,
+    *,
+    context: int | None = None,
+    chunks: int | None = None,
+    force: bool = False,
+    placement: Placement | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> None:
+    """Write an importance matrix for a GGUF file or a checkpoint, in llama-imatrix's format."""
+    refuse_to_overwrite(Path(output), force)
+    if Path(output).resolve() in (Path(model).resolve(), Path(text).resolve()):
+        raise Error(f"{output}: this is an input; name another output with -o")
+    weights = open_weights(model)
+    ids = read_chunks(weights, text, context, chunks)
+    sums = _summed_squares(weights, ids, placement or Placement(), progress)
+    write_imatrix(output, sums, ids.size, len(ids), ids.shape[1], Path(text).name)
+
+
+def _summed_squares(
+    weights: Weights,
+    chunks: Indices,
+    placement: Placement,
+    progress: Callable[[str, int, int], None] | None,
+) -> dict[str, NDArray[np.float64]]:
+    sums: dict[str, NDArray[np.float64]] = {}
+    step = max(1, _HELD_TOKENS // chunks.shape[1])
+    work = list(product(range(0, len(chunks), step), stages(arch.trace(weights))))
+    for done, (first, stage) in enumerate(work, 1):
+        if stage.start is None:
+            held = list(batches(chunks[first : first + step]))
+        linears = [op for op in stage.ops if isinstance(op, Linear)]
+        # The logits are the costliest value of all, and nothing here needs them.
+        results = [op.x for op in linears] + ([] if stage.is_head else [stage.end])
+        graph = stage.returning(list(dict.fromkeys(results)))
+        with open_backend(graph, placement) as backend:
+            for i, batch in enumerate(held):
+                values = dict(zip(graph.results, backend.step(batch), strict=True))
+                held[i] = replace(batch, hidden=values.get(stage.end))
+                for op in linears:
+                    squares = np.einsum("ti,ti->i", values[op.x], values[op.x])
+                    sums[op.weight.name] = sums.get(op.weight.name, 0) + squares.astype(np.float64)
+        if progress:
+            progress("Calibrating", done, len(work))
+    for name, squares in sums.items():
+        if not np.isfinite(squares).all():
+            raise Error(f"{weights.source}: the inputs of {name} are not finite; convert it again")
+    return sums

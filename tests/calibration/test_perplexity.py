@@ -1,0 +1,101 @@
+"""Perplexity and KL, against transformers' logits and against llama-perplexity."""
+
+import json
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from support import peers, trained
+from support.command import refusal, succeed
+from support.measures import log_softmax
+from support.tiny import FIXTURES, tiny, transformers_logits
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.text.tokenizer import Tokenizer
+
+PROSE = FIXTURES / "prose.txt"
+
+
+def score(model, *options):
+    return json.loads(succeed("perplexity", model, "--text", PROSE, "--json", *options))
+
+
+def stock_perplexity(model, *options):
+    command = [peers.stock_tool("llama-perplexity"), "-m", model, "-f", PROSE, "-t", 1, *options]
+    command += ["-c", 64, "-b", 64, "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
+
+
+def figures(label, report):
+    """The number after `label`, and its standard error."""
+    found = re.search(rf"{label}\s*([\d.]+) (?:\+/-|±)\s*([\d.]+)", report)
+    return float(found[1]), float(found[2])
+
+
+def test_f32_perplexity_of_a_trained_model_is_transformers():
+    ids, logits = trained.reference(peers.SMOLLM2)  # one chunk, which takes two steps
+    expected = np.exp(-log_softmax(logits)[np.arange(150, 299), ids[151:]].mean())
+    report = score(trained.gguf(peers.SMOLLM2, "F32"), "--context", 300, "--chunks", 1)
+    assert report["tokens"] == 149
+    assert report["perplexity"] == pytest.approx(expected, rel=0.017e-2)
+
+
+def test_divergence_is_that_of_transformers_logits():
+    base, model = tiny(), tiny(rope_theta=900.0)
+    ids = Tokenizer(read_gguf(base.gguf())).encode(PROSE.read_text())
+    chunks = [[ids[0], *ids[start + 1 : start + 40]] for start in (0, 40, 80)]  # each with a BOS
+    p, q = (
+        np.concatenate([log_softmax(transformers_logits(t.model, c))[20:39] for c in chunks])
+        for t in (base, model)
+    )
+    kl = (np.exp(p) * (p - q)).sum(-1)
+    options = ("--context", 40, "--chunks", 3, "--backend", "numpy")
+    report = score(model.gguf(), "--base", base.folder, *options)
+    assert report["kl"] == pytest.approx(kl.mean(), rel=1e-3)
+    assert report["kl_error"] == pytest.approx(kl.std(ddof=1) / len(kl) ** 0.5, rel=1e-3)
+    assert report["kl_99th_percentile"] == pytest.approx(np.percentile(kl, 99), rel=1e-3)
+    assert report["top1_agreement"] == (p.argmax(-1) == q.argmax(-1)).mean() < 1
+    assert report["base_perplexity"] == score(base.gguf(), *options)["perplexity"]
+
+
+def test_figures_are_those_of_llama_perplexity(tmp_path):
+    base, model = tiny().gguf(), tiny(rope_theta=500.0).gguf()
+    saved = ("--kl-divergence-base", tmp_path / "logits")
+    plain = stock_perplexity(base, *saved)
+    compared = stock_perplexity(model, *saved, "--kl-divergence")
+    report = score(model, "--base", base, "--context", 64, "--backend", "numpy")
+
+    def ours(key, scale=1):
+        return pytest.approx((scale * report[key], scale * report[f"{key}_error"]), rel=2e-3)
+
+    assert figures("Final estimate: PPL =", plain) == ours("base_perplexity")
+    assert figures(r"Mean PPL\(Q\)\s*:", compared) == ours("perplexity")
+    assert figures("Mean    KLD:", compared) == ours("kl")
+    assert figures("Same top p:", compared) == ours("top1_agreement", 100)
+
+
+def test_a_model_does_not_diverge_from_itself():
+    report = succeed("perplexity", tiny().gguf(), "--text", PROSE, "--base", tiny().gguf())
+    assert re.search(r"mean KL +0\.000000", report)
+    assert re.search(r"top-1 agreement +100\.00%", report)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--context", 257], "from 4 to 256"),
+        (["--context", 0], "from 4 to 256"),
+        (["--chunks", 0], "choose 1 or more"),
+        (["--text", "absent.txt"], "absent.txt: cannot read"),
+        (["--text", "/dev/null"], "do not fill one chunk of 256"),
+    ],
+)
+def test_refuses(options, cause):
+    assert cause in refusal("perplexity", tiny().gguf(), "--text", PROSE, *options)
+
+
+def test_refuses_a_base_with_another_vocabulary():
+    other = tiny(vocab_size=544).gguf()
+    assert "vocabulary" in refusal("perplexity", tiny().gguf(), "--text", PROSE, "--base", other)
