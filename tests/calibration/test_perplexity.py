@@ -21,10 +21,13 @@ def score(model, *options):
     return json.loads(succeed("perplexity", model, "--text", PROSE, "--json", *options))
 
 
-def stock_perplexity(model, *options):
+def stock_perplexity(model, last_words, *options):
     command = [peers.stock_tool("llama-perplexity"), "-m", model, "-f", PROSE, "-t", 1, *options]
     command += ["-c", 64, "-b", 64, "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    for _ in range(20):  # it exits without waiting for the thread that prints its report
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        if last_words in done.stdout + done.stderr:
+            break
     return done.stdout + done.stderr
 
 
@@ -63,8 +66,8 @@ def test_divergence_is_that_of_transformers_logits():
 def test_figures_are_those_of_llama_perplexity(tmp_path):
     base, model = tiny().gguf(), tiny(rope_theta=500.0).gguf()
     saved = ("--kl-divergence-base", tmp_path / "logits")
-    plain = stock_perplexity(base, *saved)
-    compared = stock_perplexity(model, *saved, "--kl-divergence")
+    plain = stock_perplexity(base, "Final estimate", *saved)
+    compared = stock_perplexity(model, "Same top p:", *saved, "--kl-divergence")
     report = score(model, "--base", base, "--context", 64, "--backend", "numpy")
 
     def ours(key, scale=1):

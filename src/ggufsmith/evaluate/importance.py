@@ -55,7 +55,7 @@ def _summed_squares(
     work = list(product(range(0, len(chunks), step), stages(arch.trace(weights))))
     for done, (first, stage) in enumerate(work, 1):
         if stage.start is None:
-            held = list(batches(chunks[first : first + step]))
+            held = [batch for _, batch in batches(chunks[first : first + step])]
         linears = [op for op in stage.ops if isinstance(op, Linear)]
         # The logits are the costliest value of all, and nothing here needs them.
         results = [op.x for op in linears] + ([] if stage.is_head else [stage.end])

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggufsmith.container.weights import Floats
 from ggufsmith.graph.graph import Graph
 from ggufsmith.graph.ops import Op, Value
 from ggufsmith.runtime.backends.base import Batch, Indices, Run
-
-_BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,15 @@ def stages(graph: Graph) -> list[Stage]:
     return [Stage(graph, start, end) for start, end in zip([None, *ends], ends, strict=False)]
 
 
-def batches(chunks: Indices) -> Iterator[Batch]:
-    """A few chunks at a time, each a sequence of its own."""
-    step = max(1, _BATCH_TOKENS // chunks.shape[1])
+def batches(
+    chunks: Indices, hidden: Floats | None = None, tokens: int = 1024
+) -> Iterator[tuple[slice, Batch]]:
+    """About `tokens` at a time, each chunk a sequence of its own, with their rows of `hidden`."""
+    length = chunks.shape[1]
+    step = max(1, tokens // length)
     for first in range(0, len(chunks), step):
-        some = chunks[first : first + step]
-        runs = [Run(sequence, 0, chunks.shape[1]) for sequence in range(len(some))]
-        yield Batch(some.ravel(), runs, np.arange(some.size, dtype=np.int32))
+        ids = chunks[first : first + step].ravel()
+        runs = [Run(sequence, 0, length) for sequence in range(len(ids) // length)]
+        rows, outputs = slice(first * length, first * length + len(ids)), np.arange(len(ids))
+        states = None if hidden is None else hidden[rows]
+        yield rows, Batch(ids, runs, outputs.astype(np.int32), states)

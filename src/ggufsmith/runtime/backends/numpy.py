@@ -58,7 +58,7 @@ class NumpyBackend(Backend):
             case ops.Norm():
                 return _norm(op, values[op.x])
             case ops.Rope():
-                return _rope(op, values[op.x], batch.positions())
+                return rope(op, values[op.x], batch.positions())
             case ops.Attention():
                 return self._attention(op, values[op.q], values[op.k], values[op.v], batch)
             case ops.Activate():
@@ -111,7 +111,7 @@ def _norm(op: ops.Norm, x: Floats) -> Floats:
     return _biased(groups, op.bias).reshape(x.shape)
 
 
-def _rope(op: ops.Rope, x: Floats, positions: Indices) -> Floats:
+def rope(op: ops.Rope, x: Floats, positions: Indices) -> Floats:
     pairs = len(op.frequencies)
     angles = positions.astype(np.float32)[:, None, None] * op.frequencies  # [tokens, 1, pairs]
     cos, sin = np.cos(angles), np.sin(angles)
