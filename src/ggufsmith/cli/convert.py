@@ -88,6 +88,8 @@ def quantize(
     """Quantize a GGUF file of any architecture."""
     from ggufsmith.convert import quantize
 
+    if not (options["type"] or options["tensor_types"] or options.get("size")):
+        raise Error(f"{model}: name a type with -t, such as Q4_K_M")
     _run(quantize, model, allow_requantize=allow_requantize, **options)
 
 

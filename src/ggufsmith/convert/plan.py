@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ggufsmith.container.types import F32, FLOAT_TYPES, TensorType
+from ggufsmith.container.types import F32, TensorType
+from ggufsmith.container.values import scalar
 from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.container.writer import FileLayout
 from ggufsmith.convert.options import Options
@@ -83,7 +84,7 @@ def plan(weights: Weights, name: str, output: StrPath | None, options: Options) 
 
 
 def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
-    """Each matrix keeps its type, and the commonest type names the file."""
+    """Each matrix keeps its type, and a file that has no mix yet is named for the commonest."""
     types = {
         name: F32 if choice.type == F32 else weights.tensors[name].type
         for name, choice in choose_types(weights, mix_named("F16")).items()
@@ -92,9 +93,13 @@ def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
     for name, type in types.items():
         shares[type] += weights.tensors[name].rows * weights.tensors[name].width
     commonest = shares.most_common(1)[0][0]
-    if commonest not in FLOAT_TYPES:
-        raise Error(f"{weights.source}: it is already {commonest}; name the type that you want")
-    return mix_named(commonest.name), {name: Choice(type, type) for name, type in types.items()}
+    file_type = scalar(weights, "general.file_type", int)
+    if commonest.quantized and file_type is not None:
+        named = (mix.name for mix in MIXES if mix.file_type == file_type)
+        mix = Mix(next(named, commonest.name), file_type, commonest)
+    else:
+        mix = mix_named(commonest.name)
+    return mix, {name: Choice(type, type) for name, type in types.items()}
 
 
 def _importance(

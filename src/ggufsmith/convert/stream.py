@@ -16,6 +16,7 @@ from ggufsmith.errors import Error
 from ggufsmith.files import explained, refuse_to_overwrite
 from ggufsmith.machine import thread_count
 from ggufsmith.quant.codec import ROWS_AT_ONCE, OutOfRange, recode
+from ggufsmith.quant.imatrix import head_importance
 
 # A block this small stays in cache from its read to its write.
 BLOCK_WEIGHTS = 1 << 18
@@ -43,16 +44,17 @@ def write_outputs(weights: Weights, outputs: Sequence[Output], options: Options)
     for output in outputs:
         refuse_to_overwrite(output.path, options.get("force", False))
     _check_free_space(outputs)
+    importance = head_importance(weights) | outputs[0].importance
 
     def write_block(block: Block) -> None:
         tensor = block.tensor
         stored = tensor.read(block.start, block.stop)
+        columns = block.part_of(importance.get(tensor.name))
         encoded: dict[TensorType, Bytes] = {}
         for output, writer in zip(outputs, writers, strict=True):
             type = output.choices[tensor.name].type
             if type not in encoded:
-                importance = block.part_of(output.importance.get(tensor.name))
-                encoded[type] = _encode(weights, tensor, stored, type, importance)
+                encoded[type] = _encode(weights, tensor, stored, type, columns)
             writer.write_rows(tensor.name, block.start, encoded[type])
 
     with ExitStack() as stack:

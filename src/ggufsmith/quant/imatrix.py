@@ -18,7 +18,7 @@ from ggufsmith.container.writer import write_gguf
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath
 from ggufsmith.quant.codec import floats
-from ggufsmith.quant.mixes import quantizable
+from ggufsmith.quant.mixes import head_name, quantizable
 
 # By tensor name, [width]; for a stack of experts, [experts * width].
 Importance = dict[str, Floats]
@@ -91,6 +91,23 @@ def check_importance(
             f"{source}: it has nothing for {listed(gaps)}, whose columns will all count the same; "
             "--tensor-type can give them more bits"
         )
+
+
+def head_importance(weights: Weights) -> Importance:
+    """An estimate for the output head that needs no text, from the norm that feeds it.
+
+    The norm's inputs have a mean square of one, so its own weight and bias tell which of its
+    outputs are large. In GPT-2 a few are hundreds of times the rest.
+    """
+    head = weights.tensors.get(head_name(weights))
+    parts = [weights.tensors.get(f"output_norm.{part}") for part in ("weight", "bias")]
+    if not (head and parts[0]) or any(p and p.shape != head.shape[1:] for p in parts):
+        return {}
+    with np.errstate(over="ignore"):
+        squares = np.sum([np.square(floats(part)[0]) for part in parts if part], axis=0)
+        # A small weight may be there to tame a large input, so it lowers nothing.
+        squares = np.maximum(squares, np.median(squares))
+    return {head.name: squares} if np.isfinite(squares).all() else {}
 
 
 def _read_gguf_format(path: StrPath) -> Importance:

@@ -168,6 +168,10 @@ def quantizable(tensor: Tensor) -> bool:
     )
 
 
+def head_name(weights: Weights) -> str:
+    return "output.weight" if "output.weight" in weights.tensors else "token_embd.weight"
+
+
 def fitted(wanted: TensorType, width: int) -> Choice:
     """`wanted`, or the type that stands in for it if rows of `width` are not whole blocks."""
     options = (wanted, _SHORT_ROWS.get(wanted, wanted), t.F16)
@@ -225,7 +229,7 @@ class _Rules:
         kv_heads = count("attention.head_count_kv") if has_kv_key else heads
         self._mix = mix
         self._place = Place(0, count("block_count"), kv_heads and heads // kv_heads, has_importance)
-        self._head = "output.weight" if "output.weight" in weights.tensors else "token_embd.weight"
+        self._head = head_name(weights)
         self._eight_experts = count("expert_count") == 8
         # An 80-layer Llama without grouped queries is the older 65B.
         self._is_70b = self._place.layers == _LAYERS_OF_70B.get(architecture) and not (

@@ -10,12 +10,9 @@
 #define WEIGHT_LIMIT 1e9f
 /* The least importance, as a share of the panel's greatest: no weight is ever free to drift. */
 #define LEAST_IMPORTANCE 1e-8f
-
-#ifdef TUNING
-float K[8] = {1};
-#else
-static const float K[8] = {1};
-#endif
+/* Models lean on their large weights: an error in a weight of its block's mean magnitude costs
+ * this much more than one at zero. Chosen by the KL divergence of trained models. */
+#define MAGNITUDE_COST 0.4f
 
 struct panel {
     int rows, width;
@@ -49,15 +46,11 @@ static bool in_range(const floats *x, int count) {
     return !any(bad);
 }
 
-/* Models lean on their large weights more than the inputs' statistics alone would say. */
 static void find_costs(const floats *x, const float *importance, int count, floats *cost) {
     floats total = ZERO;
     for (int i = 0; i < count; i++) total += magnitude(x[i]);
-    floats per_mean = ratio(all(count), total);
-    for (int i = 0; i < count; i++) {
-        floats size = magnitude(x[i]) * per_mean;
-        cost[i] = importance[i] * (1 + K[0] * size + K[1] * size * size);
-    }
+    floats slope = ratio(all(MAGNITUDE_COST * count), total);
+    for (int i = 0; i < count; i++) cost[i] = importance[i] * (1 + slope * magnitude(x[i]));
 }
 
 INLINE void round_group(const struct format *f, const floats *x, struct grid grid, words *codes) {
@@ -89,23 +82,18 @@ static void round_with_feedback(const struct format *f, struct panel *panel, int
     }
 }
 
-/* Encodes the block at column `first`. `plain` skips the search. */
-static bool encode_block(enum type type, bool plain, struct panel *panel, int first, words *bytes) {
+/* Encodes the block at column `first`. */
+static bool encode_block(enum type type, const struct effort *effort, struct panel *panel,
+                         int first, words *bytes) {
     const struct format *f = &FORMATS[type];
-    const struct effort *effort = &EFFORTS[type];
     floats cost[MOST_WEIGHTS];
     words codes[MOST_WEIGHTS];
     struct group weights = {panel->x + first, cost};
     struct block block;
 
     if (!in_range(weights.x, f->weights)) return false;
-    if (plain) {
-        block.d = unit_for(weights.x, f->weights, f->codes.low);
-        block.dmin = ZERO;
-    } else {
-        find_costs(weights.x, panel->importance + first, f->weights, cost);
-        search_block(f, effort, weights, &block);
-    }
+    find_costs(weights.x, panel->importance + first, f->weights, cost);
+    search_block(f, effort, weights, &block);
     if (any(beyond(block.d, HALF_LIMIT) | beyond(block.dmin, HALF_LIMIT))) return false;
 
     for (int g = 0, at = 0; at < f->weights; g++, at += f->group) {
@@ -125,8 +113,7 @@ static bool encode_block(enum type type, bool plain, struct panel *panel, int fi
 static bool encode_blocks(enum type type, const struct codec_rows *source, uint8_t *stored) {
     const struct format *f = &FORMATS[type];
     const size_t width = source->width, row_bytes = bytes_of(type, width);
-    /* Q8_0 loses less than running it does, which rounds the inputs to eight bits too. */
-    const bool plain = type == Q8_0 && !source->importance;
+    const struct effort *effort = &EFFORTS[type][source->importance || source->upper];
     struct panel panel;
     words bytes[MOST_PANEL_BYTES + 3];
     panel.upper = source->upper;
@@ -140,7 +127,7 @@ static bool encode_blocks(enum type type, const struct codec_rows *source, uint8
             if (source->importance) load_importance(&panel, source->importance + column);
             int count = 0;
             for (int first = 0; first < panel.width; first += f->weights, count += f->bytes)
-                if (!encode_block(type, plain, &panel, first, bytes + count)) return false;
+                if (!encode_block(type, effort, &panel, first, bytes + count)) return false;
             uint8_t *to = stored + row * row_bytes + bytes_of(type, column);
             store_rows(bytes, count, panel.rows, to, row_bytes);
         }

@@ -19,22 +19,22 @@ struct effort {
     int reach;          /* step 2 tries multiples this far to either side */
 };
 
-#ifndef TUNING
-static const
-#endif
-struct effort EFFORTS[] = {
-    [Q4_0] = {10, -1.6f, 0.45f, 4, 0},
-    [Q4_1] = {4, -0.75f, 0.5f, 0, 0},
-    [Q5_0] = {10, -2.5f, 0.45f, 0, 0},
-    [Q5_1] = {4, -0.75f, 0.4f, 0, 0},
-    [Q8_0] = {12, -5.0f, 0.45f, 0, 0},
-    [Q2_K] = {3, 0.0f, 0.5f, 0, 1},
-    [Q3_K] = {6, -1.0f, 0.45f, 3, 1},
-    [Q4_K] = {3, -0.5f, 0.5f, 0, 1},
-    [Q5_K] = {3, -0.75f, 0.5f, 0, 2},
-    [Q6_K] = {10, -4.0f, 0.45f, 0, 2},
-    [IQ4_NL] = {6, -18.0f, 7.5f, 6, 0},
-    [IQ4_XS] = {6, -18.0f, 7.5f, 6, 1},
+/* Without importance, then with it: uneven costs repay a wider search. Tuned on trained weights,
+ * to where more tries would take off less than a hundredth or two of the squared error. */
+static const struct effort EFFORTS[][2] = {
+    [Q4_0] = {{6, -1.0f, 0.45f, 0, 0}, {10, -1.6f, 0.45f, 5, 0}},
+    [Q4_1] = {{3, -0.25f, 0.4f, 0, 0}, {5, -0.75f, 0.4f, 0, 0}},
+    [Q5_0] = {{6, -1.6f, 0.45f, 0, 0}, {16, -4.0f, 0.45f, 0, 0}},
+    [Q5_1] = {{3, -0.75f, 0.5f, 0, 0}, {5, -1.0f, 0.4f, 0, 0}},
+    /* Short on purpose: running Q8_0 rounds the inputs to eight bits too, which loses as much. */
+    [Q8_0] = {{3, -1.2f, 0.6f, 0, 0}, {16, -6.0f, 0.45f, 0, 0}},
+    [Q2_K] = {{3, 0.0f, 0.5f, 0, 1}, {4, -0.5f, 0.5f, 0, 1}},
+    [Q3_K] = {{6, -1.0f, 0.45f, 0, 1}, {10, -1.6f, 0.45f, 5, 1}},
+    [Q4_K] = {{3, -0.5f, 0.5f, 0, 1}, {5, -0.75f, 0.4f, 0, 1}},
+    [Q5_K] = {{3, -0.75f, 0.5f, 0, 1}, {4, -0.75f, 0.4f, 0, 2}},
+    [Q6_K] = {{10, -4.0f, 0.45f, 0, 2}, {16, -6.0f, 0.45f, 0, 2}},
+    [IQ4_NL] = {{4, -16.0f, 9.0f, 4, 0}, {10, -24.0f, 6.0f, 10, 0}},
+    [IQ4_XS] = {{4, -16.0f, 9.0f, 4, 1}, {7, -24.0f, 9.0f, 7, 1}},
 };
 
 struct block {

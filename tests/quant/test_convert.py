@@ -1,0 +1,202 @@
+"""`quantize` and `convert` as their users run them."""
+
+import dataclasses
+import os
+import shutil
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.types import BF16, F32, Q4_K, Q6_K
+from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.container.writer import FileLayout, create_gguf, write_gguf
+from ggufsmith.convert import quantize, stream
+from ggufsmith.convert.plan import plan
+from ggufsmith.quant.codec import encode, floats
+from support import peers
+from support.command import attempt, refusal, succeed
+from support.skeleton import imatrix_file, random_importance, skeleton
+
+
+@pytest.fixture
+def model(tmp_path):
+    skeleton(tmp_path / "model-F32.gguf")
+    return tmp_path / "model-F32.gguf"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out" / "q.gguf"
+
+
+def types_in(path):
+    return {name: tensor.type.name for name, tensor in read_gguf(path).tensors.items()}
+
+
+def replace_tensors(path, **values):
+    weights = read_gguf(path)
+    tensors = {f"{name}.weight": Tensor.of(f"{name}.weight", v) for name, v in values.items()}
+    write_gguf(path, dataclasses.replace(weights, tensors=weights.tensors | tensors))
+
+
+def test_dry_run_gives_the_exact_size_and_names_the_fallbacks(tmp_path, out):
+    skeleton(tmp_path / "m.gguf", layers=8, width=288)
+    arguments = ("quantize", tmp_path / "m.gguf", "-t", "q4_k_m", "-o", out)
+    lines = [" ".join(line.split()) for line in succeed(*arguments, "--dry-run").splitlines()]
+    assert not out.parent.exists()
+    assert "blk.*.ffn_down.weight 3 x 512 Q6_K 1.26 kB in 0,3,6-7" in lines
+    assert "blk.*.ffn_up.weight 3 x 288 Q5_0 594 B in 0-7 not Q4_K: rows of 288" in "".join(lines)
+
+    assert "rows of 288 do not divide" in refusal(*arguments, "--strict")
+    outcome = attempt(*arguments)
+    assert outcome.err.startswith("warning:")
+    assert "rows of 288 do not divide" in outcome.err
+    assert f"{out.stat().st_size:,} bytes" in lines[0]
+
+
+def test_several_types_read_each_weight_once_and_match_single_runs(model, tmp_path):
+    weights, rows_read = read_gguf(model), Counter()
+
+    def counted(tensor):
+        def read(start, stop):
+            rows_read[tensor.name] += stop - start
+            return tensor.read(start, stop)
+
+        return dataclasses.replace(tensor, read=read)
+
+    watched = Weights("m", weights.metadata, {n: counted(t) for n, t in weights.tensors.items()})
+    outputs = plan(watched, "model-F32", tmp_path / "all", {"type": "Q4_K_M,q8_0,Q4_K,F16"})
+    assert not rows_read
+    stream.write_outputs(watched, outputs, {})
+    assert all(rows_read[n] == t.rows for n, t in weights.tensors.items() if t.rows > 1)
+
+    names = ["model-F16.gguf", "model-Q4_K_M.gguf", "model-Q8_0.gguf"]
+    assert sorted(os.listdir(tmp_path / "all")) == names
+    for output in outputs:
+        (single,) = quantize(model, tmp_path, type=output.mix.name)
+        assert single.read_bytes() == output.path.read_bytes()
+
+
+def test_bytes_depend_on_neither_threads_nor_block_size(model, tmp_path, monkeypatch):
+    replace_tensors(model, output=np.random.default_rng(0).normal(size=(333, 256)))
+    (one,) = quantize(model, tmp_path / "one.gguf", type="Q3_K_M", threads=1)
+    monkeypatch.setattr(stream, "BLOCK_WEIGHTS", 1)
+    (five,) = quantize(model, tmp_path / "five.gguf", type="Q3_K_M", threads=5)
+    assert one.read_bytes() == five.read_bytes()
+
+
+def test_the_first_matching_pattern_beats_the_mix(model, out):
+    patterns = ["blk.1.ffn_*=q8_0", "ffn_up=IQ4_XS", "output=BF16", "blk.0.attn_[qk]=Q2_K"]
+    succeed("quantize", model, "-t", "Q5_K_S", "-o", out, *(f"--tensor-type={p}" for p in patterns))
+    assert {name: type for name, type in types_in(out).items() if type not in ("Q5_K", "F32")} == {
+        "output.weight": "BF16",
+        "blk.0.attn_q.weight": "Q2_K",
+        "blk.0.attn_k.weight": "Q2_K",
+        "blk.0.ffn_up.weight": "IQ4_XS",
+        "blk.1.ffn_up.weight": "Q8_0",
+        "blk.1.ffn_down.weight": "Q8_0",
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-t", "Q4_K_X"], "no type 'Q4_K_X'"),
+        (["-t", "Q2_K_S"], "needs --imatrix"),
+        (["-t", "Q8_0", "--imatrix", "absent.gguf"], "absent.gguf: cannot read"),
+        (["-t", "Q8_0", "--tensor-type", "attn_v"], "expected PATTERN=TYPE"),
+        (["-t", "Q8_0", "--tensor-type", "attn_v=Q4_K_M"], "cannot have the type 'Q4_K_M'"),
+        (["-t", "Q8_0", "--tensor-type", "attn_norm=F16"], "matches no matrix"),
+        ([], "name a type with -t"),
+    ],
+)
+def test_refuses_bad_options_before_writing(model, out, arguments, words):
+    assert words in refusal("quantize", model, "-o", out, *arguments)
+    assert not out.parent.exists()
+
+
+def test_never_overwrites_its_input(model):
+    assert "this is the input" in refusal("quantize", model, "-t", "F16", "-o", model, "--force")
+
+
+def test_quantizing_twice_takes_a_flag(model, out, tmp_path):
+    (once,) = quantize(model, tmp_path, type="Q8_0")
+    assert "--allow-requantize" in refusal("quantize", once, "-t", "Q4_K_S", "-o", out)
+    succeed("quantize", once, "-t", "Q4_K_S", "-o", out, "--allow-requantize")
+    before, after = (read_gguf(path).tensors["blk.0.ffn_up.weight"] for path in (once, out))
+    np.testing.assert_array_equal(after.stored(), encode(floats(before), Q4_K))
+    (widened,) = quantize(once, tmp_path / "wide.gguf", type="F32")  # loses nothing more
+    np.testing.assert_array_equal(floats(read_gguf(widened).tensors[before.name]), floats(before))
+
+
+def test_patterns_alone_leave_the_rest_of_a_file_as_it_is(model, out, tmp_path):
+    (once,) = quantize(model, tmp_path, type="Q3_K_L")
+    succeed("quantize", once, "--tensor-type", "output=F16", "-o", out)
+    assert types_in(out) == types_in(once) | {"output.weight": "F16"}
+    assert read_gguf(out).metadata == read_gguf(once).metadata
+
+
+def test_each_expert_is_encoded_with_its_own_importance(tmp_path, out):
+    weights = skeleton(tmp_path / "m.gguf", architecture="unheard_of", experts=4)
+    importance = random_importance(weights)
+    imatrix = imatrix_file(tmp_path / "i.gguf", importance)
+    succeed("quantize", tmp_path / "m.gguf", "-t", "Q4_K_S", "--imatrix", imatrix, "-o", out)
+    name, written = "blk.1.ffn_up_exps.weight", read_gguf(out)
+    experts = floats(weights.tensors[name]).reshape(4, 3, 256)
+    expected = [encode(e, Q4_K, i) for e, i in zip(experts, importance[name], strict=True)]
+    np.testing.assert_array_equal(written.tensors[name].stored(), np.concatenate(expected))
+    assert written.tensors["blk.1.ffn_gate_inp.weight"].type == F32
+    assert written.metadata["quantize.imatrix.file"] == "i.gguf"
+
+
+def test_the_head_is_most_exact_where_its_norm_is_largest(model, out):
+    norm = np.ones(256)
+    norm[5::64] = 20
+    replace_tensors(model, output_norm=norm)
+    quantize(model, out, type="Q6_K")
+    head, written = (read_gguf(path).tensors["output.weight"] for path in (model, out))
+    assert written.type == Q6_K
+    errors = np.square(floats(written) - floats(head))
+    assert errors[:, 5::64].mean() < 0.1 * errors.mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "type"),
+    [
+        ("blk.1.ffn_up", np.nan, "Q4_K_M"),
+        ("blk.1.ffn_up", np.inf, "F32"),
+        ("blk.1.ffn_up", 1e5, "BF16,F16"),
+        ("output_norm", np.nan, "Q8_0"),
+    ],
+)
+def test_a_value_out_of_range_names_its_tensor_and_leaves_no_file(model, out, name, value, type):
+    tensor = read_gguf(model).tensors[f"{name}.weight"]
+    values = floats(tensor).copy()
+    values[-1, -1] = value
+    replace_tensors(model, **{name: values.reshape(tensor.shape)})
+    assert tensor.name in refusal("quantize", model, "-t", type, "-o", f"{out.parent}/")
+    assert os.listdir(out.parent) == []
+
+
+def test_refuses_to_start_without_room(model, out, monkeypatch):
+    usage = shutil.disk_usage(model)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "1,000 are free" in refusal("quantize", model, "-t", "Q8_0", "-o", out)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its peak memory from /proc")
+def test_memory_does_not_follow_the_size_of_a_tensor(tmp_path):
+    huge = Tensor("token_embd.weight", (32768, 8192), BF16, None)  # 512 MiB of zeros, all a hole
+    with create_gguf(tmp_path / "huge.gguf", FileLayout({}, [(huge, BF16)])):
+        pass
+    script = (
+        "import sys; from ggufsmith.convert import quantize\n"
+        "quantize(sys.argv[1], sys.argv[2], type='Q8_0', threads=8)\n"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    peak = peers.run(sys.executable, "-c", script, tmp_path / "huge.gguf", tmp_path / "q.gguf")
+    (tmp_path / "q.gguf").unlink()
+    assert int(peak) < 150 * 1024
