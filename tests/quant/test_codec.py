@@ -1,6 +1,13 @@
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
+from support import peers
 
 from ggufsmith.container import types
 from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, NATIVE_TYPES, Q4_K, Q8_0
@@ -219,3 +226,42 @@ def test_feedback_is_the_same_on_every_instruction_set(type, monkeypatch):
         monkeypatch.setenv("GGUFSMITH_ISA", isa)
         stored = encode_with_feedback(values, type, upper, importances())
         np.testing.assert_array_equal(stored, expected)
+
+
+SANITIZED = ["cc", "-march=native", "-O1", "-fsanitize=address,undefined,float-cast-overflow"]
+OTHER_BUILDS = {
+    "sanitizers": ([*SANITIZED, "-fno-sanitize-recover=all"], []),
+    "neon": (["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
+}
+
+
+@pytest.mark.parametrize("build", OTHER_BUILDS)
+def test_another_build_writes_the_same_bytes(build, tmp_path):
+    compiler, emulator = OTHER_BUILDS[build]
+    if emulator and platform.machine() != "x86_64":
+        pytest.skip("the other tests run on this processor's own vectors")
+    for tool in [compiler[0], *emulator]:
+        if not shutil.which(tool):
+            peers.missing(f"needs {tool}")
+    here, program = Path(__file__).parent, tmp_path / "driver"
+    flags = ["-ffp-contract=off", "-DISA=driver", f"-I{here}/../../src/ggufsmith/native/codec"]
+    peers.run(*compiler, *flags, here / "codec_driver.c", "-o", program)
+
+    for width in (256, 96, 7):
+        values = np.concatenate([weights(3), hard_rows()])[:, :width]
+        importance, (_, upper) = importances(width), inverse_factor(width)
+        fitting = [type for type in NATIVE_TYPES if width % type.block_weights == 0]
+        expected = []
+        for type in fitting:
+            ways = [encode(values, type), encode(values, type, importance)]
+            fed = encode_with_feedback(values, type, upper, importance) if type.quantized else None
+            for stored in [*ways, ways[0] if fed is None else fed]:
+                expected += [stored.tobytes(), decode(stored, type).tobytes()]
+        done = subprocess.run(
+            [*emulator, program, *map(str, [*values.shape, *(type.id for type in fitting)])],
+            input=b"".join(array.tobytes() for array in (values, importance, upper)),
+            capture_output=True,
+            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
+        )
+        assert done.returncode == 0, done.stderr.decode()
+        assert done.stdout == b"".join(expected)

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from support import peers
+from support.skeleton import imatrix_file, random_importance, skeleton
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.types import F16, F32, Q4_K, type_with_id
@@ -10,8 +12,6 @@ from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
 from ggufsmith.quant.codec import floats
 from ggufsmith.quant.mixes import MIXES, choose_types, mix_named
-from support import peers
-from support.skeleton import imatrix_file, random_importance, skeleton
 
 EVERY = [mix.name for mix in MIXES if not mix.needs_importance]
 WITH_RULES = ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M"]
