@@ -16,6 +16,7 @@ from ggufsmith.text.tokenizer import Tokenizer
 from ggufsmith.text.vocabulary import read_vocabulary
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "tokenizers"
+CORPUS = (FIXTURES / "corpus.txt").read_text(encoding="utf-8")
 CONFIGS = {
     "llama": {"model_type": "llama", "eos_token_id": 2},
     "gemma": {"model_type": "gemma2", "eos_token_id": [1, 7]},

@@ -5,13 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
 from support import peers
-from text.folders import FIXTURES, Folder, published, standard_keys, stock_ids, tokenizer_of
+from text.folders import CORPUS, FIXTURES, Folder, published, standard_keys, stock_ids, tokenizer_of
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.text.check import PROBE_TEXTS, probe_texts
 from ggufsmith.text.tokenizer import Tokenizer
 
-CORPUS = (FIXTURES / "corpus.txt").read_text(encoding="utf-8")
 GENERIC = "PreTrainedTokenizerFast"
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 LLAMA3_PATTERN = (
@@ -127,7 +126,7 @@ def texts(added_tokens):
         st.sampled_from([" ", "\r\n", "\xa0", "\x1c", "\u3000", "'s", "'LL", "e\u0301", "\x04"]),
         st.sampled_from(CORPUS.split()),
         st.sampled_from(added_tokens),
-        st.text("🙂👩‍🇫你好鍛冶のЖé0123456789٣½.<|>/_", max_size=6),
+        st.text("🙂👩‍🇫你好鍛冶のЖé0123456789٣½Ⓐ.<|>/_", max_size=6),
         st.text(st.characters(max_codepoint=0x52F), max_size=4),
     )
     return st.lists(parts, max_size=10).map("".join)

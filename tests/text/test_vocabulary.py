@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import peers
-from text.folders import CHATML, Folder, stock_ids, tokenizer_of
+from text.folders import CHATML, CORPUS, Folder, stock_ids, tokenizer_of
 
 from ggufsmith.container.writer import FileLayout
 from ggufsmith.errors import Error
@@ -39,6 +39,7 @@ def test_the_pre_tokenizer_is_named_from_its_structure(tmp_path):
         ("gpt2", {"pre_tokenizer": {"type": "Whitespace"}}, "Whitespace"),
         ("llama", {"normalizer": {"type": "NFKC"}}, "NFKC"),
         ("llama", {"model": {"type": "Unigram", "vocab": [["a", 0.0]]}}, "Unigram"),
+        ("gpt2", {"model": {"vocab": {"a": "0"}, "merges": []}}, "the id of 'a' is '0'"),
         ("gpt2", {"model": {"vocab": {"a": 0}, "merges": ["a b"]}}, "the merge 'a b'"),
     ],
 )
@@ -112,10 +113,10 @@ def test_a_token_without_a_row_is_left_out(tmp_path, caplog):
 
 @pytest.mark.parametrize(("family", "too_few"), [("llama", 400), ("opt", 200)])
 def test_a_cut_vocabulary_works_until_it_loses_its_alphabet(family, too_few, tmp_path):
-    folder = Folder(tmp_path, family, rows=450)
-    text = "The quick brown fox jumps over the lazy dog"
+    folder = Folder(tmp_path, family, rows=500)
+    text = "The smith lights the forge"
     ids = folder.ours().encode(text)
-    assert max(ids) < 450
+    assert max(folder.ours().encode(CORPUS)) < 500
     assert folder.ours().decode(ids, skip_special=True) == text
     assert stock_ids(folder.gguf(), text) == ids
     folder.rows = too_few
@@ -266,6 +267,8 @@ def test_missing_files_are_named(tmp_path):
     folder = Folder(tmp_path, "opt").without("merges.txt")
     with pytest.raises(Error, match=r"merges\.txt: cannot read"):
         folder.keys()
+    with pytest.raises(Error, match=r"merges\.txt: is empty"):
+        folder.write("merges.txt", "").keys()
     with pytest.raises(Error, match=r"has no tokenizer\.json"):
         folder.without("vocab.json").keys()
     with pytest.raises(Error, match="Git LFS pointer"):

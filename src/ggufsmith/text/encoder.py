@@ -75,6 +75,8 @@ class _Finder:
 
 def _is_word_character(character: str) -> bool:
     category = unicodedata.category(character)
+    if category == "So":  # circled letters count, and they alone among symbols have a case
+        return character.islower() or character.isupper()
     return category[0] in "LM" or category in ("Nd", "Nl", "Pc") or character in "\u200c\u200d"
 
 

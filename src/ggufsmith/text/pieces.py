@@ -49,6 +49,8 @@ def read_pieces(folder: Path) -> Pieces:
     if (path := folder / "vocab.json").exists():
         lines = read_text(folder / "merges.txt").split("\n")
         merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
+        if lines == [""]:
+            raise Error(f"{folder / 'merges.txt'}: is empty; fetch it again")
         with understood(path):
             ids = read_json(path)
             return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
@@ -105,8 +107,8 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
                 "to this model"
             )
         ids = model.pop("vocab")
-        merges = _merge_ids(path, ids, model.pop("merges"))
-    return Pieces(path, _by_id(ids), merges, pipeline=content)
+        tokens, merges = _by_id(ids), _merge_ids(path, ids, model.pop("merges"))
+    return Pieces(path, tokens, merges, pipeline=content)
 
 
 @contextmanager
@@ -122,8 +124,9 @@ def _without_collector() -> Iterator[None]:
 
 
 def _by_id(ids: Mapping[str, int]) -> list[str]:
-    if min(ids.values()) < 0 or max(ids.values()) >= MOST_TOKENS:
-        raise ValueError(f"a token id is negative or above {MOST_TOKENS:,}")
+    for token, id in ids.items():
+        if type(id) is not int or not 0 <= id < MOST_TOKENS:
+            raise ValueError(f"the id of {token[:40]!r} is {id!r}, not an integer in range")
     "".join(ids).encode()  # JSON can spell half a surrogate pair
     tokens = [""] * (max(ids.values()) + 1)
     for token, id in ids.items():

@@ -72,7 +72,7 @@ def _rule_keys(source: SourceTokenizer) -> Metadata:
             f"{path}: GGUF cannot express its rule {error}; only SentencePiece and the splitting "
             f"of {', '.join(PRE_TOKENIZERS)} can be converted"
         ) from error
-    # SmolLM's own class drops its cut before digits, which matters only after a run of spaces.
+    # SmolLM's class drops its cut before digits, which shows only after a run of whitespace.
     if saved.pre != rules.pre and (saved.pre, rules.pre) != ("smollm", "gpt-2"):
         warn(
             f"{path}: splits text as {saved.pre} does, but transformers and ggufsmith follow its "
