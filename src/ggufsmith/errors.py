@@ -23,6 +23,33 @@ class Error(Exception):
         super().__init__(printable(message))
 
 
+class TransientError(Error):
+    """Trouble that may pass, such as a lost connection: the same call is worth another try."""
+
+
+class Problems:
+    """Gathers the error of each `with problems:` block, so that one run reports them all."""
+
+    def __init__(self) -> None:
+        self.errors: list[Error] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Error):
+            self.errors.append(error)
+        return isinstance(error, Error)
+
+    def raise_any(self) -> None:
+        messages = list(dict.fromkeys(map(str, self.errors)))
+        if len(messages) == 1:
+            raise self.errors[0]
+        if messages:
+            numbered = [f"({number}) {text}" for number, text in enumerate(messages, 1)]
+            raise Error(f"{len(messages)} problems: {listed(numbered, 8, ' ')}")
+
+
 def warn(message: str) -> None:
     """Report, in one line, something that the user should know but that stops nothing."""
     log.warning("%s", printable(message))

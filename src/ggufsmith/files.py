@@ -1,11 +1,15 @@
 """Reading files that people edit, and writing files that are complete or absent."""
 
 import codecs
+import fcntl
 import json
 import os
+import re
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +17,9 @@ from ggufsmith.errors import Error
 
 StrPath = str | os.PathLike[str]
 
+MOST_TEXT_BYTES = 1 << 30  # of a file that is read whole
+
+_DESCRIPTORS = "/proc/self/fd"
 _LFS_POINTER = b"version https://git-lfs"
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
@@ -47,6 +54,8 @@ def refuse_lfs_pointer(path: StrPath, head: bytes) -> None:
 
 def read_bytes(path: StrPath) -> bytes:
     with explained(path, "read"):
+        if Path(path).stat().st_size > MOST_TEXT_BYTES:
+            raise Error(f"{path}: is longer than {MOST_TEXT_BYTES:,} bytes; name a smaller file")
         data = Path(path).read_bytes()
     refuse_lfs_pointer(path, data)
     return data
@@ -59,11 +68,13 @@ def read_text(path: StrPath) -> str:
 
 def decode_text(data: bytes, path: StrPath) -> str:
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    if not encoding and len(data) >= 4 and data[:4].count(0) == 2 and data[1] == data[3] == 0:
+        encoding = "utf-16-le"  # which some Windows tools write without its mark
     try:
         text = data.decode(encoding or "utf-8-sig")
     except UnicodeDecodeError as error:
         raise Error(f"{path}: byte {error.start} is not Unicode text; save it as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: StrPath) -> dict[str, Any]:
@@ -81,23 +92,79 @@ def parse_json(text: str, path: StrPath) -> dict[str, Any]:
     return content
 
 
+def byte_count(size: int | str, option: str) -> int:
+    """Plain bytes, or such as 4.5GB or 50G (powers of 1000) or 512MiB (powers of 1024)."""
+    found = re.fullmatch(r"(\d{1,15}\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if found:
+        unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+        if count := int(Decimal(found[1]) * unit):
+            return count
+    raise Error(f"{option} {size}: expected a size such as 4.5GB, 512MiB or a number of bytes")
+
+
 def refuse_to_overwrite(path: Path, force: bool) -> None:
-    if path.is_dir():
-        raise Error(f"{path}: is a folder; name a file to write")
-    if path.exists() and not force:
-        raise Error(f"{path}: already exists; choose another name, or overwrite it with --force")
+    with explained(path, "write"):
+        if path.is_dir():
+            raise Error(f"{path}: is a folder; name a file to write")
+        if path.exists() and not path.is_file():
+            raise Error(f"{path}: is a device or a pipe; name a file to write")
+        if path.exists() and not force:
+            raise Error(
+                f"{path}: already exists; choose another name, or overwrite it with --force"
+            )
+
+
+def check_free_space(folder: Path, needed: int, purpose: str) -> None:
+    """`folder` need not exist yet."""
+    folder = folder.absolute()
+    with explained(folder, "write"):
+        usage = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists()))
+    if usage.total and needed > usage.free:  # some network file systems report no size at all
+        raise Error(
+            f"{folder}: {purpose} needs {needed:,} bytes and {usage.free:,} are free; "
+            "make room, or use another disk"
+        )
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only if the block ends without an exception."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with explained(path, "write"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with temporary.open("xb") as file:
+    """A file that takes the name `path` only if the block ends without an exception.
+
+    It is not flushed to the disk, which would take as long as writing it: the promise covers the
+    end of the process, not a loss of power.
+    """
+    refuse_to_overwrite(path, force=True)
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
+    with explained(path, "write"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent)
+        nameless = _open_nameless(path.parent)
+        try:
+            with nameless or partial.open("x+b") as file:
+                with suppress(OSError):  # not every file system has locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 yield file
-            temporary.replace(path)
-    finally:
-        if temporary.exists():
-            temporary.unlink()
+                file.flush()
+                if nameless:  # a src_dir_fd makes Python follow the link; its value goes unused
+                    os.link(f"{_DESCRIPTORS}/{file.fileno()}", partial, src_dir_fd=file.fileno())
+                os.close(os.dup(file.fileno()))  # where a network file system reports a full disk
+                partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """On Linux, a file that vanishes with the process, however that ends."""
+    if hasattr(os, "O_TMPFILE") and Path(_DESCRIPTORS).is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
+    return None
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Delete what a killed writer left. A living one holds its file's lock."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if path.stat().st_size:  # an empty one may be about to get its lock
+                path.unlink()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.checkpoint.folder import Checkpoint
+from ggufsmith.checkpoint.hub import origin
 from ggufsmith.container.weights import Metadata, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.files import read_json, read_text
@@ -35,6 +36,13 @@ def general_keys(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Metad
         "general.name": checkpoint.name,
         "general.size_label": size_label(parameters),
     }
+    if found := origin(checkpoint.adapter or checkpoint.folder):
+        metadata["general.source.huggingface.repository"] = found.repo
+        metadata["ggufsmith.source.revision"] = found.commit
+    if checkpoint.adapter and (found := origin(checkpoint.folder)):
+        metadata["general.base_model.count"] = 1
+        metadata["general.base_model.0.repo_url"] = f"https://huggingface.co/{found.repo}"
+        metadata["general.base_model.0.version"] = found.commit
     card = _card_fields(checkpoint)
     for field, key in _CARD_TEXTS.items():
         if texts := _texts(card.get(field)):
@@ -45,9 +53,15 @@ def general_keys(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Metad
     return metadata
 
 
+def generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """An adapter's own come first."""
+    folders = filter(None, (checkpoint.adapter, checkpoint.folder))
+    paths = (folder / "generation_config.json" for folder in folders)
+    return next((read_json(path) for path in paths if path.exists()), {})
+
+
 def sampling_keys(checkpoint: Checkpoint) -> Metadata:
-    path = checkpoint.folder / "generation_config.json"
-    settings = read_json(path) if path.exists() else {}
+    settings = generation_settings(checkpoint)
     if settings.get("do_sample") is False:
         settings["temperature"] = 0
     return {
@@ -60,7 +74,7 @@ def sampling_keys(checkpoint: Checkpoint) -> Metadata:
 def size_label(parameters: int) -> str:
     """135M, 1.1B, 69B."""
     scale, unit = next(
-        (s, u) for s, u in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if parameters >= s
+        (s, u) for s, u in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if max(1, parameters) >= s
     )
     count = parameters / scale
     return f"{count:.{int(count < 10)}f}{unit}"
@@ -85,8 +99,8 @@ def _card_fields(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _texts(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    # YAML can spell half a surrogate pair, which UTF-8 cannot.
     return [
-        item
-        for item in (value if isinstance(value, list) else [value])
-        if item and isinstance(item, str)
+        item.encode(errors="replace").decode() for item in items if item and isinstance(item, str)
     ]

@@ -1,40 +1,218 @@
-"""Turns a SOURCE, which is a folder or a Hugging Face repo id, into a folder."""
+"""Turns a SOURCE, which is a folder or a Hugging Face repo id, into a folder.
 
+A repo's files live in the Hugging Face cache, where transformers finds them too.
+"""
+
+import glob
 import re
-from fnmatch import fnmatch
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from ggufsmith.errors import Error
-from ggufsmith.files import StrPath
+from ggufsmith.checkpoint.weight_files import (
+    INDEX_FILES,
+    adapter_files,
+    model_files,
+    names_in,
+)
+from ggufsmith.errors import Error, TransientError, warn
+from ggufsmith.files import StrPath, check_free_space, explained, read_text
 
-_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "README.md")
-# Repos often hold the same weights in several forms; only the first form found is fetched.
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_REPO_ID = re.compile(r"(?:https://huggingface\.co/)?((?:\w[\w.-]*/)?\w[\w.-]*)/?", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SMALL_FILES = re.compile(
+    r"(config|(adapter|generation|quantize|tokenizer)_config|tokenizer|vocab|added_tokens"
+    r"|special_tokens_map|chat_template)\.json|merges\.txt|tokenizer\.model|README\.md"
+    r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
+)
+# How long to wait for the Hub's answer; not long, when there is a copy to fall back on.
+_SECONDS, _SECONDS_IF_CACHED = 30, 3
 
 
-def locate(source: StrPath, revision: str | None = None) -> Path:
-    folder = Path(source)
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise Error(f"{source}: is a file; name the checkpoint's folder")
-    if not isinstance(source, str) or not _REPO_ID.fullmatch(source):
-        raise Error(f"{source}: no such folder; name a checkpoint folder or a repo id (OWNER/NAME)")
-    return _fetch(source, revision)
+class Origin(NamedTuple):
+    repo: str
+    commit: str
 
 
-def _fetch(repo: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
+def locate(source: StrPath, revision: str | None = None, *, weights: bool = True) -> Path:
+    """Of a repo, only the files that a conversion reads are fetched."""
+    if repo := repo_id(source):
+        return _fetch(repo, revision, weights)
+    folder = Path(source).expanduser()
+    with explained(source, "read"):
+        if not folder.exists():
+            raise Error(f"{source}: no such folder; name a checkpoint folder or a repo id")
+        if not folder.is_dir():
+            raise Error(f"{source}: is a file; name the checkpoint's folder")
+        if revision:
+            raise Error(f"{source}: is a folder, which has no revisions; leave out --revision")
+        if (folder / "snapshots").is_dir() and (folder / "refs" / "main").exists():
+            return folder / "snapshots" / Path(read_text(folder / "refs" / "main").strip()).name
+    return folder
+
+
+def repo_id(source: StrPath) -> str | None:
+    """None for a Path, for anything that exists here, and for what cannot be an id."""
+    found = isinstance(source, str) and len(source) < 200 and _REPO_ID.fullmatch(source)
+    return found[1] if found and not Path(source).exists() else None
+
+
+def origin(folder: Path) -> Origin | None:
+    """Where a folder in the Hugging Face cache came from."""
+    *_, repo, snapshots, commit = ("", "", *folder.resolve().parts)
+    if repo.startswith("models--") and snapshots == "snapshots" and _COMMIT.fullmatch(commit):
+        return Origin(repo.removeprefix("models--").replace("--", "/"), commit)
+    return None
+
+
+def describe_repo(repo: str, revision: str | None = None) -> tuple[str, dict[str, int]]:
+    """The commit, and the bytes of each file that a conversion reads. Fetches no weights."""
+    commit, sizes = _listing(repo, revision, _SECONDS)
+    folder = _download(repo, revision, commit, _part(sizes, INDEX_FILES))
+    return commit, _part(sizes, [*_small_files(sizes), *_weight_files(folder, sizes)])
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether all the weights of the model, or of the adapter, are in this folder."""
+    files = _weight_files(folder, names_in(folder))
+    return bool(files) and all((folder / name).exists() for name in files)
+
+
+def drop_weights(folder: Path) -> None:
+    """Delete a cached repo's weights, except for the data that another revision shares."""
+    if origin(folder) is None:
+        raise ValueError(f"{folder} is not in the Hugging Face cache")
+    with explained(folder, "write"):
+        links = [folder / name for name in _weight_files(folder, names_in(folder))]
+        blobs = {link.resolve() for link in links}
+        for link in links:
+            link.unlink(missing_ok=True)
+        for blob in blobs - {path.resolve() for path in folder.parent.rglob("*")}:
+            if blob.parent == folder.resolve().parents[1] / "blobs":
+                blob.unlink(missing_ok=True)
+
+
+def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import constants
+
+    cached = _cached_snapshot(repo, revision)
+    if cached and weights and not has_weights(cached):
+        cached = None
+    if cached and (constants.HF_HUB_OFFLINE or (revision == cached.name and has_weights(cached))):
+        return cached
+    try:
+        commit, sizes = _listing(repo, revision, _SECONDS_IF_CACHED if cached else _SECONDS)
+    except Error as error:
+        if not cached:
+            raise
+        warn(f"{str(error).partition(';')[0]}; using the cached copy")
+        return cached
+    folder = _download(repo, revision, commit, _part(sizes, _small_files(sizes)))
+    # Weights that are here already are checked for their size even when none are asked for.
+    files = [name for name in _weight_files(folder, sizes) if weights or (folder / name).exists()]
+    return _download(repo, revision, commit, _part(sizes, files))
+
+
+def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("config.json", "adapter_config.json"):
+        with suppress(ValueError, OSError):
+            if isinstance(path := try_to_load_from_cache(repo, name, revision=revision), str):
+                return Path(path).parent
+    return None
+
+
+def _listing(repo: str, revision: str | None, seconds: float) -> tuple[str, dict[str, int]]:
+    from huggingface_hub import HfApi
+
+    with _hub_trouble(repo, revision):
+        info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=seconds)
+        sizes = {file.rfilename: int(file.size or 0) for file in info.siblings}
+        if not _COMMIT.fullmatch(info.sha):
+            raise ValueError("its answer names no commit")
+    if not sizes.keys() & {"config.json", "adapter_config.json"}:
+        holds_gguf = any(name.endswith(".gguf") for name in sizes)
+        way_out = "download one of its GGUF files" if holds_gguf else "name a model's repo"
+        raise Error(f"{repo}: has no config.json; {way_out}")
+    return info.sha, sizes
+
+
+def _download(repo: str, revision: str | None, commit: str, sizes: dict[str, int]) -> Path:
+    """The commit's folder, with these files in it. A size of 0 is one that the Hub did not give."""
+    from huggingface_hub import constants, snapshot_download
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}/snapshots/{commit}")
+
+    def lacking() -> list[str]:
+        held = {name: (folder / name).stat().st_size for name in sizes if (folder / name).exists()}
+        return [
+            name for name, size in sizes.items() if name not in held or size not in (0, held[name])
+        ]
+
+    names, cached = lacking(), _cached_snapshot(repo, revision)
+    if names or (sizes and (cached is None or cached.name != commit)):
+        check_free_space(folder, sum(sizes[name] for name in names), f"downloading {repo}")
+        with _hub_trouble(repo, revision):
+            snapshot_download(
+                repo,
+                revision=revision,
+                allow_patterns=list(map(glob.escape, names or sizes)),
+                force_download=any((folder / name).exists() for name in names),
+            )
+        if names := lacking():
+            raise TransientError(f"{repo}: {names[0]} did not arrive whole; run this again")
+    return folder
+
+
+@contextmanager
+def _hub_trouble(repo: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        names = [name for name in hub.list_repo_files(repo, revision=revision) if "/" not in name]
-        forms = ([name for name in names if fnmatch(name, form)] for form in _WEIGHT_FILES)
-        wanted = [name for name in names if any(fnmatch(name, kind) for kind in _SMALL_FILES)]
-        wanted += next((form for form in forms if form), [])
-        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=wanted))
+        yield
     except Exception as error:  # the client raises its transport's errors as well as its own
-        raise Error(
-            f"{repo}: no such folder, and Hugging Face did not give it ({type(error).__name__}); "
-            "check the name and the connection"
+        # A refusal during a download arrives as the cause of a file's absence.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        cause = cause or error
+        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        if isinstance(cause, errors.GatedRepoError):
+            raise Error(
+                f"{repo}: this repo is gated; accept its terms at https://huggingface.co/{repo}, "
+                "then log in with `hf auth login` or set HF_TOKEN"
+            ) from error
+        if isinstance(cause, errors.RevisionNotFoundError):
+            raise Error(f"{repo}: has no revision {revision}; check --revision") from error
+        if isinstance(cause, errors.HFValidationError) or status in (400, 401, 403, 404, 410):
+            raise Error(
+                f"{repo}: no such folder, and no such repo on Hugging Face; check the name, and "
+                "for a private repo log in with `hf auth login`"
+            ) from error
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            raise Error(
+                f"{repo}: no such folder and no complete cached copy; unset HF_HUB_OFFLINE"
+            ) from error
+        if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError):
+            raise Error(
+                f"{repo}: cannot write to the Hugging Face cache ({cause.strerror}); "
+                "make room there, or move it with HF_HOME"
+            ) from error
+        what = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause!s:.80}"
+        raise TransientError(
+            f"{repo}: Hugging Face could not be reached, or broke off ({what.replace(';', ',')}); "
+            "check the connection and run this again, which keeps the files that are complete"
         ) from error
+
+
+def _small_files(names: Collection[str]) -> list[str]:
+    return [name for name in names if _SMALL_FILES.fullmatch(name) or name in INDEX_FILES]
+
+
+def _weight_files(folder: Path, names: Collection[str]) -> list[str]:
+    top = [name for name in names if "/" not in name]
+    return model_files(folder, top) or adapter_files(top)
+
+
+def _part(sizes: dict[str, int], names: Collection[str]) -> dict[str, int]:
+    return {name: sizes[name] for name in names if name in sizes}

@@ -6,20 +6,15 @@ keep the converter's memory flat.
 
 import json
 from pathlib import Path
+from typing import Any
 
+from ggufsmith.checkpoint.elements import ELEMENT_TYPES
 from ggufsmith.container.source import SourceFile
-from ggufsmith.container.types import BF16, F16, F32, TensorType
 from ggufsmith.container.weights import Tensor
 from ggufsmith.errors import Error
 
-MOST_HEADER_BYTES = 1 << 25
-
-_OTHER_SIZES = {"BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "I16": 2, "I32": 4}
-_OTHER_SIZES |= {"I64": 8, "F64": 8}
-# The others have no GGUF id: they are buffers, or the parts of an already quantized matrix.
-ELEMENT_TYPES = {"F32": F32, "F16": F16, "BF16": BF16} | {
-    name: TensorType(name, -1, 1, size) for name, size in _OTHER_SIZES.items()
-}
+MOST_HEADER_BYTES = 1 << 23  # 60,000 tensors; parsed, it takes 30 times as much at the worst
+MOST_DIMENSIONS = 8
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -30,18 +25,34 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"its header claims {length:,} bytes")
         header = json.loads(file.read(8, length).tobytes())
         header.pop("__metadata__", None)
-        return {name: _tensor(file, 8 + length, name, entry) for name, entry in header.items()}
+        tensors = {name: _tensor(file, 8 + length, name, entry) for name, entry in header.items()}
+        _check_tiling([entry["data_offsets"] for entry in header.values()], file.size - 8 - length)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise Error(f"{path}: damaged safetensors file ({error}); download it again") from error
+        raise Error(
+            f"{path}: damaged safetensors file ({error!s:.200}); download it again"
+        ) from error
+    return tensors
 
 
-def _tensor(file: SourceFile, data_start: int, name: str, entry: dict[str, list[int]]) -> Tensor:
+def _tensor(file: SourceFile, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:
     shape, (start, end) = tuple(entry["shape"]) or (1,), entry["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (*shape, start, end)):
-        raise ValueError(f"{name} has a bad shape or offset")
-    if (element := ELEMENT_TYPES.get(str(entry["dtype"]))) is None:
+    in_range = all(type(number) is int and 0 <= number < 1 << 48 for number in (*shape, start, end))
+    if not in_range or len(shape) > MOST_DIMENSIONS or len(name) > 255:
+        raise ValueError(f"{name} has a bad name, shape or offset")
+    if (element := ELEMENT_TYPES.get(entry["dtype"])) is None:
         raise ValueError(f"{name} has the unknown type {entry['dtype']}")
     tensor = file.tensor(name, shape, element, data_start + start)
     if tensor.nbytes != end - start:
         raise ValueError(f"{name}'s shape and size disagree")
     return tensor
+
+
+def _check_tiling(spans: list[list[int]], data_bytes: int) -> None:
+    """The format has no checksum, but a download resumed at the wrong place fails this."""
+    covered = 0
+    for start, end in sorted(spans):
+        if start != covered:
+            raise ValueError("its tensors overlap or leave a gap")
+        covered = end
+    if covered != data_bytes:
+        raise ValueError(f"it is {data_bytes - covered:,} bytes longer than its tensors")

@@ -1,47 +1,60 @@
 """A checkpoint seen through its architecture's table, which makes it `Weights`."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ggufsmith import arch
 from ggufsmith.arch.base import Architecture
 from ggufsmith.checkpoint.folder import Checkpoint
-from ggufsmith.checkpoint.general import general_keys, sampling_keys
+from ggufsmith.checkpoint.general import general_keys, generation_settings, sampling_keys
+from ggufsmith.checkpoint.names import bare, by_bare_name
 from ggufsmith.container.types import FLOAT_TYPES
-from ggufsmith.container.weights import Tensor, Weights
-from ggufsmith.errors import Error, listed
+from ggufsmith.container.weights import Metadata, Tensor, Weights
+from ggufsmith.errors import Error, Problems, listed
+from ggufsmith.text.source import read_source
 from ggufsmith.text.vocabulary import read_vocabulary
-
-# What saving a bare model leaves out of a name, and what wrapping it for training puts in.
-_WRAPPERS = re.compile(r"^(?:(?:model|transformer|module|_orig_mod)\.)+")
 
 
 def as_weights(checkpoint: Checkpoint, layout: str = "stock") -> Weights:
-    """Checks every name and shape, and reads no weight."""
+    """Checks every name and shape, the tokenizer and the settings, and reports all it finds."""
     architecture = arch.from_config(checkpoint.config, layout)
-    tensors = map_tensors(architecture, checkpoint)
-    vocabulary = tensors["token_embd.weight"].rows
-    metadata = architecture.metadata()
-    metadata[f"{architecture.name}.vocab_size"] = vocabulary
-    metadata |= general_keys(checkpoint, tensors) | sampling_keys(checkpoint)
-    metadata |= read_vocabulary(checkpoint.folder, checkpoint.config.values, vocabulary)
+    problems, tensors = Problems(), {}
+    with problems:
+        tensors = map_tensors(architecture, checkpoint)
+    config = dict(checkpoint.config.values)
+    with problems:
+        sampling = sampling_keys(checkpoint)
+        # An adapter's tokenizer comes without the base's generation settings beside it.
+        if stop_ids := generation_settings(checkpoint).get("eos_token_id"):
+            config |= {"eos_token_id": stop_ids} if checkpoint.adapter else {}
+    with problems:
+        if tensors:
+            rows = tensors["token_embd.weight"].rows
+            vocabulary = read_vocabulary(checkpoint.tokenizer_folder, config, rows)
+        else:
+            read_source(checkpoint.tokenizer_folder, config)
+    problems.raise_any()
+    metadata: Metadata = architecture.metadata() | {f"{architecture.name}.vocab_size": rows}
+    metadata |= general_keys(checkpoint, tensors) | sampling | vocabulary
     return Weights(checkpoint.source, metadata, tensors)
 
 
 def map_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors under their GGUF names; or one error with all that does not fit the table."""
-    held = {_bare(name): tensor for name, tensor in checkpoint.tensors.items()}
+    held = by_bare_name(checkpoint.tensors)
     rows = [row for row in architecture.table() if row.when is not False]
     problems: list[str] = []
     tensors: dict[str, Tensor] = {}
     for row in rows:
-        if missing := [name for name in row.sources if _bare(name) not in held]:
+        if missing := [name for name in row.sources if bare(name) not in held]:
             problems += [f"{name} is missing" for name in missing]
             continue
-        sources = [held[_bare(name)] for name in row.sources]
+        sources = [held[bare(name)] for name in row.sources]
         try:
             if other := {source.type for source in sources} - set(FLOAT_TYPES):
                 raise ValueError(f"is stored as {other.pop()}")
+            if any(0 in source.shape for source in sources):
+                raise ValueError("is empty, as when DeepSpeed or FSDP saves without gathering")
             made = row.transform(*sources) if row.transform else sources[0]
             tensors[row.name] = replace(made, name=row.name)
             embedding = tensors.get("token_embd.weight", made)
@@ -50,18 +63,31 @@ def map_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str,
         except ValueError as error:
             problems.append(f"{' with '.join(row.sources)} {error}")
 
-    # A tied head may be stored all the same.
-    claimed = {_bare(name) for row in rows for name in row.sources} | {"lm_head.weight"}
+    claimed = {bare(name) for row in rows for name in row.sources}
     for name, tensor in held.items():
-        if name not in claimed and not name.endswith(architecture.leftovers):
+        if name not in claimed and not name.endswith(architecture.leftovers) and not _idle(tensor):
             problems.append(f"{tensor.name} is no part of {architecture.name}")
     if problems:
         raise Error(
             f"{checkpoint.source}: the tensors do not fit config.json: "
-            f"{listed(problems, separator='; ')}; use the config that they were saved with"
+            f"{listed(_one_of_each_kind_first(problems), 6, '; ')}; "
+            "use the config that they were saved with"
         )
     return tensors
 
 
-def _bare(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+def _idle(tensor: Tensor) -> bool:
+    """GPTQ's kernels save a bias of zeros for a layer that has none."""
+    is_bias = tensor.name.endswith(".bias") and tensor.rows == 1
+    return is_bias and not tensor.read(0, 1).any()
+
+
+def _one_of_each_kind_first(problems: Iterable[str]) -> list[str]:
+    """A fault that every layer has must not crowd out the others."""
+    seen: dict[str, int] = {}
+    ranked = []
+    for problem in dict.fromkeys(problems):
+        kind = "".join(c for c in problem.partition(" ")[2] if c.isalpha())
+        seen[kind] = seen.get(kind, 0) + 1
+        ranked.append((seen[kind], problem))
+    return [problem for _, problem in sorted(ranked, key=lambda pair: pair[0])]

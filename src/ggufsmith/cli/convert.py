@@ -40,6 +40,9 @@ def _shared_options(
     strict: Annotated[
         bool, Option("--strict", help="Refuse where a row length would force a larger type.")
     ] = False,
+    split_max_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Write shards of at most this size, such as 50GB.")
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show each tensor's type and the exact size; write nothing.")
     ] = False,
@@ -69,12 +72,16 @@ def convert(
             help="stock runs in llama.cpp; native writes GPT-J and OPT under their own names.",
         ),
     ] = "stock",
+    lora: Annotated[
+        str | None,
+        Option(metavar="ADAPTER", help="A PEFT adapter to merge: a folder or a repo id."),
+    ] = None,
     **options: Any,
 ) -> None:
     """Convert a checkpoint to GGUF. With no type, nothing is lost."""
     from ggufsmith.convert import convert
 
-    _run(convert, source, revision=revision, layout=layout, **options)
+    _run(convert, source, revision=revision, layout=layout, lora=lora, **options)
 
 
 @_with_shared_options
@@ -127,7 +134,8 @@ def _print_plan(output: "Output") -> None:
         )
         alike.setdefault(row, []).extend(layer.groups() if layer else ())
     size, bits = output.layout.size, output.bits_per_weight
-    print(f"{printable(str(output.path))}: {size:,} bytes, {bits:.2f} bits a weight")
+    shards = f" in {len(output.paths)} shards" if len(output.paths) > 1 else ""
+    print(f"{printable(str(output.path))}: {size:,} bytes{shards}, {bits:.2f} bits a weight")
     names = list(dict.fromkeys(row[0] for row in alike))
     rows = sorted(alike, key=lambda row: names.index(row[0]))
     print_table([(*row[:4], _ranges(alike[row]), row[4]) for row in rows], "  ")

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="A GGUF file.", show_default=False)]
+Model = Annotated[
+    Path, Argument(metavar="MODEL", help="A GGUF file, or any shard of one.", show_default=False)
+]
 Source = Annotated[
     str, Argument(metavar="SOURCE", help="A checkpoint folder or a Hugging Face repo id.")
 ]

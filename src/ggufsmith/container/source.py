@@ -24,7 +24,14 @@ class SourceFile:
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor)
             self.size = os.fstat(self._descriptor).st_size
-            refuse_lfs_pointer(path, os.pread(self._descriptor, 200, 0))
+            self.head = os.pread(self._descriptor, 200, 0)
+        refuse_lfs_pointer(path, self.head)
+        if self.head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            raise Error(f"{path}: this is a web page; download the file itself, not its page")
+        if not any(self.head):
+            raise Error(f"{path}: the file is empty or blank; download or convert it again")
+        if os.path.lexists(f"{path}.aria2"):  # it has its full size from the start
+            raise Error(f"{path}: aria2 has not finished downloading it; resume the download")
 
     def read(self, offset: int, count: int) -> Bytes:
         data = np.empty(count, np.uint8)

@@ -9,7 +9,7 @@ from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
 
 MAGIC = b"GGUF"
-DEFAULT_ALIGNMENT = 32
+ALIGNMENT, DEFAULT_ALIGNMENT = "general.alignment", 32
 STRING, ARRAY = 8, 9
 NUMBER_TYPES: dict[int, np.dtype[Any]] = {
     code: np.dtype(name)

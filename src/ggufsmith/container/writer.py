@@ -2,15 +2,18 @@
 
 import os
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ggufsmith.container.shards import MOST_SHARDS, shard_keys, shard_paths
 from ggufsmith.container.types import TensorType
 from ggufsmith.container.values import (
+    ALIGNMENT,
     ARRAY,
     DEFAULT_ALIGNMENT,
     MAGIC,
@@ -19,65 +22,158 @@ from ggufsmith.container.values import (
     aligned,
 )
 from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
+from ggufsmith.errors import Error
 from ggufsmith.files import atomic_write, explained
 
 VERSION = 3
 _NUMBER_CODES = {dtype: code for code, dtype in NUMBER_TYPES.items()}
 _PLAIN_NUMBERS = {bool: np.bool_, int: np.uint32, float: np.float32}
 
+Entry = tuple[Tensor, TensorType]  # a tensor, and the type that it is written in
+
 
 class FileLayout:
-    """The header of a file that holds these tensors in these types, and where their rows go."""
+    """A model's headers, and where its rows go: in one file, or in shards up to `most_bytes`."""
 
-    def __init__(self, metadata: Metadata, tensors: Sequence[tuple[Tensor, TensorType]]) -> None:
-        alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
+    def __init__(
+        self, metadata: Metadata, tensors: Sequence[Entry], most_bytes: int | None = None
+    ) -> None:
+        self.shards = [_Shard(metadata, tensors)]
+        if most_bytes is not None and self.size > most_bytes:
+            self.shards = _split(metadata, tensors, most_bytes)
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    def paths(self, path: Path) -> list[Path]:
+        return shard_paths(path, len(self.shards))
+
+
+class _Shard:
+    def __init__(self, metadata: Metadata, tensors: Sequence[Entry]) -> None:
+        alignment = _alignment(metadata)
         parts = [MAGIC, struct.pack("<IQQ", VERSION, len(tensors), len(metadata))]
         parts += [_string(key) + _value(value) for key, value in metadata.items()]
         offsets, end = {}, 0
-        for tensor, type in tensors:
-            rank = len(tensor.shape)
-            entry = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), type.id, end)
-            parts.append(_string(tensor.name) + entry)
-            offsets[tensor.name] = end
-            end = aligned(end + tensor.rows * type.row_bytes(tensor.width), alignment)
+        for entry in tensors:
+            parts.append(_description(entry, end))
+            offsets[entry[0].name] = end
+            end += aligned(_data_bytes(entry), alignment)
         self.header = b"".join(parts)
         data_start = aligned(len(self.header), alignment)
         self.offsets = {name: data_start + offset for name, offset in offsets.items()}
+        self.data_bytes = sum(map(_data_bytes, tensors))
         self.size = data_start + end
+
+
+def _split(metadata: Metadata, tensors: Sequence[Entry], most_bytes: int) -> list[_Shard]:
+    """The limit counts headers too. Only a shard of one tensor, or of the keys alone, passes it."""
+    alignment = _alignment(metadata)
+    shared = {key: metadata[key] for key in (ALIGNMENT,) if key in metadata}
+
+    def keys(number: int, count: int) -> Metadata:
+        return (shared if number else metadata) | shard_keys(number, count, len(tensors))
+
+    groups: list[list[Entry]] = [[]]
+    header, data = len(_Shard(keys(0, 0), []).header), 0
+    for entry in tensors:
+        more_header, more_data = len(_description(entry, 0)), aligned(_data_bytes(entry), alignment)
+        if aligned(header + more_header, alignment) + data + more_data > most_bytes:
+            groups.append([])
+            header, data = len(_Shard(keys(1, 0), []).header), 0
+        groups[-1].append(entry)
+        header, data = header + more_header, data + more_data
+    if len(groups) > MOST_SHARDS:
+        raise Error(
+            f"shards of {most_bytes:,} bytes would be more than {MOST_SHARDS}; allow larger ones"
+        )
+    return [_Shard(keys(number, len(groups)), group) for number, group in enumerate(groups)]
 
 
 class RowWriter:
     """Takes row blocks from any thread."""
 
-    def __init__(self, path: Path, descriptor: int, layout: FileLayout) -> None:
-        self._path, self._descriptor, self._layout = path, descriptor, layout
+    def __init__(self, places: Mapping[str, tuple[Path, int, int]]) -> None:
+        self._places = places  # tensor name -> its file, that file's descriptor, its offset
+        self._lock = threading.Lock()
+        self.written = 0
 
     def write_rows(self, name: str, start: int, rows: Bytes) -> None:
         """`rows` is C-contiguous [rows, row_bytes], in the type that the layout gave the tensor."""
-        offset = self._layout.offsets[name] + start * rows.shape[1]
-        left = rows.reshape(-1).data
-        with explained(self._path, "write"):
-            while left:
-                written = os.pwrite(self._descriptor, left, offset)
-                left, offset = left[written:], offset + written
+        path, descriptor, offset = self._places[name]
+        _write_at(path, descriptor, rows.reshape(-1).data, offset + start * rows.shape[1])
+        with self._lock:
+            self.written += rows.nbytes
 
 
 @contextmanager
-def create_gguf(path: Path, layout: FileLayout) -> Iterator[RowWriter]:
-    """The file takes its name when the block ends, by which time every row must be written."""
-    with atomic_write(path) as file:
-        file.write(layout.header)
-        file.truncate(layout.size)
-        yield RowWriter(path, file.fileno(), layout)
+def create_gguf(path: Path, layout: FileLayout, flush: bool = False) -> Iterator[RowWriter]:
+    """The files take their names when the block ends, by which time every row must be written.
+
+    `flush` waits for the disk first, for a file that replaces the only copy of its data.
+    """
+    with ExitStack() as stack:  # which ends them backwards, so the first shard is named last
+        files = [
+            (name, stack.enter_context(atomic_write(name)).fileno(), shard)
+            for name, shard in zip(layout.paths(path), layout.shards, strict=True)
+        ]
+        places = {}
+        for name, descriptor, shard in files:
+            with explained(name, "write"):
+                os.ftruncate(descriptor, shard.size)
+            _write_at(name, descriptor, memoryview(shard.header), 0)
+            places |= {tensor: (name, descriptor, at) for tensor, at in shard.offsets.items()}
+        writer = RowWriter(places)
+        yield writer
+        if writer.written != sum(shard.data_bytes for shard in layout.shards):
+            raise RuntimeError(f"{path}: some rows were written twice or not at all")
+        for name, descriptor, shard in files:
+            _read_back(name, descriptor, shard, flush)
+        if len(files) > 1:  # so that new shards never open as one set with older ones
+            files[0][0].unlink(missing_ok=True)
 
 
-def write_gguf(path: Path, weights: Weights) -> None:
+def write_gguf(path: Path, weights: Weights, most_bytes: int | None = None) -> list[Path]:
     """Write keys and tensors as they are."""
     tensors = weights.tensors.values()
-    with create_gguf(path, FileLayout(weights.metadata, [(t, t.type) for t in tensors])) as writer:
+    layout = FileLayout(weights.metadata, [(t, t.type) for t in tensors], most_bytes)
+    with create_gguf(path, layout) as writer:
         for tensor in tensors:
             for start, stop in tensor.row_blocks():
                 writer.write_rows(tensor.name, start, tensor.read(start, stop))
+    return layout.paths(path)
+
+
+def _write_at(path: Path, descriptor: int, data: memoryview, offset: int) -> None:
+    with explained(path, "write"):
+        while data:
+            written = os.pwrite(descriptor, data, offset)
+            data, offset = data[written:], offset + written
+
+
+def _read_back(path: Path, descriptor: int, shard: _Shard, flush: bool) -> None:
+    with explained(path, "write"):
+        if flush:
+            os.fsync(descriptor)
+        size, header = os.fstat(descriptor).st_size, os.pread(descriptor, len(shard.header), 0)
+    if size != shard.size or header != shard.header:
+        raise Error(f"{path}: it does not read back as it was written; check the disk")
+
+
+def _alignment(metadata: Metadata) -> int:
+    return int(metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
+
+
+def _data_bytes(entry: Entry) -> int:
+    tensor, type = entry
+    return tensor.rows * type.row_bytes(tensor.width)
+
+
+def _description(entry: Entry, offset: int) -> bytes:
+    (tensor, type), rank = entry, len(entry[0].shape)
+    fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), type.id, offset)
+    return _string(tensor.name) + fields
 
 
 def _string(text: str) -> bytes:

@@ -7,11 +7,12 @@ from ggufsmith import arch
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.shards import whole_path
 from ggufsmith.container.weights import Weights
 from ggufsmith.convert.options import Options
 from ggufsmith.convert.plan import plan
 from ggufsmith.convert.stream import write_outputs
-from ggufsmith.errors import Error, warn
+from ggufsmith.errors import warn
 from ggufsmith.files import StrPath
 from ggufsmith.text.check import check_token_ids
 
@@ -22,18 +23,20 @@ def convert(
     *,
     revision: str | None = None,
     layout: str = "stock",
+    lora: StrPath | None = None,
     **options: Unpack[Options],
 ) -> list[Path]:
     """Convert a checkpoint folder or a Hugging Face repo, and return the files written.
 
     `output` is a file for one type and a folder for several; by default, the current folder.
+    `lora` is a PEFT adapter to merge; an adapter given as `source` finds its own base.
     The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
-    checkpoint = open_checkpoint(source, revision)
+    checkpoint = open_checkpoint(source, revision, lora)
     weights = as_weights(checkpoint, layout)
     if layout == "stock":
         _warn_of_stock_limits(weights)
-    check_token_ids(checkpoint.folder, checkpoint.config.values, weights.metadata)
+    check_token_ids(checkpoint.tokenizer_folder, checkpoint.config.values, weights.metadata)
     return _write(weights, checkpoint.name, output, options)
 
 
@@ -41,7 +44,7 @@ def quantize(
     model: StrPath, output: StrPath | None = None, **options: Unpack[Options]
 ) -> list[Path]:
     """Like `convert`, from a GGUF file of any architecture."""
-    return _write(read_gguf(model), Path(model).stem, output, options)
+    return _write(read_gguf(model), whole_path(Path(model)).stem, output, options)
 
 
 def _warn_of_stock_limits(weights: Weights) -> None:
@@ -57,10 +60,8 @@ def _write(weights: Weights, name: str, output: StrPath | None, options: Options
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     outputs = plan(weights, name, output, options)
     for planned in outputs:
-        if planned.path.resolve() == Path(weights.source).resolve():
-            raise Error(f"{planned.path}: this is the input; name another output with -o")
         if on_plan := options.get("on_plan"):
             on_plan(planned)
     if not options.get("dry_run"):
         write_outputs(weights, outputs, options)
-    return [planned.path for planned in outputs]
+    return [path for planned in outputs for path in planned.paths]

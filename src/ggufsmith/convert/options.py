@@ -18,6 +18,7 @@ class Options(TypedDict, total=False):
     imatrix: StrPath | None
     strict: bool  # refuse where a row length would force a larger type
     allow_requantize: bool
+    split_max_size: int | str | None  # bytes, or such as "50GB": write shards no larger
     dry_run: bool  # plan and check, and write nothing
     force: bool  # overwrite existing files
     threads: int | None

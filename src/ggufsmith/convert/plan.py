@@ -12,7 +12,7 @@ from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.container.writer import FileLayout
 from ggufsmith.convert.options import Options
 from ggufsmith.errors import Error, listed, warn
-from ggufsmith.files import StrPath
+from ggufsmith.files import StrPath, byte_count
 from ggufsmith.quant.imatrix import Importance, check_importance, read_imatrix
 from ggufsmith.quant.mixes import (
     MIXES,
@@ -37,6 +37,7 @@ class Output:
     choices: dict[str, Choice]
     importance: Importance = field(default_factory=dict)
     keys: Metadata = field(default_factory=dict)  # that say how it was quantized
+    shard_bytes: int | None = None  # the most that one file may have
 
     @cached_property
     def layout(self) -> FileLayout:
@@ -44,7 +45,13 @@ class Output:
         metadata["general.file_type"] = self.mix.file_type
         metadata["general.quantization_version"] = QUANTIZATION_VERSION
         tensors = self.weights.tensors.values()
-        return FileLayout(metadata, [(t, self.choices[t.name].type) for t in tensors])
+        entries = [(t, self.choices[t.name].type) for t in tensors]
+        return FileLayout(metadata, entries, self.shard_bytes)
+
+    @property
+    def paths(self) -> list[Path]:
+        """`path`, or the shards that are named after it."""
+        return self.layout.paths(self.path)
 
     @property
     def bits_per_weight(self) -> float:
@@ -72,11 +79,13 @@ def plan(weights: Weights, name: str, output: StrPath | None, options: Options) 
     is_folder = len(mixes) > 1 or target.is_dir() or str(output).endswith("/")
     if is_folder and target.is_file():
         raise Error(f"{target}: is a file; name a folder to write into")
+    limit = options.get("split_max_size")
+    shard_bytes = None if limit is None else byte_count(limit, "--split-max-size")
     outputs = []
     for mix, choices in recipes or [_lossless(weights)]:
         path = target / f"{stem}-{mix.name}.gguf" if is_folder else target
         choices = overridden(choices, weights, overrides)
-        outputs.append(Output(path, weights, mix, choices, importance, keys))
+        outputs.append(Output(path, weights, mix, choices, importance, keys, shard_bytes))
         _check_row_lengths(outputs[-1], options.get("strict", False))
         if not options.get("allow_requantize"):
             _refuse_to_requantize(outputs[-1])

@@ -1,6 +1,5 @@
 """Writes all outputs in one pass: each block of rows is read once, and encoded once for a type."""
 
-import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -12,8 +11,8 @@ from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
 from ggufsmith.container.writer import create_gguf
 from ggufsmith.convert.options import Options
 from ggufsmith.convert.plan import Output
+from ggufsmith.convert.room import check_room
 from ggufsmith.errors import Error
-from ggufsmith.files import explained, refuse_to_overwrite
 from ggufsmith.machine import thread_count
 from ggufsmith.quant.codec import ROWS_AT_ONCE, OutOfRange, recode
 from ggufsmith.quant.imatrix import head_importance
@@ -41,9 +40,7 @@ class Block(NamedTuple):
 
 def write_outputs(weights: Weights, outputs: Sequence[Output], options: Options) -> None:
     """`outputs` share one importance matrix."""
-    for output in outputs:
-        refuse_to_overwrite(output.path, options.get("force", False))
-    _check_free_space(outputs)
+    check_room(outputs, options.get("force", False))
     importance = head_importance(weights) | outputs[0].importance
 
     def write_block(block: Block) -> None:
@@ -120,14 +117,3 @@ def _blocks(weights: Weights) -> Iterator[Block]:
 
 def _matrix_rows(tensor: Tensor) -> int:
     return tensor.shape[-2] if len(tensor.shape) > 1 else 1
-
-
-def _check_free_space(outputs: Sequence[Output]) -> None:
-    folder, needed = outputs[0].path.absolute().parent, sum(o.layout.size for o in outputs)
-    with explained(folder, "write"):
-        usage = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists()))
-    if usage.total and needed > usage.free:  # some network file systems report no size at all
-        raise Error(
-            f"{folder}: the output needs {needed:,} bytes and {usage.free:,} are free; "
-            "make room, or write to another disk with -o"
-        )

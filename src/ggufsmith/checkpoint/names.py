@@ -1,0 +1,48 @@
+"""The names that training and saving give to one and the same tensor."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ggufsmith.checkpoint.elements import same_values
+from ggufsmith.container.weights import Tensor
+from ggufsmith.errors import Error, listed, warn
+
+# Of DataParallel, torch.compile, FSDP, activation checkpointing, PEFT and TRL.
+_TRAINING_WRAPPERS = re.compile(
+    r"(?<![^.])(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module"
+    r"|_forward_module|base_model\.model|pretrained_model)\."
+)
+# Saving a model without its head leaves these out.
+_BODY = re.compile(r"^(?:(?:model|transformer)\.)+")
+_BUFFERS = (".position_ids", ".cos_cached", ".sin_cached", "._extra_state")
+
+
+def bare(name: str) -> str:
+    """What a tensor's name is compared by."""
+    return _BODY.sub("", name)
+
+
+def by_bare_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {bare(name): tensor for name, tensor in tensors.items()}
+
+
+def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
+    """Without what training added; no two of the new names are the same when bare."""
+    kept: dict[str, Tensor] = {}
+    saved_as: dict[str, str] = {}
+    for saved_name, tensor in tensors.items():
+        name = _TRAINING_WRAPPERS.sub("", saved_name)
+        if name.endswith(_BUFFERS):
+            continue
+        earlier = saved_as.setdefault(bare(name), saved_name)
+        if earlier == saved_name:
+            kept[name] = replace(tensor, name=name)
+        elif not same_values(tensors[earlier], tensor):
+            raise Error(
+                f"{source}: {earlier} and {saved_name} are two different versions of one tensor; "
+                "save the model again, into an empty folder"
+            )
+    if value_head := [name for name in kept if name.startswith("v_head.")]:
+        warn(f"{source}: leaving out {listed(value_head)}, which only training uses")
+    return {name: tensor for name, tensor in kept.items() if name not in value_head}

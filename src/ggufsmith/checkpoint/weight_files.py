@@ -1,0 +1,137 @@
+"""Which of a checkpoint's files hold its weights, on disk or on the Hub, and reading them all."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from ggufsmith.arch.config import Config
+from ggufsmith.checkpoint.pickles import read_pickled
+from ggufsmith.checkpoint.safetensors import read_safetensors
+from ggufsmith.container.weights import Tensor
+from ggufsmith.errors import Error, Problems, listed, warn
+from ggufsmith.files import explained, read_json
+
+# Repos often hold the same weights in several forms. The first one found counts, in the order
+# that transformers has.
+_MODEL_FORMS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+INDEX_FILES = tuple(name for name in _MODEL_FORMS if name.endswith(".json"))
+MOST_SHARDS = 4096
+
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})(\.safetensors|\.bin)")
+_OTHER_FORMS = {
+    r"consolidated\.\d+\.pth": "Meta's own format; use the repo whose name ends in -hf",
+    r"tf_model.*\.h5|flax_model.*\.msgpack": "TensorFlow or Flax weights; save them from PyTorch",
+    r".*\.distcp|zero_to_fp32\.py": "a trainer's partitions; gather them with its own script",
+    r".*\.gguf": "GGUF files, which need no converting; name one of them instead",
+}
+
+
+def names_in(folder: Path) -> set[str]:
+    with explained(folder, "read"):
+        return {path.name for path in folder.iterdir()}
+
+
+def model_files(folder: Path, names: Collection[str]) -> list[str]:
+    """Those of the full model, or none. Of all `names`, only an index need be in `folder` yet."""
+    if form := _first_form(names):
+        return sorted(set(_read_index(folder / form).values())) if form in INDEX_FILES else [form]
+    # A variant such as model.fp16.safetensors, or shards whose index was lost.
+    for kind in (r"(?!adapter_).*\.safetensors", r"pytorch_model.*\.bin"):
+        sets = {tuple(_siblings(name)) for name in names if re.fullmatch(kind, name)}
+        if len(sets) == 1:
+            return list(sets.pop())
+    return []
+
+
+def adapter_files(names: Collection[str]) -> list[str]:
+    return [name for name in ADAPTER_FILES if name in names][:1]
+
+
+def read_model_files(folder: Path) -> dict[str, Tensor]:
+    """Every header is read, and every fault reported, before any of them stops the work."""
+    names = names_in(folder)
+    files = model_files(folder, names)
+    if not files:
+        raise Error(f"{folder}: {_why_no_weights(names)}")
+    if missing := [name for name in files if not (folder / name).exists()]:
+        raise Error(f"{folder}: {listed(missing)} is missing; download the whole model")
+    form = _first_form(names)
+    if form and f"{form}.index.json" in names and any(map(_SHARD.fullmatch, names)):
+        warn(f"{folder}: has both {form} and shards; like transformers, using {form}")
+    homes = _read_index(folder / form) if form in INDEX_FILES else {}
+    tensors: dict[str, Tensor] = {}
+    problems = Problems()
+    for file in files:
+        with problems:
+            for name, tensor in read_tensors(folder / file).items():
+                if name in tensors and name not in homes:
+                    raise Error(f"{folder / file}: {name} is in another shard too; save it again")
+                if name not in tensors or homes[name] == file:
+                    tensors[name] = tensor
+    problems.raise_any()
+    return tensors
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    tensors = read_safetensors(path) if path.suffix == ".safetensors" else read_pickled(path)
+    if blank := [name for name, tensor in tensors.items() if _looks_blank(name, tensor)]:
+        warn(
+            f"{path}: {listed(blank, 2)} seem to be all zeros; unless the model was made so, "
+            "its download or its saving did not finish"
+        )
+    return tensors
+
+
+def _looks_blank(name: str, tensor: Tensor) -> bool:
+    """Download managers give a file its full size first, and fill it in later."""
+    is_matrix = len(tensor.shape) == 2 and 0 not in tensor.shape
+    if not is_matrix or not name.endswith(".weight") or "lora_" in name or tensor.rows < 16:
+        return False
+    rows = (tensor.rows * eighths // 8 for eighths in (1, 3, 5, 7))
+    return not any(tensor.read(row, row + 1).any() for row in rows)
+
+
+def _first_form(names: Collection[str]) -> str:
+    return next((form for form in _MODEL_FORMS if form in names), "")
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    """Tensor name -> file name."""
+    homes = Config(str(path), read_json(path)).section("weight_map").values
+    shards = set(map(str, homes.values()))
+    if not 1 <= len(shards) <= MOST_SHARDS:
+        raise Error(f"{path}: its weight_map names {len(shards)} files; download it again")
+    for shard in shards:
+        if not _stays_inside(shard):
+            raise Error(f"{path}: names {shard:.200}, outside its folder; download it again")
+    return {name: str(shard) for name, shard in homes.items()}
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    plain = 0 < len(name) < 200 and name.isprintable() and "\\" not in name
+    return plain and not path.is_absolute() and ".." not in path.parts
+
+
+def _siblings(name: str) -> list[str]:
+    """All the shards of the set that `name` belongs to, whether they are there or not."""
+    shard = _SHARD.fullmatch(name)
+    if not shard or int(shard[3]) > MOST_SHARDS:
+        return [name]
+    stem, _, count, suffix = shard.groups()
+    return [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count))]
+
+
+def _why_no_weights(names: Collection[str]) -> str:
+    if found := sorted(name for name in names if name.endswith(".safetensors")):
+        return f"cannot tell which of {listed(found)} are the model; move the others away"
+    for pattern, explanation in _OTHER_FORMS.items():
+        if any(re.fullmatch(pattern, name) for name in names):
+            return f"holds {explanation}"
+    return "has no model.safetensors, pytorch_model.bin or index of shards; download the weights"

@@ -1,0 +1,32 @@
+"""Checks that the planned files can be written, before any is."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggufsmith.container.shards import set_paths
+from ggufsmith.convert.plan import Output
+from ggufsmith.errors import Error, Problems, warn
+from ggufsmith.files import check_free_space, refuse_to_overwrite
+
+
+def check_room(outputs: Sequence[Output], force: bool) -> None:
+    """A file that is overwritten frees its space only at the end, so that does not count."""
+    problems = Problems()
+    for output in outputs:
+        inputs = {path.resolve() for path in set_paths(Path(output.weights.source))}
+        with problems:
+            for path in output.paths:
+                if path.resolve() in inputs:
+                    raise Error(f"{path}: this is the input; name another output with -o")
+                refuse_to_overwrite(path, force)
+    with problems:
+        needed = sum(output.layout.size for output in outputs)
+        check_free_space(outputs[0].path.parent, needed, "the output")
+    problems.raise_any()
+    for output in outputs:
+        largest = max(shard.size for shard in output.layout.shards)
+        if output.shard_bytes and largest > output.shard_bytes:
+            warn(
+                f"{output.path}: a shard will have {largest:,} bytes, more than --split-max-size, "
+                "since neither a tensor nor the vocabulary can be divided"
+            )
