@@ -1,1 +1,83 @@
-"""Convert Hugging Face checkpoints to GGUF, quantize them and run them."""
+"""Convert Hugging Face checkpoints to GGUF, quantize them and run them.
+
+Importing this package loads nothing heavy: numpy and the rest come with the first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ggufsmith.errors import Error
+
+if TYPE_CHECKING:
+    from ggufsmith.files import StrPath
+    from ggufsmith.runtime.generation import Result, Stream
+    from ggufsmith.runtime.model import Model
+    from ggufsmith.runtime.scoring import Logprob, Score
+    from ggufsmith.runtime.session import Session
+    from ggufsmith.text.tokenizer import Tokenizer
+
+__all__ = [
+    "Error",
+    "Logprob",
+    "Model",
+    "Result",
+    "Score",
+    "Session",
+    "Stream",
+    "Tokenizer",
+    "load",
+    "load_tokenizer",
+]
+
+_HOMES = {
+    "Logprob": "runtime.scoring",
+    "Model": "runtime.model",
+    "Result": "runtime.generation",
+    "Score": "runtime.scoring",
+    "Session": "runtime.session",
+    "Stream": "runtime.generation",
+    "Tokenizer": "text.tokenizer",
+}
+
+
+def load(
+    model: "StrPath",
+    *,
+    backend: str | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    gpu_layers: int | None = None,
+    context: int | None = None,
+    cache_bytes: int | None = None,
+    parallel: int | None = None,
+) -> "Model":
+    """Load a GGUF file; or a checkpoint folder or repo id, which is converted once into the cache.
+
+    `context` is the most tokens in a sequence, `cache_bytes` the budget of all KV caches together,
+    and `parallel` the most sequences in a step.
+    """
+    from ggufsmith.convert.cached import runnable_weights
+    from ggufsmith.runtime.backends import Placement
+    from ggufsmith.runtime.model import Model
+
+    return Model(
+        runnable_weights(model),
+        Placement(backend=backend, threads=threads, device=device, gpu_layers=gpu_layers),
+        context=context,
+        cache_bytes=cache_bytes,
+        parallel=parallel,
+    )
+
+
+def load_tokenizer(model: "StrPath") -> "Tokenizer":
+    """The tokenizer of a GGUF file, which need hold no tensors."""
+    from ggufsmith.container.reader import read_gguf
+    from ggufsmith.text.tokenizer import Tokenizer
+
+    return Tokenizer(read_gguf(model))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Runs a model: one engine, and the generation, scoring and sessions that go through it."""

@@ -1,0 +1,235 @@
+"""Continuous batching: each step advances every running job, and waiting jobs join as room frees.
+
+The engine has no thread of its own. Whoever waits for a job takes turns with the other callers at
+running steps, and each step serves them all.
+"""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from ggufsmith.container.weights import Floats
+from ggufsmith.errors import Error
+from ggufsmith.runtime.backends.base import Backend, Batch, Run
+from ggufsmith.runtime.cache import WORTH_SHARING, Cache, CachePool, shared_prefix
+from ggufsmith.runtime.pace import MOST_TOKENS, TILE, Pace
+
+_MOST_LOGITS = 1 << 24  # in one step: 64 MB
+
+
+class Job(ABC):
+    """Wants the logits that follow each of `tokens` from position `wanted` on."""
+
+    keeps_cache = True  # whether later prompts may want its prefix
+
+    def __init__(self, tokens: list[int], wanted: int, own_cache: Cache | None = None) -> None:
+        self.tokens = tokens
+        self.wanted = wanted
+        self.own_cache = own_cache  # a session's
+        self.reused: int | None = None  # tokens that were found in the cache when it first ran
+        self.done = False
+        self.error: Exception | None = None
+
+    @abstractmethod
+    def take(self, logits: Floats) -> None:
+        """Receive the rows from `wanted` on. After the last, append to `tokens` to go on."""
+
+    def end(self, error: Exception | None = None) -> None:
+        """Takes no lock, so that a finalizer may call it; the next turn frees the job's place."""
+        if not self.done:
+            self.error = error
+            self.done = True
+
+
+class Engine:
+    def __init__(self, backend: Backend, source: str, cache_tokens: int, parallel: int) -> None:
+        self.backend = backend
+        self.source = source
+        self.parallel = parallel
+        self.pool = CachePool(backend, cache_tokens, most_idle=parallel)
+        self.closed = False
+        self._pace = Pace(backend.graph)
+        self._most_rows = max(TILE, _MOST_LOGITS // backend.graph.results[0].width)
+        self._waiting: deque[Job] = deque()
+        self._running: dict[Job, Cache] = {}  # the oldest first
+        self._lock = threading.Lock()
+        self._queue_head = threading.Lock()
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Safe from any thread, and never waits."""
+        self._refuse_if_closed()
+        self._waiting.extend(jobs)
+
+    def complete(self, jobs: Sequence[Job]) -> None:
+        """Run the jobs to their ends. If one fails, or on Ctrl-C, give up the rest."""
+        try:
+            self.submit(jobs)
+            for job in jobs:
+                self.advance(job)
+        finally:
+            for job in jobs:
+                job.end()
+
+    def advance(self, job: Job, until: Callable[[], bool] = lambda: False) -> None:
+        """Run steps until the job is done or has come far enough."""
+        while not (job.done or until()):
+            with self.turn():
+                if not (job.done or until()):
+                    self._step()
+        if job.error:
+            raise job.error
+
+    def step(self) -> None:
+        with self.turn():
+            self._step()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Sole use of the back end and the pool."""
+        # A bare lock would go straight back to the thread that has just released it.
+        with self._queue_head, self._lock:
+            pass
+        with self._lock:
+            self._refuse_if_closed()
+            self._retire_done()
+            yield
+
+    def close(self) -> None:
+        self.closed = True
+        with self._lock:
+            self._running.clear()
+            self._waiting.clear()
+            self.backend.close()
+
+    def out_of_room(self) -> Error:
+        return Error(
+            f"{self.source}: open sessions leave too little of the KV cache's budget of "
+            f"{self.pool.budget:,} tokens; close some, or load the model with more cache_bytes"
+        )
+
+    def _refuse_if_closed(self) -> None:
+        if self.closed:
+            raise Error(f"{self.source}: the model is closed; load it again")
+
+    def _retire_done(self) -> None:
+        for job in [job for job in self._running if job.done]:
+            self.pool.retire(self._running.pop(job), job.keeps_cache)
+
+    def _step(self) -> None:
+        self._make_room()
+        runs = self._plan()
+        if not runs:
+            return
+        tokens: list[int] = []
+        outputs: list[int] = []
+        for job, (_, start, count) in runs.items():
+            first = len(tokens) + max(0, job.wanted - start)
+            tokens += job.tokens[start : start + count]
+            outputs += range(first, len(tokens))
+        batch = Batch(np.array(tokens, np.int32), list(runs.values()), np.array(outputs, np.int32))
+        began = time.perf_counter()
+        try:
+            (logits,) = self.backend.step(batch)
+        except Exception as error:  # after Ctrl-C the books are unchanged, and the step runs again
+            for job in runs:
+                job.end(error)
+        else:
+            work = sum(self._pace.work(run.start, run.count) for run in runs.values())
+            self._pace.observe(work, time.perf_counter() - began)
+            self._deliver(runs, logits)
+        self._retire_done()
+
+    def _deliver(self, runs: dict[Job, Run], logits: Floats) -> None:
+        for job, (_, start, count) in runs.items():
+            rows, logits = np.split(logits, [max(0, start + count - job.wanted)])
+            try:
+                self._running[job].tokens += job.tokens[start : start + count]
+                if len(rows):
+                    job.take(rows)
+                    job.wanted += len(rows)
+                if job.wanted == len(job.tokens):
+                    job.end()
+            except Exception as error:
+                job.end(error)
+            except BaseException:
+                job.end(Error(f"{self.source}: another thread was interrupted; try again"))
+                raise
+
+    def _make_room(self) -> None:
+        """Over the budget, the youngest job goes back to wait, and is computed again later."""
+        for job in list(self._running):
+            while job in self._running and not self.pool.grow(self._running[job], len(job.tokens)):
+                youngest, cache = self._running.popitem()
+                self.pool.retire(cache, keep=True)
+                self._waiting.appendleft(youngest)
+
+    def _plan(self) -> dict[Job, Run]:
+        """A token for each job that decodes; then prompts, oldest first, as far as time allows."""
+        runs = {
+            job: Run(cache.sequence, len(cache.tokens), 1)
+            for job, cache in self._running.items()
+            if len(cache.tokens) + 1 == len(job.tokens)
+        }
+        work = self._pace.allowance - sum(self._pace.work(run.start, 1) for run in runs.values())
+        tokens, rows, least = MOST_TOKENS, self._most_rows, TILE
+        reading = (job for job in list(self._running) if job not in runs)
+        while job := next(reading, None) or self._admit():
+            cache = self._running[job]
+            start = len(cache.tokens)
+            count = min(
+                len(job.tokens) - start,
+                max(least, self._pace.tokens_within(work, start)),
+                tokens,
+                job.wanted - start + rows,
+            )
+            if count:
+                runs[job] = Run(cache.sequence, start, count)
+            if start + count < len(job.tokens):
+                break
+            work -= self._pace.work(start, count)
+            tokens, least = tokens - count, max(0, least - count)
+            rows -= len(job.tokens) - job.wanted
+        return runs
+
+    def _admit(self) -> Job | None:
+        """Start the first waiting job, if it can start now."""
+        while self._waiting and len(self._running) < self.parallel:
+            job = self._waiting[0]
+            if not job.done:
+                try:
+                    if not (cache := self._cache_for(job)):
+                        return None
+                except Exception as error:
+                    job.end(error)
+                else:
+                    self._running[job] = cache
+                    job.reused = len(cache.tokens) if job.reused is None else job.reused
+                    return self._waiting.popleft()
+            self._waiting.popleft()
+        return None
+
+    def _cache_for(self, job: Job) -> Cache | None:
+        cache, known = job.own_cache, job.tokens[: job.wanted]
+        if len(job.tokens) - (cache.size if cache else 0) > self.pool.room:
+            if self._running:
+                return None
+            raise self.out_of_room()
+        if cache:
+            del cache.tokens[shared_prefix(cache.tokens, known) :]
+            cache.busy = True
+            self.pool.grow(cache, len(job.tokens))
+            return cache
+        source, shared = self.pool.closest(known)
+        coming = (shared_prefix(other.tokens, known) for other in self._running)
+        if max(coming, default=0) >= shared + WORTH_SHARING:
+            return None  # a running job is about to compute more of this prompt
+        return self.pool.acquire(len(job.tokens), source, shared)

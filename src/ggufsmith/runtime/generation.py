@@ -1,0 +1,155 @@
+"""One completion: the job that writes it, its result, and the iterator that streams it."""
+
+import random
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import numpy as np
+
+from ggufsmith.container.weights import Floats
+from ggufsmith.runtime.engine import Engine, Job
+from ggufsmith.runtime.sampling import Sampler
+from ggufsmith.runtime.scoring import Logprob, logprob_of
+from ggufsmith.runtime.settings import Settings
+from ggufsmith.runtime.stops import StopFinder
+from ggufsmith.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # without the end token or the stop string
+    tokens: list[int]  # every new id, the one that ended the text included
+    # "length": `max_tokens` or the context was reached. None: a stream that did not run to its end.
+    finish_reason: FinishReason | None
+    prompt_tokens: int
+    cached_tokens: int = field(compare=False)  # of the prompt's, those that needed no computing
+    logprobs: list[Logprob] | None = field(repr=False)  # one for each of `tokens`
+    prompt_logprobs: list[Logprob] | None = field(repr=False)  # from the prompt's second token on
+    logits: Floats | None = field(repr=False, compare=False)  # row i is what tokens[i] came from
+    prompt_logits: Floats | None = field(repr=False, compare=False)  # as `Model.logits` gives
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.tokens)
+
+
+class Generation(Job):
+    """Other threads may read the lists as they grow; `pieces` grows last."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        settings: Settings,
+        tokenizer: Tokenizer,
+        *,
+        context: int,
+        chance: random.Random,
+        continues_prompt: bool,
+    ) -> None:
+        reads_prompt = settings.prompt_logits or settings.prompt_logprobs is not None
+        super().__init__(prompt.copy(), 0 if reads_prompt else len(prompt) - 1)
+        self.prompt = prompt
+        self.settings = settings
+        self.new_tokens: list[int] = []
+        self.pieces: list[str] = []  # the text that each new token released, which may be none
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []
+        self.finish_reason: FinishReason | None = None
+        self._logits: list[Floats] = []
+        self._prompt_logits: list[Floats] = []
+        room = context - len(prompt)
+        self._limit = room if settings.max_tokens is None else min(room, settings.max_tokens)
+        self._end_ids = frozenset(() if settings.ignore_eos else tokenizer.stop_ids)
+        self._sampler = Sampler(settings, prompt, chance)
+        self._decoder = tokenizer.decoder(context=prompt if continues_prompt else [])
+        self._stops = StopFinder(settings.stop)
+
+    def take(self, logits: Floats) -> None:
+        settings = self.settings
+        if settings.prompt_logits and self.wanted < len(self.prompt):
+            self._prompt_logits.append(logits.copy())
+        for following, row in enumerate(logits, self.wanted + 1):
+            if following >= len(self.prompt):
+                self._write(row)
+            elif settings.prompt_logprobs is not None:
+                token = self.prompt[following]
+                self.prompt_logprobs.append(logprob_of(token, row, settings.prompt_logprobs))
+
+    def _write(self, logits: Floats) -> None:
+        if not self._limit:
+            self.finish_reason = "length"
+            return
+        token = self._sampler.pick(logits)
+        self.new_tokens.append(token)
+        if self.settings.logprobs is not None:
+            self.logprobs.append(logprob_of(token, logits, self.settings.logprobs))
+        if self.settings.logits:
+            self._logits.append(logits.copy())
+
+        ended = token in self._end_ids
+        last = ended or len(self.new_tokens) == self._limit
+        text = "" if ended else self._decoder.push(token)
+        self.pieces.append(self._stops.push(text + self._decoder.flush() if last else text, last))
+        if ended or self._stops.found:
+            self.finish_reason = "stop"
+        elif last:
+            self.finish_reason = "length"
+        else:
+            self.tokens.append(token)
+
+    def result(self) -> Result:
+        settings, count = self.settings, len(self.pieces)
+        return Result(
+            text="".join(self.pieces[:count]),
+            tokens=self.new_tokens[:count],
+            finish_reason=self.finish_reason,
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self.reused or 0,
+            logprobs=None if settings.logprobs is None else self.logprobs[:count],
+            prompt_logprobs=None if settings.prompt_logprobs is None else self.prompt_logprobs[:],
+            logits=np.array(self._logits[:count], np.float32) if settings.logits else None,
+            prompt_logits=np.concatenate(self._prompt_logits) if self._prompt_logits else None,
+        )
+
+
+class Stream(Iterator[str]):
+    """Pieces of text, each of whole characters. Closing or dropping it frees its place."""
+
+    def __init__(self, engine: Engine, job: Generation) -> None:
+        self._engine = engine
+        self._job = job
+        self._read = 0
+        weakref.finalize(self, job.end)
+        engine.submit([job])
+
+    def __next__(self) -> str:
+        pieces = self._job.pieces
+        try:
+            while True:
+                self._engine.advance(self._job, until=lambda: len(pieces) > self._read)
+                if len(pieces) == self._read:
+                    raise StopIteration
+                self._read += 1
+                if piece := pieces[self._read - 1]:
+                    return piece
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def result(self) -> Result:
+        """What has been generated so far."""
+        return self._job.result()
+
+    def close(self) -> None:
+        self._job.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,224 @@
+"""`Model`, which `ggufsmith.load` returns."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self, Unpack, overload
+
+from ggufsmith import arch
+from ggufsmith.container.weights import Floats, Weights
+from ggufsmith.errors import Error, warn
+from ggufsmith.files import StrPath
+from ggufsmith.graph.graph import Graph
+from ggufsmith.graph.ops import Embed
+from ggufsmith.machine import available_memory
+from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.cache import shared_prefix
+from ggufsmith.runtime.engine import Engine
+from ggufsmith.runtime.generation import Generation, Result, Stream
+from ggufsmith.runtime.prompts import Limits, Prompt, is_single
+from ggufsmith.runtime.scoring import Reading, Score, Scoring
+from ggufsmith.runtime.session import Session
+from ggufsmith.runtime.settings import DEFAULT_MAX_TOKENS, Options, checked, file_defaults, resolve
+from ggufsmith.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+DEFAULT_PARALLEL = 16
+
+
+class Model:
+    """Any number of threads may call it at once; their sequences then share steps."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        placement: Placement | None = None,
+        *,
+        context: int | None = None,
+        cache_bytes: int | None = None,
+        parallel: int | None = None,
+    ) -> None:
+        parallel = DEFAULT_PARALLEL if parallel is None else checked("parallel", parallel, int, 1)
+        if cache_bytes is not None:
+            cache_bytes = checked("cache_bytes", cache_bytes, int, 1)
+        graph = arch.trace(weights).selecting_outputs()
+        longest, way_to_more = _longest_sequence(weights, graph, context)
+        backend = open_backend(graph, placement or Placement())
+
+        self.cache_bytes = cache_bytes or available_memory() // 2
+        token_bytes = max(1, backend.cache_bytes_per_token)
+        budget = self.cache_bytes // token_bytes
+        if budget < (context or 1):
+            backend.close()
+            raise Error(
+                f"{weights.source}: a context of {longest:,} needs {longest * token_bytes:,} bytes "
+                f"of KV cache, and the budget is {self.cache_bytes:,}; lower the one or raise the other"
+            )
+        if budget < longest:
+            longest, way_to_more = budget, ", or give the KV cache a larger budget"
+        self.context = longest
+        self._weights = weights
+        self._defaults = file_defaults(weights.metadata)
+        self._limits = Limits(weights.source, graph.results[0].width, longest, way_to_more)
+        self._engine = Engine(backend, weights.source, budget, parallel)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer(self._weights)
+        if len(tokenizer) != self._limits.vocabulary:
+            raise Error(
+                f"{self._weights.source}: has {len(tokenizer):,} tokens but logits for "
+                f"{self._limits.vocabulary:,}; convert it again"
+            )
+        return tokenizer
+
+    def logits(self, prompt: Prompt) -> Floats:
+        """The logits that follow each token: float32 [tokens, vocabulary]."""
+        job = Reading(self._ids(prompt), 0, self._limits.vocabulary)
+        self._engine.complete([job])
+        return job.logits
+
+    @overload
+    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Prompt, *, n: int, **options: Unpack[Options]) -> list[Result]: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: None = None, **options: Unpack[Options]
+    ) -> list[Result]: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: int, **options: Unpack[Options]
+    ) -> list[list[Result]]: ...
+    def generate(self, prompt: Any, *, n: int | None = None, **options: Unpack[Options]) -> Any:
+        """Complete one prompt, or a list of them together. With `n`, each gives a list."""
+        single = is_single(prompt)
+        options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
+        jobs = self._generations([prompt] if single else prompt, options, n)
+        self._engine.complete(jobs)
+        results: list[Any] = [job.result() for job in jobs]
+        if n is not None:
+            results = [results[first : first + n] for first in range(0, len(results), n)]
+        return results[0] if single else results
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Iterate over a completion's text as it is written."""
+        options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
+        return Stream(self._engine, *self._generations([prompt], options))
+
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[Options]
+    ) -> Result: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[Options]
+    ) -> Stream: ...
+    def chat(
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
+    ) -> Result | Stream:
+        """The assistant's next message, prompted through the file's own template."""
+        (job,) = self._generations([self.tokenizer.encode_chat(messages)], options, chat=True)
+        if stream:
+            return Stream(self._engine, job)
+        self._engine.complete([job])
+        return job.result()
+
+    @overload
+    def score(self, prompt: Prompt, continuation: Prompt) -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(
+        self, prompt: Prompt | Sequence[Prompt], continuation: Sequence[Prompt]
+    ) -> list[Score]: ...
+    def score(self, prompt: Any, continuation: Any) -> Score | list[Score]:
+        """The log-likelihood of a continuation, or of a list: after one prompt, or one each."""
+        single = is_single(continuation)
+        continuations = [continuation] if single else continuation
+        prompts = [prompt] * len(continuations) if is_single(prompt) else prompt
+        if len(prompts) != len(continuations):
+            raise Error(
+                f"cannot pair {len(prompts)} prompts with {len(continuations)} continuations; "
+                "give one prompt, or one for each"
+            )
+        jobs = list(map(self._scoring, prompts, continuations))
+        self._engine.complete(jobs)
+        return jobs[0].score() if single else [job.score() for job in jobs]
+
+    def session(self, path: StrPath | None = None) -> Session:
+        """A KV cache of its own: an empty one, or the one that was saved to `path`."""
+        return Session(self._engine, self._limits, self._weights, path)
+
+    def close(self) -> None:
+        """Free the weights and the cache now. Calls in other threads end with an `Error`."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ggufsmith.Model {self._weights.source!r}, context {self.context}>"
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt) if prompt else []
+        return self._limits.ids(prompt)
+
+    def _generations(
+        self, prompts: Sequence[Prompt], options: Options, n: int | None = None, chat: bool = False
+    ) -> list[Generation]:
+        """`n` jobs for each prompt in turn, checked but not yet submitted."""
+        n = 1 if n is None else checked("n", n, int, 1)
+        settings = resolve(options, self._defaults, self._limits.vocabulary, n)
+        given = options.get("seed")
+        seeds = given if isinstance(given, Sequence) else [given] * len(prompts)
+        if len(seeds) != len(prompts):
+            raise Error(f"{len(seeds)} seeds for {len(prompts)} prompts; give one, or one for each")
+        return [
+            Generation(
+                ids,
+                settings,
+                self.tokenizer,
+                context=self.context,
+                chance=_chance(seed, completion),
+                continues_prompt=not chat,
+            )
+            for ids, seed in zip(map(self._ids, prompts), seeds, strict=True)
+            for completion in range(n)
+        ]
+
+    def _scoring(self, prompt: Prompt, continuation: Prompt) -> Scoring:
+        ids = self._ids(prompt)
+        if isinstance(continuation, str) and isinstance(prompt, str):
+            # Tokenized as one text; a token that spans the border belongs to the continuation.
+            whole = self.tokenizer.encode(prompt + continuation)
+            border = shared_prefix(ids, whole)
+            if border:
+                ids, continuation = whole[:border], whole[border:]
+        if isinstance(continuation, str):
+            continuation = self.tokenizer.encode(continuation, add_special=False)
+        return Scoring(ids, self._limits.ids(continuation, len(ids), "the continuation"))
+
+
+def _chance(seed: int | None, completion: int) -> random.Random:
+    if seed is None:
+        return random.Random()
+    return random.Random(f"{checked('the seed', seed, int, -math.inf)}/{completion}")
+
+
+def _longest_sequence(weights: Weights, graph: Graph, asked: int | None) -> tuple[int, str]:
+    """The context, and how a user could get a longer one."""
+    trained = arch.from_weights(weights).context
+    context = trained if asked is None else checked("the context", asked, int, 1)
+    tables = [op.table.rows for op in graph.ops if isinstance(op, Embed) and op.by == "position"]
+    if context > min(tables, default=context):
+        raise Error(
+            f"{weights.source}: has learned only {min(tables):,} positions; "
+            f"choose a context within them, not {context:,}"
+        )
+    if context > trained:
+        warn(f"{weights.source}: was trained on {trained:,} tokens, and does poorly past them")
+    return context, ", or choose a larger context" if context < trained else ""

@@ -1,0 +1,35 @@
+"""Sizes steps by time, so that a long prompt holds up neither Ctrl-C nor other sequences."""
+
+from ggufsmith.graph.graph import Graph
+from ggufsmith.graph.ops import Linear
+
+STEP_SECONDS = 0.6
+MOST_TOKENS = 512
+# Chunks are multiples of this. Below it a step is bound by reading the weights, and no shorter.
+TILE = 16
+# Multiply-adds a second until a step has been timed: a slow machine's.
+_FIRST_GUESS = 5e10
+
+
+class Pace:
+    """Counts work in multiply-adds, and learns how many fit in a step."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.allowance = STEP_SECONDS * _FIRST_GUESS
+        self._per_token = sum(op.x.width * op.out.width for op in graph.ops if isinstance(op, Linear))
+        self._per_key = sum(2 * op.q.width for op in graph.attentions)
+
+    def work(self, start: int, count: int) -> float:
+        """An upper bound, which lets every layer see every key."""
+        return count * (self._per_token + self._per_key * (start + count / 2))
+
+    def tokens_within(self, work: float, start: int) -> int:
+        """How many tokens from position `start` on take no more than `work`."""
+        counts = range(MOST_TOKENS, 0, -TILE)
+        return next((count for count in counts if self.work(start, count) <= work), 0)
+
+    def observe(self, work: float, seconds: float) -> None:
+        fitting = work * STEP_SECONDS / max(seconds, 1e-6)
+        # A small step uses the machine poorly, so it can only show that more would fit.
+        if seconds > STEP_SECONDS or fitting > self.allowance:
+            self.allowance = fitting

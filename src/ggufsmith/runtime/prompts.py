@@ -1,0 +1,55 @@
+"""Turns what a caller gives as a prompt into ids that are safe to hand to a back end."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.errors import Error
+
+Ids = Sequence[int] | NDArray[np.integer]
+Prompt = str | Ids
+
+
+class ContextExceeded(Error):
+    """More tokens than a sequence may have."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    source: str
+    vocabulary: int
+    context: int
+    way_to_more: str  # ends the message about a prompt that is too long
+
+    def ids(self, given: Any, after: int = 0, what: str = "the prompt") -> list[int]:
+        """`given` as plain ints, if they can follow `after` other tokens."""
+        ids = given.tolist() if hasattr(given, "tolist") else given
+        if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
+            raise Error(f"{self.source}: {what} cannot be {given!r:.40}; give a list of token ids")
+        if not ids:
+            raise Error(f"{self.source}: {what} is empty; give at least one token")
+        if after + len(ids) > self.context:
+            raise ContextExceeded(
+                f"{self.source}: {after + len(ids):,} tokens do not fit the context of "
+                f"{self.context:,}; shorten {what}{self.way_to_more}"
+            )
+        for id in ids:
+            if not (isinstance(id, int | np.integer) and 0 <= id < self.vocabulary):
+                raise Error(
+                    f"{self.source}: {id!r:.40} is not in the vocabulary; "
+                    f"give token ids from 0 to {self.vocabulary - 1}"
+                )
+        return list(map(int, ids))
+
+
+def is_single(prompts: Any) -> bool:
+    """Whether this is one prompt, or something that only `Limits.ids` can refuse, and no list."""
+    if isinstance(prompts, np.ndarray):
+        return prompts.ndim < 2 and prompts.dtype.kind not in "UO"
+    if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+        return True
+    return not prompts or isinstance(prompts[0], numbers.Number)

@@ -1,0 +1,101 @@
+"""Picks a token from a row of logits, in a few passes over it and without sorting.
+
+The steps come in transformers' order: bias, penalties, temperature, top-k, top-p, min-p. Tokens
+that tie at a cut-off all stay in.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ggufsmith.container.weights import Floats
+from ggufsmith.errors import Error
+from ggufsmith.runtime.settings import Settings
+
+# Below this temperature, logits divided by it could overflow, and sampling is greedy anyway.
+_COLDEST = 1e-6
+_BLOCK = 512
+
+
+class Sampler:
+    """One for each completion: it remembers the tokens that the penalties count."""
+
+    def __init__(self, settings: Settings, prompt: Iterable[int], chance: random.Random) -> None:
+        self._settings = settings
+        self._chance = chance
+        self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
+        self._written: Counter[int] = Counter()
+
+    def pick(self, logits: Floats) -> int:
+        logits = self._adjusted(logits)
+        token = int(logits.argmax())  # a NaN counts as the highest
+        if not np.isfinite(logits[token]):
+            raise Error(
+                "no token has a finite logit: the weights are damaged, or logit_bias bans every "
+                "token; convert the model again, or ban fewer"
+            )
+        if self._settings.temperature >= _COLDEST:
+            token = self._sample(logits, logits[token])
+        self._seen.add(token)
+        self._written[token] += 1
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        s = self._settings
+        counts_matter = s.presence_penalty or s.frequency_penalty
+        if not (s.logit_bias or s.repetition_penalty != 1 or counts_matter):
+            return logits
+        logits = logits.copy()
+        ids, biases = _columns(s.logit_bias)
+        logits[ids] += biases
+        if s.repetition_penalty != 1:
+            ids = np.fromiter(self._seen, np.intp)
+            logits[ids] *= np.where(logits[ids] > 0, 1 / s.repetition_penalty, s.repetition_penalty)
+        if counts_matter:
+            ids, counts = _columns(self._written)
+            logits[ids] -= s.presence_penalty + s.frequency_penalty * counts
+        return logits
+
+    def _sample(self, logits: Floats, highest: np.float32) -> int:
+        s = self._settings
+        ids = None
+        if 0 < s.top_k < len(logits):
+            ids = highest_ids(logits, s.top_k)
+            logits = logits[ids]
+        weights = logits - highest  # so that the likeliest token weighs exactly 1
+        if s.temperature != 1:
+            weights *= np.float32(1 / s.temperature)
+        np.exp(weights, out=weights)
+        nucleus = s.top_p * float(weights.sum()) if s.top_p < 1 else None
+        if s.min_p:
+            weights *= weights >= s.min_p
+        index = self._draw(weights)
+        # A token is in the nucleus if the likelier ones do not fill it. If they do, every token
+        # in it is among them, so drawing again from those alone is exact, and halves the excess.
+        while nucleus is not None and weights[index] < 1:
+            weights *= weights > weights[index]
+            if weights.sum() < nucleus:
+                break
+            index = self._draw(weights)
+        return index if ids is None else int(ids[index])
+
+    def _draw(self, weights: Floats) -> int:
+        """First a block and then a token in it, since a running sum over them all is slow."""
+        totals = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        start = self._index(totals) * _BLOCK
+        return start + self._index(weights[start : start + _BLOCK])
+
+    def _index(self, weights: Floats) -> int:
+        ends = weights.cumsum(dtype=np.float64)
+        return int(ends.searchsorted((1 - self._chance.random()) * ends[-1]))
+
+
+def highest_ids(values: Floats, count: int) -> np.ndarray:
+    """The indices of the `count` highest values and of any that tie with them, ascending."""
+    return np.flatnonzero(values >= np.partition(values, -count)[-count])
+
+
+def _columns(values: Mapping[int, float]) -> tuple[np.ndarray, Floats]:
+    return np.fromiter(values.keys(), np.intp), np.fromiter(values.values(), np.float32)

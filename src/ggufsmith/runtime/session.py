@@ -1,0 +1,101 @@
+"""A KV cache that lasts across calls."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from ggufsmith.container.weights import Floats, Weights
+from ggufsmith.errors import Error
+from ggufsmith.files import StrPath
+from ggufsmith.runtime.backends.base import CacheContents
+from ggufsmith.runtime.engine import Engine
+from ggufsmith.runtime.prompts import Ids, Limits
+from ggufsmith.runtime.scoring import Reading
+from ggufsmith.runtime.session_file import read_session, write_session
+from ggufsmith.runtime.settings import checked
+
+
+class Session:
+    """Made by `Model.session`. A call that fails or is interrupted leaves it as it was."""
+
+    def __init__(
+        self, engine: Engine, limits: Limits, weights: Weights, path: StrPath | None = None
+    ) -> None:
+        self._engine = engine
+        self._limits = limits
+        self._weights = weights
+        self._lock = threading.Lock()
+        self._tokens: list[int] = []  # the cache holds these, and perhaps more after them
+        with engine.turn():
+            self._cache = engine.pool.create()
+            self._cache.pinned = True
+        self._unpin = weakref.finalize(self, setattr, self._cache, "pinned", False)
+        if path is not None:
+            tokens, contents = read_session(Path(path), weights, engine.backend.graph)
+            self._fill(tokens and limits.ids(tokens, what="the session"), lambda: contents)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._tokens.copy()
+
+    def feed(self, ids: Ids) -> Floats:
+        """Append any number of ids, and return the logits that follow the last: [vocabulary]."""
+        with self._lock:
+            self._refuse_if_closed()
+            tokens = self._tokens + self._limits.ids(ids, len(self._tokens), "the input")
+            job = Reading(tokens, len(tokens) - 1, self._limits.vocabulary, self._cache)
+            self._engine.complete([job])
+            self._tokens = tokens
+        logits: Floats = job.logits[0]
+        return logits
+
+    def rewind(self, length: int) -> None:
+        """Keep the first `length` tokens; if it is negative, drop that many from the end."""
+        with self._lock:
+            held = len(self._tokens)
+            self._tokens = self._tokens[: checked("the length", length, int, -held, held)]
+
+    def fork(self) -> "Session":
+        """A session of its own with the same tokens."""
+        with self._lock:
+            self._refuse_if_closed()
+            twin = Session(self._engine, self._limits, self._weights)
+            twin._fill(self.tokens, self._contents)
+        return twin
+
+    def save(self, path: StrPath) -> None:
+        """Write a file that `Model.session(path)` resumes. Only a saved session is overwritten."""
+        with self._lock:
+            self._refuse_if_closed()
+            with self._engine.turn():
+                contents = self._contents()
+            write_session(Path(path), self._weights, self._tokens, contents)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._unpin.detach() and not self._engine.closed:
+                with self._engine.turn():
+                    self._engine.pool.drop(self._cache)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _contents(self) -> CacheContents:
+        return self._engine.pool.read(self._cache, len(self._tokens)) if self._tokens else []
+
+    def _fill(self, tokens: list[int], contents: Callable[[], CacheContents]) -> None:
+        with self._engine.turn():
+            if len(tokens) > self._engine.pool.room:
+                raise self._engine.out_of_room()
+            if tokens:
+                self._engine.pool.fill(self._cache, tokens.copy(), contents())
+        self._tokens = tokens
+
+    def _refuse_if_closed(self) -> None:
+        if not self._unpin.alive:
+            raise Error(f"{self._limits.source}: the session is closed; open another")

@@ -1,0 +1,95 @@
+"""A saved session: a GGUF file with the tokens as a key, and a tensor for each layer's cache."""
+
+import hashlib
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.types import F16, F32
+from ggufsmith.container.values import scalar
+from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.container.writer import FileLayout, create_gguf
+from ggufsmith.errors import Error
+from ggufsmith.graph.graph import Graph
+from ggufsmith.runtime.backends.base import CacheContents
+
+VERSION = 1
+_KIND = "ggufsmith-session"
+_DTYPES = {F16: np.float16, F32: np.float32}
+_SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
+
+
+def write_session(path: Path, model: Weights, tokens: list[int], contents: CacheContents) -> None:
+    if path.is_dir() or (path.exists() and path.stat().st_size and not _open(path)):
+        raise Error(f"{path}: exists and is no saved session; choose another name")
+    metadata = {
+        "general.type": _KIND,
+        "session.version": VERSION,
+        "session.model": _fingerprint(model),
+        "session.tokens": np.array(tokens, np.int32),
+        "session.checksum": _checksum(tokens, contents),
+    }
+    tensors = [
+        (Tensor.of(f"cache.{layer}", kv), F16 if kv.dtype == np.float16 else F32)
+        for layer, kv in enumerate(contents)
+    ]
+    with create_gguf(path, FileLayout(metadata, tensors)) as writer:
+        for (tensor, _), kv in zip(tensors, contents, strict=True):
+            rows = np.ascontiguousarray(kv).reshape(tensor.rows, tensor.width)
+            writer.write_rows(tensor.name, 0, rows.view(np.uint8))
+
+
+def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], CacheContents]:
+    way_out = "feed the tokens to a new session"
+    if not (saved := _open(path)):
+        raise Error(f"{path}: is missing, cut short or no saved session; {way_out}")
+    if (version := scalar(saved, "session.version", int)) != VERSION:
+        raise Error(f"{path}: is a session of version {version}, not {VERSION}; {way_out}")
+    if scalar(saved, "session.model", str) != _fingerprint(model):
+        raise Error(f"{path}: was saved from another model than {model.source}; {way_out}")
+
+    damaged = Error(f"{path}: the saved session is damaged; {way_out}")
+    ids = saved.metadata.get("session.tokens")
+    if not isinstance(ids, np.ndarray) or ids.dtype != np.int32:
+        raise damaged
+    tensors = saved.tensors.values()
+    shapes = [(2, len(ids), op.k.width) for op in graph.attentions if len(ids)]
+    if [t.shape for t in tensors] != shapes or any(t.type not in _DTYPES for t in tensors):
+        raise damaged
+    contents: CacheContents = [
+        t.read(0, t.rows).view(_DTYPES[t.type]).reshape(t.shape) for t in tensors
+    ]
+    if scalar(saved, "session.checksum", int) != _checksum(ids.tolist(), contents):
+        raise damaged
+    return ids.tolist(), contents
+
+
+def _open(path: Path) -> Weights | None:
+    try:
+        saved = read_gguf(path)
+        return saved if scalar(saved, "general.type", str) == _KIND else None
+    except Error:
+        return None
+
+
+def _checksum(tokens: list[int], contents: CacheContents) -> int:
+    checksum = zlib.crc32(np.array(tokens, np.int32).data)
+    for kv in contents:
+        checksum = zlib.crc32(np.ascontiguousarray(kv).data, checksum)
+    return checksum
+
+
+def _fingerprint(model: Weights) -> str:
+    """Hashes the hyperparameters and rows from all over each tensor: all rows could take minutes."""
+    digest = hashlib.sha256()
+    for key, value in sorted(model.metadata.items()):
+        if key.startswith(f"{model.metadata['general.architecture']}."):
+            digest.update(ascii((key, np.asarray(value).tolist())).encode())
+    for name, tensor in sorted(model.tensors.items()):
+        digest.update(ascii((name, tensor.shape, tensor.type.name)).encode())
+        rows = -(-_SAMPLE_BYTES // tensor.row_bytes)
+        for start in range(0, tensor.rows, max(rows, tensor.rows // _SAMPLES)):
+            digest.update(tensor.read(start, min(start + rows, tensor.rows)).data)
+    return digest.hexdigest()

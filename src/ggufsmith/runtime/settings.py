@@ -1,0 +1,119 @@
+"""The options of a generation: what a caller may give, and their checked values."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from ggufsmith.container.weights import Metadata
+from ggufsmith.errors import Error
+
+DEFAULT_MAX_TOKENS = 256
+
+
+class Options(TypedDict, total=False):
+    """docs/python.md describes each. None means the default, but no limit for `max_tokens`."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | Sequence[int | None] | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
+    logits: bool
+    prompt_logits: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int | None = None
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logits: bool = False
+    prompt_logits: bool = False
+
+
+# Option -> its kind, its lowest value and its highest. The bounds keep logits finite in float32.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, 1e6),
+    "top_k": (int, 0, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 1e-6, 1e6),
+    "presence_penalty": (float, -1e6, 1e6),
+    "frequency_penalty": (float, -1e6, 1e6),
+    "logprobs": (int, 0, math.inf),
+    "prompt_logprobs": (int, 0, math.inf),
+}
+# Option -> its key under general.sampling.
+_FILE_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def file_defaults(metadata: Metadata) -> dict[str, Any]:
+    """What the checkpoint's generation config asked for. A value out of range says nothing."""
+    found = {name: metadata.get(f"general.sampling.{key}") for name, key in _FILE_KEYS.items()}
+    return {name: value for name, value in found.items() if _within(value, *_RANGES[name])}
+
+
+def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int, n: int) -> Settings:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+    given = dict(defaults) | {name: value for name, value in options.items() if value is not None}
+    # Greedy, as in transformers, unless something was asked for that only sampling gives.
+    if n > 1 or given.keys() & {"top_k", "top_p", "min_p", "seed"}:
+        given.setdefault("temperature", 1)
+    given.pop("seed", None)
+    for name in given.keys() & _RANGES.keys():
+        given[name] = checked(name, given[name], *_RANGES[name])
+
+    stop = given.get("stop", ())
+    given["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+    if not all(isinstance(text, str) and text for text in given["stop"]):
+        raise Error(f"cannot stop at {stop!r:.80}; give a string or a list of them, none empty")
+    given["logit_bias"] = {
+        checked("an id in logit_bias", id, int, 0, vocabulary - 1): (
+            checked("a value in logit_bias", bias, float, -math.inf, 1e6)
+        )
+        for id, bias in given.get("logit_bias", {}).items()
+    }
+    return Settings(**given)
+
+
+def checked(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> Any:
+    """`value` as a plain int or float."""
+    if not _within(value, kind, lowest, highest):
+        noun = "a whole number" if kind is int else "a number"
+        span = f"from {lowest:.10g} " + ("up" if highest == math.inf else f"to {highest:.10g}")
+        raise Error(f"{name} cannot be {value!r:.40}; give {noun} {span}")
+    return kind(value)
+
+
+def _within(value: Any, kind: type, lowest: float, highest: float) -> bool:
+    accepted = numbers.Integral if kind is int else numbers.Real
+    return isinstance(value, accepted) and lowest <= value <= highest  # type: ignore[operator]
