@@ -64,6 +64,8 @@ def sampling_keys(checkpoint: Checkpoint) -> Metadata:
     settings = generation_settings(checkpoint)
     if settings.get("do_sample") is False:
         settings["temperature"] = 0
+    elif settings.get("do_sample") is True:
+        settings.setdefault("temperature", 1)
     return {
         f"general.sampling.{key}": kind(settings[name])
         for name, (key, kind) in _SAMPLING.items()

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ggufsmith.cli import calibrate, convert, inspect, perplexity
+from ggufsmith.cli import bench, calibrate, chat, convert, inspect, perplexity, run
 from ggufsmith.cli.output import NoticeHandler
 from ggufsmith.errors import Error, log
 
@@ -27,6 +27,9 @@ COMMANDS = (
     inspect.inspect,
     perplexity.perplexity,
     calibrate.calibrate,
+    run.run,
+    chat.chat,
+    bench.bench,
 )
 for command in COMMANDS:
     app.command()(command)

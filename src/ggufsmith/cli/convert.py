@@ -1,6 +1,5 @@
 """`convert` and `quantize`."""
 
-import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import Force, Model, Source, Threads
+from ggufsmith.cli.options import Force, Model, Source, Threads, with_options
 from ggufsmith.cli.output import human_bytes, print_table, progress_bar
 from ggufsmith.errors import Error, printable
 
@@ -52,16 +51,7 @@ def _shared_options(
     """The options of both commands, under the names that the Python functions take."""
 
 
-def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the shared options in the place of `**options`."""
-    model, *own, _ = inspect.signature(command).parameters.values()
-    shared = inspect.signature(_shared_options).parameters.values()
-    command.__signature__ = inspect.Signature([model, *shared, *own])  # type: ignore[attr-defined]
-    command.__annotations__ |= _shared_options.__annotations__
-    return command
-
-
-@_with_shared_options
+@with_options(_shared_options)
 def convert(
     source: Source,
     revision: Annotated[str | None, Option(help="A repo's branch, tag or commit.")] = None,
@@ -84,7 +74,7 @@ def convert(
     _run(convert, source, revision=revision, layout=layout, lora=lora, **options)
 
 
-@_with_shared_options
+@with_options(_shared_options)
 def quantize(
     model: Model,
     allow_requantize: Annotated[

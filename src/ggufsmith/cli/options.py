@@ -1,5 +1,7 @@
 """Arguments and options that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -29,3 +31,17 @@ AnyModel = Annotated[
 ]
 ChunkContext = Annotated[int | None, Option(metavar="N", help="Tokens in a chunk; by default 512.")]
 Chunks = Annotated[int | None, Option(metavar="N", help="Read only the first N chunks.")]
+Command = Callable[..., None]
+
+
+def with_options(*groups: Command) -> Callable[[Command], Command]:
+    """Show typer the parameters of `groups` in the place of a command's `**options`."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        shared = [p for group in groups for p in inspect.signature(group).parameters.values()]
+        command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        command.__annotations__ |= {p.name: p.annotation for p in shared}
+        return command
+
+    return decorate

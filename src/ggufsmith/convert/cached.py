@@ -47,7 +47,7 @@ def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
         warn(f"running an earlier conversion: {error}")
         return earlier[0]
     target = _file_for(home, _state(path))
-    convert(model, target, force=True, progress=progress)
+    convert(model, target, layout="native", force=True, progress=progress)
     for stale in set(home.glob("*.gguf")) - {target}:
         stale.unlink(missing_ok=True)
     return target

@@ -53,7 +53,7 @@ class Model:
             backend.close()
             raise Error(
                 f"{weights.source}: a context of {longest:,} needs {longest * token_bytes:,} bytes "
-                f"of KV cache, and the budget is {self.cache_bytes:,}; lower the one or raise the other"
+                f"of KV cache, over the budget of {self.cache_bytes:,}; lower it, or allow more"
             )
         if budget < longest:
             longest, way_to_more = budget, ", or give the KV cache a larger budget"

@@ -16,7 +16,9 @@ class Pace:
 
     def __init__(self, graph: Graph) -> None:
         self.allowance = STEP_SECONDS * _FIRST_GUESS
-        self._per_token = sum(op.x.width * op.out.width for op in graph.ops if isinstance(op, Linear))
+        self._per_token = sum(
+            op.x.width * op.out.width for op in graph.ops if isinstance(op, Linear)
+        )
         self._per_key = sum(2 * op.q.width for op in graph.attentions)
 
     def work(self, start: int, count: int) -> float:

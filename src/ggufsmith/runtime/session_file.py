@@ -82,7 +82,7 @@ def _checksum(tokens: list[int], contents: CacheContents) -> int:
 
 
 def _fingerprint(model: Weights) -> str:
-    """Hashes the hyperparameters and rows from all over each tensor: all rows could take minutes."""
+    """The hyperparameters, and rows from all over each tensor: every row could take minutes."""
     digest = hashlib.sha256()
     for key, value in sorted(model.metadata.items()):
         if key.startswith(f"{model.metadata['general.architecture']}."):

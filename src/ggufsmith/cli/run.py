@@ -1,0 +1,43 @@
+"""`run`."""
+
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ggufsmith.cli.options import with_options
+from ggufsmith.cli.running import Runnable, load, loading_options, print_piece, sampling_options
+from ggufsmith.errors import warn
+
+
+@with_options(sampling_options, loading_options)
+def run(
+    model: Runnable,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - for standard input.")],
+    max_tokens: Annotated[
+        int | None,
+        Option("-n", "--max-tokens", metavar="N", help="Most tokens to write; by default 256."),
+    ] = None,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Write on past the model's end token.")
+    ] = False,
+    **options: Any,
+) -> None:
+    """Stream the completion of a prompt."""
+    if prompt == "-":
+        prompt = sys.stdin.read()
+    if max_tokens is not None:
+        options["max_tokens"] = max_tokens
+    with load(model, options) as loaded:
+        stream = loaded.stream(prompt, ignore_eos=ignore_eos, **options)
+        try:
+            for piece in stream:
+                print_piece(piece)
+        finally:
+            print(flush=True)
+    result = stream.result
+    if result.finish_reason == "length" and result.completion_tokens != max_tokens:
+        if result.prompt_tokens + result.completion_tokens == loaded.context:
+            warn(f"stopped because the context of {loaded.context:,} tokens is full")
+        else:
+            warn(f"stopped after {result.completion_tokens} tokens; -n sets another limit")

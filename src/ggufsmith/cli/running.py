@@ -1,0 +1,69 @@
+"""What the commands that run a model share: their options, loading, and printing its text."""
+
+import re
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import ggufsmith
+from ggufsmith.cli.options import Backend, Context, Device, GpuLayers, Threads
+from ggufsmith.cli.output import progress_bar
+from ggufsmith.errors import printable
+
+if TYPE_CHECKING:
+    from ggufsmith.runtime.model import Model
+
+Runnable = Annotated[
+    str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder or a repo id.")
+]
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def loading_options(
+    backend: Backend = None,
+    device: Device = None,
+    gpu_layers: GpuLayers = None,
+    threads: Threads = None,
+    context: Context = None,
+) -> None:
+    """Under the names that `ggufsmith.load` takes."""
+
+
+def sampling_options(
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 is greedy. By default, the checkpoint's own.")
+    ] = None,
+    top_k: Annotated[int | None, Option(metavar="K", help="Keep the K likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Keep the likeliest tokens that add up to P.")
+    ] = None,
+    min_p: Annotated[
+        float | None, Option(metavar="P", help="Keep tokens at least P times as likely as the top.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(metavar="X", help="Above 1, discourages tokens already seen.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Stop before this text. May be repeated.")
+    ] = None,
+) -> None:
+    """Under the names that `Model.generate` takes."""
+
+
+def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
+    """Takes the loading options out of `options`."""
+    from ggufsmith.convert.cached import runnable_file
+
+    with progress_bar() as progress:
+        runnable_file(model, progress)
+    names = loading_options.__annotations__.keys() & options.keys()
+    return ggufsmith.load(model, **{name: options.pop(name) for name in names}, **more)
+
+
+def print_piece(text: str) -> None:
+    """A model's text, with control characters spelled out so that it cannot drive a terminal."""
+    text = _CONTROL_CHARACTERS.sub(lambda match: printable(match[0]), text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
