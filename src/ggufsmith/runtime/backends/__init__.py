@@ -18,12 +18,20 @@ class Placement:
 
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:
-    if placement.backend in (None, "cpu"):
+    wants_gpu = bool(placement.gpu_layers) or (placement.device or "cpu").lower() != "cpu"
+    name = placement.backend or ("ggml" if wants_gpu else "cpu")
+    if name == "ggml":
+        from ggufsmith.runtime.backends.ggml import GgmlBackend
+
+        return GgmlBackend(graph, placement.threads, placement.device, placement.gpu_layers)
+    if name not in ("cpu", "numpy"):
+        raise Error(f"unknown back end {name!r}; choose cpu, numpy or ggml")
+    if wants_gpu:
+        raise Error(f"the {name} back end cannot use a GPU; leave --backend out, or choose ggml")
+    if name == "cpu":
         from ggufsmith.runtime.backends.cpu import CpuBackend
 
         return CpuBackend(graph, placement.threads)
-    if placement.backend == "numpy":
-        from ggufsmith.runtime.backends.numpy import NumpyBackend
+    from ggufsmith.runtime.backends.numpy import NumpyBackend
 
-        return NumpyBackend(graph)
-    raise Error(f"unknown back end {placement.backend!r}; choose cpu or numpy")
+    return NumpyBackend(graph)

@@ -1,0 +1,186 @@
+"""The back end itself: it chooses a device for each layer, and feeds batches to plans."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from ctypes import c_int, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.container.weights import Floats
+from ggufsmith.errors import Error, warn
+from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
+from ggufsmith.machine import thread_count
+from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Run
+from ggufsmith.runtime.backends.checks import check_batch, check_shapes
+from ggufsmith.runtime.backends.ggml.cache import Cache
+from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
+from ggufsmith.runtime.backends.ggml.layers import MOST_TOKENS, layers_that_fit, split_layers
+from ggufsmith.runtime.backends.ggml.library import Handle
+from ggufsmith.runtime.backends.ggml.limits import check_contents, check_limits
+from ggufsmith.runtime.backends.ggml.lowering import Program, Shape
+from ggufsmith.runtime.backends.ggml.memory import DeviceFull
+from ggufsmith.runtime.backends.ggml.plan import Plans
+from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
+from ggufsmith.runtime.backends.sources import source_rows
+
+_PLANNED_TOKENS = 4096  # the cache that "as many layers as fit" leaves room for
+
+
+class GgmlBackend(Backend):
+    """The first `gpu_layers` layers run on `device`, and the rest on ggml's CPU device."""
+
+    def __init__(
+        self, graph: Graph, threads: int | None, device: str | None, gpu_layers: int | None
+    ) -> None:
+        super().__init__(graph)
+        selected = check_shapes(graph)
+        check_limits(graph)
+        self._sources = [op for op in graph.ops if isinstance(op, ops.Input | ops.Embed)]
+        self._windows = list(dict.fromkeys(op.window for op in graph.attentions))
+        self._layers = split_layers(graph)
+        self.device = choose_device(device or ("gpu" if gpu_layers else None))
+        cpu = choose_device("cpu")
+        self._free_at_start = self.device.memory()[0]
+        self.gpu_layers = self._count_gpu_layers(gpu_layers)
+        homes = {
+            op: self.device if i < self.gpu_layers else cpu
+            for i, layer in enumerate(self._layers)
+            for op in layer
+        }
+
+        self._plans = Plans()
+        self._cache = Cache({op: homes[op] for op in graph.attentions}, self._plans.clear)
+        self._lock = threading.Lock()  # the interpreter may exit while another thread steps
+        with ExitStack() as owned:
+            used = [self.device, cpu] if self.gpu_layers else [cpu]
+            self._streams = {each: _open(each, thread_count(threads), owned) for each in used}
+            with self._explaining():
+                weights = LoadedWeights(homes, cpu, owned)
+            self._program = Program(cpu.ggml, graph, homes, weights, self._cache, selected)
+            owned.callback(self._cache.close)
+            owned.callback(self._plans.clear)
+            self._free = weakref.finalize(self, _free, owned.pop_all(), self._lock)
+
+    def step(self, batch: Batch) -> list[Floats]:
+        with self._working():
+            check_batch(batch, self._cache.length if self._cache.in_use else None)
+            if (np.diff(batch.outputs) < 0).any():
+                raise Error("the outputs of a batch are not in ascending order")
+            sources = {op.out: source_rows(op, batch) for op in self._sources}
+            chosen = [value in self._program.selected for value in self.graph.results]
+            results = [
+                np.empty((len(batch.outputs if few else batch.tokens), value.width), np.float32)
+                for value, few in zip(self.graph.results, chosen, strict=True)
+            ]
+            for rows, outputs, runs in _pieces(batch):
+                inputs: dict[Hashable, NDArray[Any]] = {x: sources[x][rows] for x in sources}
+                inputs["positions"] = batch.positions()[rows]
+                inputs["outputs"] = (batch.outputs[outputs] - rows.start).astype(np.int32)
+                parts = zip(results, chosen, strict=True)
+                self._run(runs, inputs, [result[outputs if few else rows] for result, few in parts])
+            return results
+
+    def read_cache(self, sequence: int, length: int) -> CacheContents:
+        with self._working():
+            return self._cache.read(sequence, length)
+
+    def write_cache(self, sequence: int, contents: CacheContents) -> None:
+        with self._working():
+            check_contents(contents, self.graph)
+            self._cache.write(sequence, contents)
+
+    def release(self, sequence: int) -> None:
+        self._cache.release(sequence)
+
+    def close(self) -> None:
+        self._free()
+
+    def assignments(self) -> list[tuple[str, str]]:
+        """For each node of the last step, ggml's name for it and the device that ran it."""
+        with self._working():
+            return self._plans.latest.assignments()
+
+    def _run(
+        self, runs: Sequence[Run], inputs: dict[Hashable, NDArray[Any]], results: list[Floats]
+    ) -> None:
+        spans = {}
+        if self._cache.in_use:
+            inputs["cells"] = np.concatenate([self._cache.claim(run) for run in runs])
+        for window in self._windows:
+            spans[window], inputs["mask", window] = self._cache.mask(runs, window)
+        outputs = len(inputs["outputs"]) if self._program.selected else 0
+        shape = Shape(len(inputs["positions"]), outputs, tuple(spans.items()))
+        self._plans.get(self._program, shape, self._streams).run(inputs, results)
+
+    def _count_gpu_layers(self, asked: int | None) -> int:
+        name, layers = self.device.name, len(self._layers)
+        if asked is not None and asked < 0:
+            raise Error(
+                f"cannot put {asked} layers on a GPU; --gpu-layers counts from 0"
+            )
+        if not self.device.is_gpu:
+            if asked:
+                raise Error(f"--gpu-layers needs a GPU, not --device {name}; leave one out")
+            return 0
+        if asked is not None:
+            return min(asked, layers)
+        fitting = layers_that_fit(self._layers, self._free_at_start, _PLANNED_TOKENS)
+        room = f"{name} has {self._free_at_start / 1e9:.1f} GB free"
+        if fitting == 0:
+            raise Error(f"{room}, too little for one layer; free some, or use --device cpu")
+        if fitting < layers:
+            warn(f"{room}, enough for {fitting} of {layers} layers; the rest run on the CPU")
+        return fitting
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._lock, self._explaining():
+            if not self._free.alive:
+                raise Error("the model is closed; load it again")
+            yield
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except DeviceFull as full:
+            way_out = "use a smaller type or a shorter context"
+            if full.device.is_gpu:
+                tokens = max(_PLANNED_TOKENS, self._cache.cells_needed)
+                fitting = layers_that_fit(self._layers, self._free_at_start, tokens)
+                way_out = f"try --gpu-layers {min(fitting, self.gpu_layers - 1)}, or {way_out}"
+            raise Error(f"{full.device.name} is out of memory; {way_out}") from None
+
+
+def _pieces(batch: Batch) -> Iterator[tuple[slice, slice, list[Run]]]:
+    """Which of the batch's tokens and of its outputs each piece has, and the runs of those."""
+    for first in range(0, len(batch.tokens), MOST_TOKENS):
+        runs, row = [], 0
+        for run in batch.runs:
+            start, stop = max(row, first), min(row + run.count, first + MOST_TOKENS)
+            if start < stop:
+                runs.append(Run(run.sequence, run.start + start - row, stop - start))
+            row += run.count
+        outputs = np.searchsorted(batch.outputs, [first, first + MOST_TOKENS]).tolist()
+        yield slice(first, first + MOST_TOKENS), slice(*outputs), runs
+
+
+def _open(device: Device, threads: int, owner: ExitStack[None]) -> Handle:
+    ggml = device.ggml
+    stream = ggml.backend_dev_init(device.handle, None)
+    if not stream:
+        raise Error(f"{device.name} cannot be started; check its driver, or use another --device")
+    owner.callback(ggml.backend_free, stream)
+    if set_threads := ggml.extension(device.handle, "set_n_threads", None, c_void_p, c_int):
+        set_threads(stream, threads)
+    return Handle(stream)
+
+
+def _free(owned: ExitStack[None], lock: threading.Lock) -> None:
+    with lock:
+        owned.close()

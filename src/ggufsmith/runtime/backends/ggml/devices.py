@@ -1,0 +1,92 @@
+"""The devices that ggml found, and which of them a request means."""
+
+from ctypes import byref, c_size_t
+from dataclasses import dataclass, field
+
+from ggufsmith.errors import Error
+from ggufsmith.runtime.backends.ggml import library
+from ggufsmith.runtime.backends.ggml.library import Handle, Library, load_library
+from ggufsmith.runtime.backends.ggml.search import VARIABLE
+
+_BUILD_OPTIONS = {"cuda": "CUDA", "metal": "METAL", "vulkan": "VULKAN"}
+_FAMILY_NAMES = {"mtl": "metal"}  # where ggml's name is not the one that people know
+
+
+@dataclass(frozen=True)
+class Device:
+    ggml: Library = field(repr=False)
+    handle: Handle
+    name: str  # CPU, CUDA0, MTL0, Vulkan1
+    family: str  # cpu, cuda, metal, vulkan
+    description: str
+    is_gpu: bool
+
+    @property
+    def buffer_type(self) -> Handle:
+        return Handle(self.ggml.backend_dev_buffer_type(self.handle))
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        free, total = c_size_t(), c_size_t()
+        self.ggml.backend_dev_memory(self.handle, byref(free), byref(total))
+        return free.value, total.value
+
+    def supports(self, node: Handle) -> bool:
+        return bool(self.ggml.backend_dev_supports_op(self.handle, node))
+
+
+def require_library(device: str | None = None) -> Library:
+    if ggml := load_library():
+        return ggml
+    raise Error(f"ggml is not installed; {_install_advice(device)}")
+
+
+def list_devices(ggml: Library) -> list[Device]:
+    """The best first: GPUs with their own memory, then integrated ones, then the CPU."""
+    handles = [ggml.backend_dev_get(i) for i in range(ggml.backend_dev_count())]
+    kinds = (library.GPU_DEVICE, library.INTEGRATED_GPU_DEVICE, library.CPU_DEVICE)
+    devices = []
+    for kind in kinds:
+        for handle in (h for h in handles if ggml.backend_dev_type(h) == kind):
+            name = ggml.backend_dev_name(handle).decode()
+            family = ggml.backend_reg_name(ggml.backend_dev_backend_reg(handle)).decode().lower()
+            family = _FAMILY_NAMES.get(family, family)
+            description = ggml.backend_dev_description(handle).decode(errors="replace").strip()
+            is_gpu = kind != library.CPU_DEVICE
+            devices.append(Device(ggml, handle, name, family, description, is_gpu))
+    return devices
+
+
+def choose_device(wanted: str | None) -> Device:
+    """By name (CUDA1, or cuda:1), the first of a family (cuda), any GPU (gpu), or the best."""
+    name = wanted and wanted.lower().replace(":", "")
+    ggml = require_library(name)
+    devices = list_devices(ggml)
+    for device in devices:
+        if name in (None, device.name.lower(), device.family) or (name == "gpu" and device.is_gpu):
+            return device
+    found = f"ggml {ggml.version} in {ggml.path.parent} has only"
+    found += f" {', '.join(device.name for device in devices)}"
+    if any(device.family == _family(name) for device in devices):
+        raise Error(f"there is no device {wanted}: {found}; choose one of those")
+    missing = "no GPU" if name == "gpu" else f"no device {wanted}"
+    raise Error(f"there is {missing}: {found}; {_install_advice(name)}")
+
+
+def _install_advice(device: str | None) -> str:
+    """How to get a ggml that has this kind of device."""
+    if device in (None, "cpu"):
+        line = "in ggufsmith's source folder, run: pip install '.[ggml]'"
+    else:
+        option = _BUILD_OPTIONS.get(_family(device))
+        line = (
+            f"with the GPU's driver and toolkit in place, run: CMAKE_ARGS=-DGGML_{option or 'CUDA'}"
+            "=ON pip install --force-reinstall --no-deps --no-cache-dir --no-binary ggml-python "
+            f"ggml-python{'' if option else ' (or GGML_METAL, or GGML_VULKAN)'}"
+        )
+    return f"point {VARIABLE} at a build's libraries, or, {line}"
+
+
+def _family(name: str | None) -> str:
+    family = (name or "").rstrip("0123456789")
+    return _FAMILY_NAMES.get(family, family)

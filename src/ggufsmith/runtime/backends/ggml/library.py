@@ -1,0 +1,162 @@
+"""The binding: ggml's functions through ctypes, with every struct left opaque."""
+
+import atexit
+import ctypes
+import os
+import re
+import threading
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.errors import Error, log
+from ggufsmith.runtime.backends.ggml.search import VARIABLE, find_library, plugin_folders
+
+Handle = int  # the address of one of ggml's structs
+
+CPU_DEVICE, GPU_DEVICE, INTEGRATED_GPU_DEVICE = range(3)  # enum ggml_backend_dev_type
+_OLDEST, _TOO_NEW = (0, 12), (2, 0)
+_PRECISION_F32 = 10
+_OTHER_BUILD = f"point {VARIABLE} at a build from 0.12 to 1.x, or install the extra '.[ggml]'"
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+_LogCallback = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+_P, _I64, _SIZE = c_void_p, c_int64, c_size_t
+
+# Names without "ggml_", and for each group its result and then its arguments.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "log_set": (None, _P, _P),
+    # Devices
+    "backend_load_all_from_path": (None, c_char_p),
+    "backend_dev_count": (_SIZE,),
+    "backend_dev_get": (_P, _SIZE),
+    "backend_dev_by_type": (_P, c_int),
+    "backend_dev_type": (c_int, _P),
+    "backend_dev_name backend_dev_description backend_reg_name backend_name": (c_char_p, _P),
+    "backend_dev_memory": (None, _P, _P, _P),
+    "backend_dev_buffer_type backend_dev_backend_reg": (_P, _P),
+    "backend_dev_supports_op": (c_bool, _P, _P),
+    "backend_dev_init backend_reg_get_proc_address": (_P, _P, c_char_p),
+    # Memory
+    "init": (_P, InitParams),
+    "free backend_free backend_buffer_free backend_sched_free": (None, _P),
+    "tensor_overhead": (_SIZE,),
+    "new_tensor_2d": (_P, _P, c_int, _I64, _I64),
+    "nbytes": (_SIZE, _P),
+    "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
+    "backend_cpu_buffer_from_ptr": (_P, _P, _SIZE),
+    "backend_tensor_alloc": (c_int, _P, _P, _P),
+    "backend_buffer_set_usage": (None, _P, c_int),
+    "backend_buffer_clear": (None, _P, c_uint8),
+    "backend_tensor_set backend_tensor_get": (None, _P, _P, _SIZE, _SIZE),
+    "backend_tensor_copy": (None, _P, _P),
+    # Graphs
+    "graph_overhead_custom": (_SIZE, _SIZE, c_bool),
+    "new_graph_custom": (_P, _P, _SIZE, c_bool),
+    "build_forward_expand": (None, _P, _P),
+    "set_input set_output": (None, _P),
+    "graph_n_nodes": (c_int, _P),
+    "graph_node": (_P, _P, c_int),
+    "op_desc": (c_char_p, _P),
+    "backend_sched_new": (_P, _P, _P, c_int, _SIZE, c_bool, c_bool),
+    "backend_sched_reserve backend_sched_alloc_graph": (c_bool, _P, _P),
+    "backend_sched_graph_compute": (c_int, _P, _P),
+    "backend_sched_get_tensor_backend": (_P, _P, _P),
+    # Ops, which all take a context first
+    "cont transpose tanh silu gelu relu": (_P, _P, _P),
+    "add mul mul_mat get_rows swiglu_split geglu_split reglu_split": (_P, _P, _P, _P),
+    "scale norm rms_norm": (_P, _P, _P, c_float),
+    "set_rows": (_P, _P, _P, _P, _P),
+    "reshape_3d": (_P, _P, _P, _I64, _I64, _I64),
+    "view_2d": (_P, _P, _P, _I64, _I64, _SIZE, _SIZE),
+    "view_3d": (_P, _P, _P, _I64, _I64, _I64, _SIZE, _SIZE, _SIZE),
+    "permute": (_P, _P, _P, *[c_int] * 4),
+    "rope_ext": (_P, *[_P] * 4, *[c_int] * 3, *[c_float] * 6),
+    "soft_max_ext": (_P, _P, _P, _P, c_float, c_float),
+    "flash_attn_ext": (_P, *[_P] * 5, *[c_float] * 3),
+}
+
+
+class Library:
+    """`library.name` is the function ggml_name. Calls release the GIL."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._dll = ctypes.CDLL(str(path))  # which finds its siblings' symbols too
+        except OSError as error:
+            raise Error(f"{path}: cannot be loaded: {error}; {_OTHER_BUILD}") from error
+        self.version = self._usable_version()
+        for names, types in _FUNCTIONS.items():
+            for name in names.split():
+                setattr(self, name, self._bind(name, *types))
+        unified = hasattr(self._dll, "ggml_prec_set_acc")  # 1.0 merged the two older functions
+        self._set_precision = {
+            op: self._bind("prec_set_acc" if unified else f"{op}_set_prec", None, _P, c_int)
+            for op in ("mul_mat", "flash_attn_ext")
+        }
+        self._log = _LogCallback(_log_quietly)
+        self.log_set(self._log, None)
+        atexit.register(self.log_set, None, None)  # C++ destructors outlive the interpreter
+        self._load_plugins()
+
+    def __getattr__(self, name: str) -> Any:
+        """Only for the type checker: every function is bound at the start."""
+        raise AttributeError(name)
+
+    def accumulate_in_f32(self, op: str, node: Handle) -> None:
+        """GPUs would otherwise sum in f16, which overflows on real models."""
+        self._set_precision[op](node, _PRECISION_F32)
+
+    def extension(self, device: Handle, name: str, *types: Any) -> Any:
+        """A function that only some devices have, or None."""
+        registry = self.backend_dev_backend_reg(device)
+        address = self.backend_reg_get_proc_address(registry, f"ggml_backend_{name}".encode())
+        return ctypes.CFUNCTYPE(*types)(address) if address else None
+
+    def _usable_version(self) -> str:
+        if not hasattr(self._dll, "ggml_version"):
+            raise Error(f"{self.path}: this ggml is too old to state its version; {_OTHER_BUILD}")
+        version: str = self._bind("version", c_char_p)().decode(errors="replace")
+        if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _TOO_NEW:
+            raise Error(f"{self.path}: cannot use ggml {version}; {_OTHER_BUILD}")
+        return version
+
+    def _bind(self, name: str, result: Any, *arguments: Any) -> Any:
+        function = getattr(self._dll, f"ggml_{name}", None)
+        if function is None:
+            raise Error(f"{self.path}: ggml {self.version} lacks ggml_{name}; {_OTHER_BUILD}")
+        function.restype, function.argtypes = result, arguments
+        return function
+
+    def _load_plugins(self) -> None:
+        for folder in plugin_folders(self.path):
+            if folder.is_dir():  # ggml_backend_load_all would search the current directory
+                self.backend_load_all_from_path(os.fsencode(folder))
+            if self.backend_dev_by_type(CPU_DEVICE):
+                return
+        raise Error(f"{self.path}: found no libggml-cpu that fits it; {_OTHER_BUILD}")
+
+
+_loading = threading.Lock()
+
+
+def load_library() -> Library | None:
+    """The ggml of this process, which can hold only one; None if none is installed."""
+    with _loading:
+        return _load_once()
+
+
+@cache
+def _load_once() -> Library | None:
+    path = find_library()
+    return Library(path) if path else None
+
+
+def _log_quietly(level: int, text: bytes, user_data: Handle | None) -> None:
+    log.debug("ggml: %s", text.decode(errors="replace").rstrip())

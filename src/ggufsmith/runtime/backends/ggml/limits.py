@@ -1,0 +1,44 @@
+"""What ggml would abort the process for, beyond the checks that all native back ends share."""
+
+import math
+
+from ggufsmith.container.types import NATIVE_TYPES
+from ggufsmith.errors import Error
+from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
+from ggufsmith.runtime.backends.base import CacheContents
+
+# The types that every usable version of ggml multiplies.
+_MATRIX_TYPES = {
+    *(type.name for type in NATIVE_TYPES),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("TQ1_0", "TQ2_0", "MXFP4"),
+}
+
+
+def check_limits(graph: Graph) -> None:
+    for op in graph.ops:
+        if obstacle := _obstacle(op):
+            raise Error(
+                f"ggml cannot {obstacle}; use another --backend, or another file"
+            )
+
+
+def check_contents(contents: CacheContents, graph: Graph) -> None:
+    shapes = [kv.shape for kv in contents]
+    length = shapes[0][1] if shapes and len(shapes[0]) == 3 else 0
+    if shapes != [(2, length, op.k.width) for op in graph.attentions]:
+        raise Error("the saved cache is from a model of another shape")
+
+
+def _obstacle(op: ops.Op) -> str | None:
+    match op:
+        case ops.Linear() if op.weight.type.name not in _MATRIX_TYPES:
+            return f"multiply {op.weight.name}, which has the type {op.weight.type}"
+        case ops.Norm() if not op.epsilon >= 0:
+            return f"normalise with an epsilon of {op.epsilon}"
+        case ops.Rope() if op.head_width % 2 or not len(op.frequencies):
+            return f"rotate {len(op.frequencies)} pairs in heads of width {op.head_width}"
+        case ops.Softcap(cap=cap) | ops.Attention(softcap=cap):
+            return None if cap is None or 0 < cap < math.inf else f"cap values at {cap}"
+    return None

@@ -1,0 +1,203 @@
+"""Turns our ops into ggml's, for one shape of batch.
+
+ggml lists sizes from the fastest-varying one, so its [width, rows] is our [rows, width]. Comments
+here use our order. The value of every op is a contiguous F32 matrix.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ggufsmith.container.types import F16, F32
+from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
+from ggufsmith.runtime.backends.ggml.cache import Cache
+from ggufsmith.runtime.backends.ggml.devices import Device
+from ggufsmith.runtime.backends.ggml.library import Handle, Library
+from ggufsmith.runtime.backends.ggml.memory import Arena, DeviceFull
+from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
+
+_I32, _I64 = 26, 27  # enum ggml_type
+_ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
+_GATED = {"silu": "swiglu_split", "gelu": "geglu_split", "relu": "reglu_split"}
+
+
+class Shape(NamedTuple):
+    """All that a ggml graph depends on."""
+
+    tokens: int
+    outputs: int
+    spans: tuple[tuple[int | None, range], ...]  # for each window, the cache cells that are read
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph with its weights and its cache in place."""
+
+    ggml: Library
+    graph: Graph
+    homes: Mapping[ops.Op, Device]
+    weights: LoadedWeights
+    cache: Cache
+    selected: frozenset[ops.Value]  # those with a row for each output, not for each token
+
+    @property
+    def most_tensors(self) -> int:
+        """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 22."""
+        graph = self.graph
+        return 8 * len(graph.ops) + 16 * len(graph.attentions) + len(graph.results) + 8
+
+
+class Lowered:
+    """A ggml graph, not yet allocated. It lives in `arena`.
+
+    Its `inputs` are named by the value of an Input or Embed op, or "positions", "cells",
+    "outputs" or ("mask", window). A result with no rows is None.
+    """
+
+    def __init__(self, program: Program, shape: Shape) -> None:
+        self._program, self._shape = program, shape
+        ggml, size = program.ggml, program.most_tensors
+        self.arena = Arena(ggml, size, ggml.graph_overhead_custom(size, False))
+        self.graph: Handle = ggml.new_graph_custom(self.arena.context, size, False)
+        self.inputs: dict[Hashable, Handle] = {}
+        self._values: dict[ops.Value, Handle] = {}
+        try:
+            for op in program.graph.ops:
+                if self._rows(op.out):
+                    self._values[op.out] = self._append(self._lower(op))
+        except BaseException:
+            self.arena.close()
+            raise
+        makers = {op.out: op for op in program.graph.ops}
+        self.results = [self._result(makers[value]) for value in program.graph.results]
+
+    def _lower(self, op: ops.Op) -> Handle:
+        node, values = self._node, self._values
+        match op:
+            case ops.Input() | ops.Embed():
+                return self._input(op.out, F32.id, self._shape.tokens, op.out.width)
+            case ops.Linear():
+                product = self._multiply(self._program.weights[op, "weight"], values[op.x])
+                return self._biased(product, op)
+            case ops.Columns():
+                sizes = (op.out.width, self._rows(op.out), 4 * op.x.width, 4 * op.start)
+                return node("cont", node("view_2d", values[op.x], *sizes))
+            case ops.Norm():
+                return self._norm(op)
+            case ops.Rope():
+                return self._rope(op)
+            case ops.Attention():
+                return self._attention(op)
+            case ops.Activate(times=None):
+                return node(op.function, values[op.x])
+            case ops.Activate(times=ops.Value() as times):
+                return node(_GATED[op.function], values[op.x], values[times])
+            case ops.Add():
+                return node("add", values[op.x], values[op.y])
+            case ops.Scale():
+                return node("scale", values[op.x], op.factor)
+            case ops.Softcap():
+                return node("scale", node("tanh", node("scale", values[op.x], 1 / op.cap)), op.cap)
+            case ops.Outputs():
+                rows = self._input("outputs", _I32, 1, self._shape.outputs)
+                return node("get_rows", values[op.x], rows)
+        raise NotImplementedError(op)
+
+    def _norm(self, op: ops.Norm) -> Handle:
+        grouped = op.group != op.x.width
+        x = self._split(op.x, op.group) if grouped else self._values[op.x]
+        x = self._node("rms_norm" if op.kind == "rms" else "norm", x, op.epsilon)
+        if op.weight is not None:
+            x = self._node("mul", x, self._program.weights[op, "weight"])
+        x = self._biased(x, op)
+        return self._flatten(x, op.out) if grouped else x
+
+    def _rope(self, op: ops.Rope) -> Handle:
+        rotated = self._node(
+            "rope_ext",
+            self._split(op.x, op.head_width),
+            self._input("positions", _I32, 1, self._shape.tokens),
+            self._program.weights[op, "divisors"],
+            2 * len(op.frequencies),
+            _ROPE_INTERLEAVED if op.interleaved else _ROPE_HALVES,
+            *(0, 1.0, 1.0),  # no original context, a base of 1, no scale
+            *(0.0, 1.0, 0.0, 0.0),  # no YaRN
+        )
+        return self._flatten(rotated, op.out)
+
+    def _attention(self, op: ops.Attention) -> Handle:
+        device, layer = self._program.homes[op], self._program.cache.layers[op]
+        span, tokens = dict(self._shape.spans)[op.window], self._shape.tokens
+        cells = self._input("cells", _I64, 1, tokens)
+        stored = []  # [kv_heads, span, head_width]
+        for cached, new in ((layer.keys, op.k), (layer.values, op.v)):
+            store = self._append(self._node("set_rows", cached, self._values[new], cells))
+            if not device.supports(store):  # too large for it to address, and ggml would abort
+                raise DeviceFull(device)
+            sizes, row_bytes = (op.head_width, len(span), op.kv_heads), 2 * new.width
+            strides = (row_bytes, 2 * op.head_width)
+            stored.append(self._node("view_3d", cached, *sizes, *strides, span.start * row_bytes))
+        q = self._node("permute", self._split(op.q, op.head_width), 0, 2, 1, 3)
+        mask = self._input(("mask", op.window), F16.id, tokens, len(span))
+        out = self._node("flash_attn_ext", q, *stored, mask, op.scale, 0.0, op.softcap or 0.0)
+        self._program.ggml.accumulate_in_f32("flash_attn_ext", out)
+        if not device.supports(out):
+            out = self._plain_attention(op, q, stored[0], stored[1], mask)
+        return self._flatten(out, op.out)
+
+    def _plain_attention(
+        self, op: ops.Attention, q: Handle, keys: Handle, values: Handle, mask: Handle
+    ) -> Handle:
+        """[tokens, heads, head_width], as from flash attention, but with every score stored."""
+        node = self._node
+        scores, scale = self._multiply(keys, q), op.scale  # [heads, tokens, span]
+        if op.softcap is not None:
+            scores, scale = node("tanh", node("scale", scores, scale / op.softcap)), op.softcap
+        shares = node("soft_max_ext", scores, mask, scale, 0.0)
+        attended = self._multiply(node("cont", node("transpose", values)), shares)
+        return node("cont", node("permute", attended, 0, 2, 1, 3))
+
+    def _result(self, op: ops.Op) -> Handle | None:
+        if op.out not in self._values:
+            return None
+        result = self._values[op.out]
+        # Marking a view or an input would not keep its bytes from being reused. Logits are
+        # neither, and too large to copy.
+        if not isinstance(op, ops.Linear | ops.Softcap):
+            result = self._append(self._node("cont", result))
+        self._program.ggml.set_output(result)
+        return result
+
+    def _multiply(self, matrix: Handle, x: Handle) -> Handle:
+        product = self._node("mul_mat", matrix, x)
+        self._program.ggml.accumulate_in_f32("mul_mat", product)
+        return product
+
+    def _biased(self, x: Handle, op: ops.Linear | ops.Norm) -> Handle:
+        return x if op.bias is None else self._node("add", x, self._program.weights[op, "bias"])
+
+    def _split(self, x: ops.Value, width: int) -> Handle:
+        """[rows, parts, width]."""
+        return self._node("reshape_3d", self._values[x], width, x.width // width, self._rows(x))
+
+    def _flatten(self, x: Handle, out: ops.Value) -> Handle:
+        """A view, not a reshape: GPUs fuse a rope, a view and the store into the cache."""
+        return self._node("view_2d", x, out.width, self._rows(out), 4 * out.width, 0)
+
+    def _rows(self, value: ops.Value) -> int:
+        return self._shape.outputs if value in self._program.selected else self._shape.tokens
+
+    def _input(self, name: Hashable, type_id: int, rows: int, width: int) -> Handle:
+        if name not in self.inputs:
+            self.inputs[name] = self.arena.matrix(type_id, rows, width)
+            self._program.ggml.set_input(self.inputs[name])
+        return self.inputs[name]
+
+    def _node(self, function: str, *arguments: float) -> Handle:
+        return Handle(getattr(self._program.ggml, function)(self.arena.context, *arguments))
+
+    def _append(self, node: Handle) -> Handle:
+        """Nodes run in the order of appending, which puts a store before the read of the cache."""
+        self._program.ggml.build_forward_expand(self.graph, node)
+        return node

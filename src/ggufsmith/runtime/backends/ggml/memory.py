@@ -1,0 +1,56 @@
+"""Tensors in ggml's memory: who owns them, and copying bytes in and out."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ggufsmith.runtime.backends.ggml.devices import Device
+from ggufsmith.runtime.backends.ggml.library import Handle, InitParams, Library
+
+
+class DeviceFull(Exception):
+    """A device cannot hold what it was asked to. The back end adds the way out."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+
+class Arena(ExitStack[None]):
+    """A ggml context with room to describe `tensors` tensors, and the buffers of their bytes.
+
+    Closing frees both. Describing one tensor too many aborts the process.
+    """
+
+    def __init__(self, ggml: Library, tensors: int, extra_bytes: int = 0) -> None:
+        super().__init__()
+        self.ggml = ggml
+        size = tensors * ggml.tensor_overhead() + extra_bytes
+        self.context: Handle = ggml.init(InitParams(size, None, no_alloc=True))
+        self.callback(ggml.free, self.context)
+
+    def matrix(self, type_id: int, rows: int, width: int) -> Handle:
+        return Handle(self.ggml.new_tensor_2d(self.context, type_id, width, rows))
+
+    def allocate(self, device: Device, buffer_type: Handle) -> Handle:
+        """One buffer for all the tensors that have no bytes yet."""
+        buffer = self.ggml.backend_alloc_ctx_tensors_from_buft(self.context, buffer_type)
+        if not buffer:
+            raise DeviceFull(device)
+        self.callback(self.ggml.backend_buffer_free, buffer)
+        return Handle(buffer)
+
+
+def upload(ggml: Library, tensor: Handle, array: NDArray[Any], offset: int = 0) -> None:
+    _check_extent(ggml, tensor, array, offset)
+    ggml.backend_tensor_set(tensor, array.ctypes.data, offset, array.nbytes)
+
+
+def download(ggml: Library, tensor: Handle, array: NDArray[Any], offset: int = 0) -> None:
+    _check_extent(ggml, tensor, array, offset)
+    ggml.backend_tensor_get(tensor, array.ctypes.data, offset, array.nbytes)
+
+
+def _check_extent(ggml: Library, tensor: Handle, array: NDArray[Any], offset: int) -> None:
+    if not array.flags.c_contiguous or not 0 <= offset <= ggml.nbytes(tensor) - array.nbytes:
+        raise ValueError(f"an array of shape {array.shape} does not fit its tensor at {offset}")

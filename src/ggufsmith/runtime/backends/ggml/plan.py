@@ -1,0 +1,97 @@
+"""Graphs that are ready to run, kept by shape."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from ctypes import c_void_p
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ggufsmith.container.weights import Floats
+from ggufsmith.errors import Error
+from ggufsmith.runtime.backends.ggml.devices import Device
+from ggufsmith.runtime.backends.ggml.library import Handle
+from ggufsmith.runtime.backends.ggml.lowering import Lowered, Program, Shape
+from ggufsmith.runtime.backends.ggml.memory import DeviceFull, download, upload
+
+_SUCCESS, _ALLOCATION_FAILED = 0, -2  # enum ggml_status
+_MOST_PLANS = 8
+_FEW_TOKENS = 16  # plans up to this size have little scratch memory
+_VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
+
+
+class Plan:
+    """A ggml graph, with its nodes assigned to devices and its scratch memory allocated."""
+
+    def __init__(self, program: Program, shape: Shape, streams: Mapping[Device, Handle]) -> None:
+        """`streams` holds an open ggml_backend for each device, the CPU's last."""
+        ggml = self._ggml = program.ggml
+        self._device = next(iter(streams))
+        handles = (c_void_p * len(streams))(*streams.values())
+        with ExitStack() as owned:
+            size = program.most_tensors
+            self._scheduler = ggml.backend_sched_new(
+                handles, None, len(streams), size, False, False
+            )
+            owned.callback(ggml.backend_sched_free, self._scheduler)
+            # Allocating crashes when memory runs out, while reserving says so. But reserving
+            # rewires the graph that it is given, so it gets one of its own.
+            trial = Lowered(program, shape)
+            with trial.arena:
+                reserved = ggml.backend_sched_reserve(self._scheduler, trial.graph)
+            self._lowered = Lowered(program, shape)
+            owned.enter_context(self._lowered.arena)
+            if not (reserved and ggml.backend_sched_alloc_graph(self._scheduler, self._graph)):
+                raise DeviceFull(self._device)
+            self.close = owned.pop_all().close
+
+    @property
+    def _graph(self) -> Handle:
+        return self._lowered.graph
+
+    def run(self, inputs: Mapping[Hashable, NDArray[Any]], results: Sequence[Floats]) -> None:
+        for name, tensor in self._lowered.inputs.items():
+            upload(self._ggml, tensor, inputs[name])
+        status = self._ggml.backend_sched_graph_compute(self._scheduler, self._graph)
+        if status == _ALLOCATION_FAILED:
+            raise DeviceFull(self._device)
+        if status != _SUCCESS:
+            raise Error(f"ggml failed on {self._device.name}; try another --device or --backend")
+        for source, result in zip(self._lowered.results, results, strict=True):
+            if source is not None:
+                download(self._ggml, source, result)
+
+    def assignments(self) -> list[tuple[str, str]]:
+        """For each node that computes something, ggml's name for it and the device that runs it."""
+        ggml, found = self._ggml, []
+        for i in range(ggml.graph_n_nodes(self._graph)):
+            node = ggml.graph_node(self._graph, i)
+            if (name := ggml.op_desc(node).decode()) not in _VIEWS:
+                stream = ggml.backend_sched_get_tensor_backend(self._scheduler, node)
+                found.append((name, ggml.backend_name(stream).decode()))
+        return found
+
+
+class Plans:
+    """The plans used last. Only one of them is for many tokens, which bounds scratch memory."""
+
+    def __init__(self) -> None:
+        self._plans: dict[Shape, Plan] = {}  # the latest last
+
+    @property
+    def latest(self) -> Plan:
+        return next(reversed(self._plans.values()))
+
+    def get(self, program: Program, shape: Shape, streams: Mapping[Device, Handle]) -> Plan:
+        plan = self._plans.pop(shape, None)
+        if plan is None:
+            for age, other in enumerate(reversed(list(self._plans)), 1):
+                if age >= _MOST_PLANS or min(shape.tokens, other.tokens) > _FEW_TOKENS:
+                    self._plans.pop(other).close()
+            plan = Plan(program, shape, streams)
+        self._plans[shape] = plan
+        return plan
+
+    def clear(self) -> None:
+        while self._plans:
+            self._plans.popitem()[1].close()

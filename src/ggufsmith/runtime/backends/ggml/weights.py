@@ -1,0 +1,118 @@
+"""Puts a graph's weights where ggml multiplies them best. Matrices keep their stored type."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from ctypes import POINTER, c_void_p
+from itertools import count, takewhile
+
+import numpy as np
+
+from ggufsmith.container.types import F32
+from ggufsmith.container.weights import Tensor
+from ggufsmith.errors import listed, warn
+from ggufsmith.graph import ops
+from ggufsmith.quant.codec import floats
+from ggufsmith.runtime.backends.ggml.devices import Device
+from ggufsmith.runtime.backends.ggml.layers import MOST_TOKENS
+from ggufsmith.runtime.backends.ggml.library import Handle
+from ggufsmith.runtime.backends.ggml.memory import Arena, upload
+
+_USAGE_WEIGHTS = 1  # makes the scheduler run an op where its weights are
+_ALIGNMENT = 32  # of memory that ggml's CPU device borrows
+
+
+class LoadedWeights:
+    """`weights[op, field]` is the ggml tensor for a field of an op, such as "bias"."""
+
+    def __init__(self, homes: Mapping[ops.Op, Device], cpu: Device, owner: ExitStack[None]) -> None:
+        """Whatever is allocated lives until `owner` closes."""
+        self._cpu, self._owner, self._ggml = cpu, owner, cpu.ggml
+        self._loaded: dict[tuple[ops.Op, str], Handle] = {}
+        self._stranded: list[str] = []
+        groups: dict[tuple[Device, Handle], dict[tuple[ops.Op, str], Tensor]] = defaultdict(dict)
+        for op, device in homes.items():
+            for field, tensor in _tensors(op).items():
+                is_matrix = isinstance(op, ops.Linear) and field == "weight"
+                place = self._place(tensor, device) if is_matrix else (device, device.buffer_type)
+                groups[place][op, field] = tensor
+        if self._stranded:
+            warn(f"the GPU cannot multiply {listed(self._stranded)}; the CPU does that instead")
+        for (device, buffer_type), tensors in groups.items():
+            self._load(tensors, device, buffer_type)
+
+    def __getitem__(self, key: tuple[ops.Op, str]) -> Handle:
+        return self._loaded[key]
+
+    def _place(self, matrix: Tensor, device: Device) -> tuple[Device, Handle]:
+        if device.is_gpu:
+            if self._multiplies(matrix, device):
+                return device, device.buffer_type
+            self._stranded.append(f"{matrix.name} ({matrix.type})")
+        for buffer_type in _repacking_buffer_types(self._cpu):
+            if self._multiplies(matrix, self._cpu, buffer_type):
+                return self._cpu, buffer_type
+        return self._cpu, self._cpu.buffer_type
+
+    def _multiplies(self, matrix: Tensor, device: Device, within: Handle | None = None) -> bool:
+        """A repacking buffer crashes on a matrix that it has no layout for, so ask first."""
+        with Arena(self._ggml, 3) as trial:
+            weight = trial.matrix(matrix.type.id, matrix.rows, matrix.width)
+            if within:
+                trial.allocate(device, within)  # never touched, so it costs no memory
+            x = trial.matrix(F32.id, MOST_TOKENS, matrix.width)
+            return device.supports(self._ggml.mul_mat(trial.context, weight, x))
+
+    def _load(
+        self, tensors: Mapping[tuple[ops.Op, str], Tensor], device: Device, buffer_type: Handle
+    ) -> None:
+        arena = self._owner.enter_context(Arena(self._ggml, len(tensors)))
+        repacks = buffer_type != device.buffer_type
+        copies = {}
+        for key, tensor in tensors.items():
+            handle = self._loaded[key] = arena.matrix(tensor.type.id, tensor.rows, tensor.width)
+            if device.is_gpu or repacks or not self._borrow(arena, handle, tensor):
+                copies[handle] = tensor
+        if copies:
+            buffer = arena.allocate(device, buffer_type)
+            self._ggml.backend_buffer_set_usage(buffer, _USAGE_WEIGHTS)
+        for handle, tensor in copies.items():
+            for start, stop in [(0, tensor.rows)] if repacks else tensor.row_blocks(1 << 24):
+                upload(self._ggml, handle, tensor.read(start, stop), start * tensor.row_bytes)
+
+    def _borrow(self, arena: Arena, handle: Handle, tensor: Tensor) -> bool:
+        """Use the file's own pages, if the tensor has them. The graph keeps them mapped."""
+        address = tensor.mapped().ctypes.data if tensor.mapped else None
+        if address is None or address % _ALIGNMENT:
+            return False
+        buffer = self._ggml.backend_cpu_buffer_from_ptr(address, tensor.nbytes)
+        arena.callback(self._ggml.backend_buffer_free, buffer)
+        self._ggml.backend_buffer_set_usage(buffer, _USAGE_WEIGHTS)
+        self._ggml.backend_tensor_alloc(buffer, handle, address)
+        return True
+
+
+def _tensors(op: ops.Op) -> dict[str, Tensor]:
+    """ggml adds and scales only by F32 vectors."""
+    match op:
+        case ops.Linear():
+            return {"weight": op.weight} | _vectors(bias=op.bias)
+        case ops.Norm():
+            return _vectors(weight=op.weight, bias=op.bias)
+        case ops.Rope():
+            # With a base of 1, ggml's angle is position / divisor. Its CPU code reads a divisor
+            # for every pair of the head, rotated or not.
+            divisors = np.ones(op.head_width // 2, np.float32)
+            divisors[: len(op.frequencies)] = 1 / np.maximum(op.frequencies, 1e-30)
+            return {"divisors": Tensor.of("divisors", divisors)}
+    return {}
+
+
+def _vectors(**tensors: Tensor | None) -> dict[str, Tensor]:
+    return {field: Tensor.of(t.name, floats(t)) for field, t in tensors.items() if t is not None}
+
+
+def _repacking_buffer_types(cpu: Device) -> list[Handle]:
+    get = cpu.ggml.extension(cpu.handle, "dev_get_extra_bufts", POINTER(c_void_p), c_void_p)
+    types = get and get(cpu.handle)
+    return list(takewhile(bool, (types[i] for i in count()))) if types else []

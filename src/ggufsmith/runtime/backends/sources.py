@@ -1,0 +1,30 @@
+"""The values that a graph starts from, which the host makes for the native back ends."""
+
+import numpy as np
+
+from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.errors import Error
+from ggufsmith.graph import ops
+from ggufsmith.quant.codec import decode
+from ggufsmith.runtime.backends.base import Batch, Indices
+
+
+def source_rows(op: ops.Input | ops.Embed, batch: Batch) -> Floats:
+    if isinstance(op, ops.Embed):
+        return _look_up(op.table, batch.tokens if op.by == "token" else batch.positions(), op.by)
+    shape = len(batch.tokens), op.out.width
+    if batch.hidden is None or batch.hidden.shape != shape:
+        raise Error(f"this part of a model needs hidden states of shape {shape}")
+    return np.array(batch.hidden, np.float32, order="C")
+
+
+def _look_up(table: Tensor, indices: Indices, what: str) -> Floats:
+    """By `read`, so that a table is never resident: a tied one is held only as the head."""
+    rows = indices.tolist()
+    stored = {}
+    for row in set(rows):
+        if not 0 <= row < table.rows:
+            raise Error(f"{what} {row} is outside {table.name}, which has {table.rows} rows")
+        stored[row] = table.read(row, row + 1)
+    values = decode(np.concatenate([stored[row] for row in rows]), table.type)
+    return np.ascontiguousarray(values, np.float32).reshape(len(rows), table.width)
