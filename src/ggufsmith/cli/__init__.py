@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ggufsmith.cli import bench, calibrate, chat, convert, inspect, perplexity, run
+from ggufsmith.cli import bench, calibrate, chat, convert, devices, inspect, perplexity, run
 from ggufsmith.cli.output import NoticeHandler
 from ggufsmith.errors import Error, log
 
@@ -30,6 +30,7 @@ COMMANDS = (
     run.run,
     chat.chat,
     bench.bench,
+    devices.devices,
 )
 for command in COMMANDS:
     app.command()(command)
