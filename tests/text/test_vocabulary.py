@@ -9,14 +9,9 @@ from hypothesis import strategies as st
 from support import peers
 from text.folders import CHATML, CORPUS, Folder, stock_ids, tokenizer_of
 
-from ggufsmith.container.writer import FileLayout
 from ggufsmith.errors import Error
 from ggufsmith.text import keys
 from ggufsmith.text.keys import TokenType
-
-
-def header(folder):
-    return FileLayout(folder.keys(), []).header
 
 
 @pytest.mark.parametrize("family", ["gemma", "gpt2", peers.GPT2, peers.SMOLLM2])
@@ -254,13 +249,13 @@ def test_the_check_shows_a_text_that_wrong_keys_get_wrong(fault, tmp_path, caplo
 )
 def test_an_editor_changes_nothing(family, encoding, newline, tmp_path):
     folder = Folder(tmp_path, family).write("chat_template.jinja", "{{ eos_token }}\nand\n")
-    before = header(folder)
+    before = folder.gguf().read_bytes()
     for path in folder.path.iterdir():
         if path.suffix != ".model":
             text = path.read_text(encoding="utf-8")
             text = json.dumps(json.loads(text), indent=3) if path.suffix == ".json" else text
             path.write_text(text, encoding=encoding, newline=newline)
-    assert header(folder) == before
+    assert folder.gguf().read_bytes() == before
 
 
 def test_missing_files_are_named(tmp_path):

@@ -65,7 +65,8 @@ def read_added_tokens(
 
     wanted = {token.content for token in declared.values()} | special.keys()
     ids = {token: id for id, token in enumerate(pieces.tokens) if token in wanted}
-    by_id, notices = {}, []
+    by_id: dict[int, AddedToken] = {}
+    notices: list[str] = []
     next_id = len(pieces.tokens)
     for id, token in sorted(declared.items()):
         if not 0 <= id < MOST_TOKENS:

@@ -29,6 +29,7 @@ def _byte_alphabet() -> str:
 
 
 BYTE_ALPHABET = _byte_alphabet()
+_AFTER_WORD = re.compile(r"(?<=\S)(?= )")  # every pre-tokenizer cuts here too
 _CACHED_WORDS, _LONGEST_CACHED = 1 << 16, 64
 
 
@@ -94,13 +95,15 @@ class ByteLevelMerger(Merger):
         self._spelling = [symbol if symbol in self._ids else None for symbol in BYTE_ALPHABET]
 
     def _words(self, text: str) -> list[str]:
-        return [word for word, _ in self._cutter.pre_tokenize_str(text)]
+        return _AFTER_WORD.split(text)
 
     def _word_ids(self, word: str) -> list[int]:
-        word = word.encode().decode("latin-1").translate(self._spelling)
-        if self._table.rules.whole_words and word in self._ids:
-            return [self._ids[word]]
-        return [self._ids[symbol] for symbol in merge(word, self._rank)]
+        symbols = []
+        for part, _ in self._cutter.pre_tokenize_str(word):
+            part = part.encode().decode("latin-1").translate(self._spelling)
+            whole = self._table.rules.whole_words and part in self._ids
+            symbols += [part] if whole else merge(part, self._rank)
+        return [self._ids[symbol] for symbol in symbols]
 
     def _rank(self, left: str, right: str) -> int | None:
         return self._ranks.get(f"{left} {right}") if left + right in self._ids else None

@@ -20,7 +20,8 @@ def _llama3_words(number: str) -> str:
 
 
 # The pre-tokenizers of byte-level BPE, by llama.cpp's names. Each pattern in turn cuts the text
-# at both ends of its matches.
+# at both ends of its matches. None may join a space to a visible character before it: the
+# encoder cuts there first.
 PRE_TOKENIZERS = {
     "gpt-2": (_GPT2_WORDS,),
     "smollm": (_DIGIT, _GPT2_WORDS),

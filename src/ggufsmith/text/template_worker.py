@@ -12,6 +12,7 @@ import resource
 import signal
 import sys
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 MOST_SECONDS = 2  # of processor time, for one rendering
@@ -81,8 +82,11 @@ def _reply(line: bytes) -> dict[str, str]:
 
 def main() -> None:
     sys.path += sys.argv[1:]
-    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+    with contextlib.suppress(ValueError, OSError):  # not Linux, or already under a lower limit
+        # On top of what is mapped already: a locale archive alone can be 200 MB.
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        most = pages * resource.getpagesize() + MOST_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
     # This signal's default action ends the process, even in the middle of native code.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
