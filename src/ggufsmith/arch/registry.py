@@ -78,7 +78,7 @@ def from_weights(weights: Weights) -> Architecture:
 def trace(weights: Weights) -> Graph:
     """The forward pass over these weights, once they are known to fit the table."""
     architecture = from_weights(weights)
-    if problems := list(_departures(architecture, weights)):
+    if problems := list(departures(architecture, weights)):
         raise Error(f"{weights.source}: {listed(problems, separator='; ')}; convert it again")
     if assumed := list(assumed_keys(architecture, architecture.name, weights)):
         warn(
@@ -90,7 +90,7 @@ def trace(weights: Weights) -> Graph:
         return tracer.finish(architecture.forward(tracer))
 
 
-def _departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
+def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
     unclaimed = dict(weights.tensors)
     embedding = unclaimed.get("token_embd.weight")
     vocabulary = embedding.shape[0] if embedding else 0

@@ -10,7 +10,17 @@ from typing import Annotated
 
 import typer
 
-from ggufsmith.cli import bench, calibrate, chat, convert, devices, inspect, perplexity, run
+from ggufsmith.cli import (
+    bench,
+    calibrate,
+    chat,
+    convert,
+    devices,
+    inspect,
+    perplexity,
+    run,
+    upgrade,
+)
 from ggufsmith.cli.output import NoticeHandler
 from ggufsmith.errors import Error, log
 
@@ -25,6 +35,7 @@ COMMANDS = (
     convert.convert,
     convert.quantize,
     inspect.inspect,
+    upgrade.upgrade,
     perplexity.perplexity,
     calibrate.calibrate,
     run.run,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import Force, Model, Source, Threads, with_options
+from ggufsmith.cli.options import Force, Model, Source, SplitMaxSize, Threads, with_options
 from ggufsmith.cli.output import human_bytes, print_table, progress_bar
 from ggufsmith.errors import Error, printable
 
@@ -39,9 +39,7 @@ def _shared_options(
     strict: Annotated[
         bool, Option("--strict", help="Refuse where a row length would force a larger type.")
     ] = False,
-    split_max_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Write shards of at most this size, such as 50GB.")
-    ] = None,
+    split_max_size: SplitMaxSize = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show each tensor's type and the exact size; write nothing.")
     ] = False,

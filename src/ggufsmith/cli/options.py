@@ -15,6 +15,9 @@ Source = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Force = Annotated[bool, Option("--force", help="Overwrite existing files.")]
+SplitMaxSize = Annotated[
+    str | None, Option(metavar="SIZE", help="Write shards of at most this size, such as 50GB.")
+]
 Threads = Annotated[int | None, Option(metavar="N", help="By default, one for each usable core.")]
 
 Backend = Annotated[str | None, Option(metavar="NAME", help="cpu (the default), numpy or ggml.")]

@@ -106,6 +106,11 @@ class RowWriter:
         with self._lock:
             self.written += rows.nbytes
 
+    def copy(self, tensor: Tensor) -> None:
+        """All the rows of a tensor whose type stays."""
+        for start, stop in tensor.row_blocks():
+            self.write_rows(tensor.name, start, tensor.read(start, stop))
+
 
 @contextmanager
 def create_gguf(path: Path, layout: FileLayout, flush: bool = False) -> Iterator[RowWriter]:
@@ -140,8 +145,7 @@ def write_gguf(path: Path, weights: Weights, most_bytes: int | None = None) -> l
     layout = FileLayout(weights.metadata, [(t, t.type) for t in tensors], most_bytes)
     with create_gguf(path, layout) as writer:
         for tensor in tensors:
-            for start, stop in tensor.row_blocks():
-                writer.write_rows(tensor.name, start, tensor.read(start, stop))
+            writer.copy(tensor)
     return layout.paths(path)
 
 

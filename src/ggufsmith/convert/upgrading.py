@@ -1,0 +1,159 @@
+"""`upgrade`: an old or outdated file to a current one, with the same weights."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ggufsmith import arch
+from ggufsmith.arch.registry import departures
+from ggufsmith.checkpoint.hub import locate
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.shards import set_paths
+from ggufsmith.container.source import SourceFile
+from ggufsmith.container.weights import Metadata, Weights
+from ggufsmith.container.writer import FileLayout, create_gguf
+from ggufsmith.convert.options import Progress
+from ggufsmith.errors import Error, warn
+from ggufsmith.files import (
+    StrPath,
+    byte_count,
+    check_free_space,
+    read_json,
+    read_text,
+    refuse_to_overwrite,
+)
+from ggufsmith.legacy.edits import known_architecture, with_current_keys, with_settings
+from ggufsmith.legacy.models import old_weights
+from ggufsmith.legacy.old_file import is_old_file, read_old_file
+from ggufsmith.legacy.vocabularies import byte_level_keys, sentencepiece_keys
+from ggufsmith.text import keys as text_keys
+from ggufsmith.text.template import render_template
+from ggufsmith.text.vocabulary import read_vocabulary
+
+
+def upgrade(
+    old: StrPath,
+    output: StrPath,
+    *,
+    context: int | None = None,
+    epsilon: float | None = None,
+    rope_base: float | None = None,
+    tokenizer: StrPath | None = None,
+    chat_template: StrPath | None = None,
+    keys: Mapping[str, Any] | None = None,
+    layout: str = "stock",
+    split_max_size: int | str | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> list[Path]:
+    """Write a ggml, ggmf, ggjt or GGUF file as a current GGUF, and return the files written.
+
+    `tokenizer` is a checkpoint folder or a repo id, and `chat_template` a file. `keys` are set,
+    or removed where the value is None. With `force`, `output` may be `old` itself.
+    """
+    numbers = {"context": context, "epsilon": epsilon, "rope_base": rope_base}
+    given = {name: value for name, value in numbers.items() if value is not None}
+    file = SourceFile(Path(old))
+    if is_old_file(file):
+        weights = _from_old_format(file, layout, given, tokenizer)
+    else:
+        weights = read_gguf(old)
+        weights = _with_tokenizer(weights, tokenizer) if tokenizer else weights
+    settings = _number_keys(weights, given) | dict(keys or {})
+    if chat_template is not None:
+        settings[text_keys.CHAT_TEMPLATE] = _read_template(Path(chat_template))
+    edited = with_current_keys(with_settings(weights, settings))
+    if is_old_file(file) or (settings and _runs(weights)):
+        arch.trace(edited)  # refuses keys that do not fit the tensors
+    return _write(edited, Path(output), split_max_size, force, progress)
+
+
+def _runs(weights: Weights) -> bool:
+    architecture = known_architecture(weights)
+    return architecture is not None and not any(departures(architecture, weights))
+
+
+def _from_old_format(
+    file: SourceFile, layout: str, given: dict[str, float], tokenizer: StrPath | None
+) -> Weights:
+    old = read_old_file(file)
+    weights = old_weights(old, layout, given)
+    if tokenizer:
+        return _with_tokenizer(weights, tokenizer)
+    if not old.scores:
+        lacking = "merges" if old.is_gptj else "token scores"
+        warn(
+            f"{old.source}: has no {lacking}, so they are rebuilt from the order of its tokens; "
+            "--tokenizer takes them from a checkpoint"
+        )
+    vocabulary = byte_level_keys(old) if old.is_gptj else sentencepiece_keys(old)
+    return replace(weights, metadata=weights.metadata | vocabulary)
+
+
+def _with_tokenizer(weights: Weights, source: StrPath) -> Weights:
+    """The file's chat template stays, unless the checkpoint has one."""
+    if "token_embd.weight" not in weights.tensors:
+        raise Error(f"{weights.source}: has no embedding to fit a tokenizer to; name a model")
+    folder = locate(source, weights=False)
+    config = read_json(path) if (path := folder / "config.json").exists() else {}
+    vocabulary = read_vocabulary(folder, config, weights.tensors["token_embd.weight"].rows)
+    old, new = weights.metadata.get(text_keys.TOKENS), vocabulary[text_keys.TOKENS]
+    if isinstance(old, list) and 2 * sum(map(str.__eq__, old, new)) < len(old):
+        raise Error(
+            f"{source}: most of its tokens are not {weights.source}'s; name the model's own"
+        )
+    stale = ("tokenizer.ggml.", "tokenizer.huggingface.", text_keys.OWN)
+    kept = {key: value for key, value in weights.metadata.items() if not key.startswith(stale)}
+    return replace(weights, metadata=kept | vocabulary)
+
+
+def _number_keys(weights: Weights, given: dict[str, float]) -> Metadata:
+    if not given:
+        return {}
+    name = weights.metadata.get("general.architecture")
+    plain_norm = f"{name}.attention.layer_norm_epsilon"
+    names = {
+        "context": f"{name}.context_length",
+        "rope_base": f"{name}.rope.freq_base",
+        "epsilon": plain_norm
+        if plain_norm in weights.metadata
+        else f"{name}.attention.layer_norm_rms_epsilon",
+    }
+    return {names[option]: v if option == "context" else float(v) for option, v in given.items()}
+
+
+def _read_template(path: Path) -> str:
+    """A Jinja file, or a tokenizer_config.json. It has to render a first message."""
+    template = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
+    if not isinstance(template, str) or "messages" not in template:
+        raise Error(f"{path}: holds no chat template; name a Jinja file that renders `messages`")
+    named = dict.fromkeys(text_keys.NAMED_IDS, "")
+    render_template(template, [{"role": "user", "content": "Hello"}], named, True, str(path))
+    return template
+
+
+def _write(
+    weights: Weights,
+    output: Path,
+    split_max_size: int | str | None,
+    force: bool,
+    progress: Progress | None,
+) -> list[Path]:
+    most = None if split_max_size is None else byte_count(split_max_size, "--split-max-size")
+    layout = FileLayout(weights.metadata, [(t, t.type) for t in weights.tensors.values()], most)
+    paths, inputs = layout.paths(output), set_paths(Path(weights.source))
+    in_place = any(
+        path.exists() and path.samefile(old) for path in paths for old in inputs if old.exists()
+    )
+    if in_place and len(paths) + len(inputs) > 2:
+        raise Error(f"{output}: shards cannot be replaced all at once; name another output")
+    for path in paths:
+        refuse_to_overwrite(path, force)
+    check_free_space(output.parent, layout.size, "the output")
+    with create_gguf(output, layout, flush=in_place) as writer:
+        for tensor in weights.tensors.values():
+            writer.copy(tensor)
+            if progress:
+                progress("Writing", writer.written, layout.size)
+    return paths

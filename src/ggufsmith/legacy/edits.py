@@ -1,0 +1,115 @@
+"""Changes to a GGUF's keys: those that bring it up to date, and those that its user asks for."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ggufsmith import arch
+from ggufsmith.arch.base import Architecture
+from ggufsmith.arch.keys import assumed_keys
+from ggufsmith.container.values import ALIGNMENT
+from ggufsmith.container.weights import Metadata, Weights
+from ggufsmith.errors import Error, warn
+from ggufsmith.text import keys
+from ggufsmith.text.table import TokenTable
+
+_STORED_AS = {bool: np.bool_, int: np.uint32, float: np.float32}
+
+
+def known_architecture(weights: Weights) -> Architecture | None:
+    with suppress(Error):
+        return arch.from_weights(weights)
+    return None
+
+
+def with_current_keys(weights: Weights) -> Weights:
+    """Adds the keys that files of its architecture have had since, and says which."""
+    if (architecture := known_architecture(weights)) is None:
+        return weights
+    current = architecture.metadata()
+    names = (
+        text.partition(" ")[0] for text in assumed_keys(architecture, architecture.name, weights)
+    )
+    added = {name: current[name] for name in names}
+    if architecture.name == "gemma2" and keys.ADD_SPACE_PREFIX not in weights.metadata:
+        added[keys.ADD_SPACE_PREFIX] = False
+    if added:
+        settings = ", ".join(f"{key} = {value}" for key, value in added.items())
+        warn(f"{weights.source}: adding {settings}, as in the published models; --set gives others")
+    model = weights.metadata.get(keys.MODEL)
+    if isinstance(model, str) and model == keys.BYTE_LEVEL and keys.PRE not in weights.metadata:
+        added[keys.PRE] = TokenTable(weights).rules.pre  # which says what it assumes
+    return replace(weights, metadata=weights.metadata | added)
+
+
+def with_settings(weights: Weights, settings: Mapping[str, Any]) -> Weights:
+    """None removes a key. A value takes the type that its key has, and text is parsed into it."""
+    metadata = dict(weights.metadata)
+    for key, value in settings.items():
+        if not key or len(key) > 255 or key == ALIGNMENT or key.startswith("split."):
+            raise Error(f"{weights.source}: the key {key!r:.80} cannot be changed; name another")
+        if value is not None:
+            metadata[key] = _typed(key, value, metadata.get(key))
+        elif metadata.pop(key, None) is None:
+            raise Error(f"{weights.source}: has no key {key}; `ggufsmith inspect` lists them")
+    edited = replace(weights, metadata=metadata)
+    # llama.cpp wants each hyperparameter in exactly its type, and 10000 does not look like a float.
+    declared = architecture.metadata() if (architecture := known_architecture(edited)) else {}
+    for key in settings.keys() & metadata.keys() & declared.keys() - weights.metadata.keys():
+        metadata[key] = declared[key]
+    _check_token_ids(edited, settings)
+    return edited
+
+
+def _typed(key: str, value: Any, old: Any) -> Any:
+    parsed = _parsed(value) if isinstance(value, str) and not isinstance(old, str) else value
+    is_texts = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
+    if is_texts and isinstance(old, list | None):
+        return parsed
+    if not isinstance(old, str | list):
+        with suppress(ValueError, TypeError, ArithmeticError):
+            return _numbers(parsed, old)
+    if isinstance(value, str) and isinstance(old, str | None):
+        return value
+    kind = type(old).__name__ if isinstance(old, str | list | None) else _dtype(old).name
+    raise Error(f"{key}: {value!r:.60} does not fit the key's type ({kind}); give one that does")
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    return text
+
+
+def _numbers(value: Any, old: Any) -> Any:
+    given = np.array(value)
+    if old is not None:
+        dtype = _dtype(old)
+    else:
+        whole = np.int32 if given.ndim or (given < 0).any() else np.uint32
+        dtype = np.dtype({"b": np.bool_, "f": np.float32}.get(given.dtype.kind, whole))
+    with np.errstate(over="raise", invalid="raise"):
+        stored = given.astype(dtype)
+    exact = np.isfinite(stored).all() if dtype.kind == "f" else (stored == given).all()
+    if given.dtype.kind not in "biuf" or given.ndim > 1 or not exact:
+        raise ValueError
+    return stored[()]
+
+
+def _dtype(number: Any) -> np.dtype[Any]:
+    return np.asarray(number, _STORED_AS.get(type(number))).dtype
+
+
+def _check_token_ids(weights: Weights, changed: Mapping[str, Any]) -> None:
+    metadata: Metadata = weights.metadata
+    tokens = metadata.get(keys.TOKENS)
+    for key in changed.keys() & metadata.keys():
+        is_id = key.startswith("tokenizer.ggml.") and key.endswith("_token_id")
+        if is_id and isinstance(tokens, list):
+            id = metadata[key]
+            if not (isinstance(id, np.integer) and 0 <= id < len(tokens)):
+                raise Error(f"{key}: {id} is no token's id; ids are 0 to {len(tokens) - 1}")
