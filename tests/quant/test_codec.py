@@ -108,6 +108,13 @@ def test_hard_blocks_stay_finite_and_near(type):
 
 
 @every_quantized_type
+@pytest.mark.parametrize("divisor", [64, 256, 1024])
+def test_small_weights_are_not_clipped_by_a_subnormal_scale(type, divisor):
+    usual, small = (loss(v, encode(v, type), type) for v in (weights(), weights() / divisor))
+    assert small * divisor**2 < 1.4 * usual
+
+
+@every_quantized_type
 def test_zero_importance_means_no_preference(type):
     zeros, ones = np.zeros(512, np.float32), np.ones(512, np.float32)
     np.testing.assert_array_equal(encode(weights(), type, zeros), encode(weights(), type, ones))

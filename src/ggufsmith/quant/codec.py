@@ -54,7 +54,7 @@ def recode(
     if stored.ndim != 2 or width % type.block_weights:
         raise ValueError(f"these are not rows of whole {type} blocks")
     if importance is not None:
-        importance = np.require(importance, np.float32, "CA")
+        importance = np.require(importance, np.float32, ["C", "A"])
         if importance.shape != (width,) or not 0 <= importance.min() <= importance.max() < np.inf:
             raise ValueError("importance must be one finite number from 0 up for each column")
     upper, errors = feedback or (None, None)

@@ -112,7 +112,7 @@ def head_importance(weights: Weights) -> Importance:
 
 def _read_gguf_format(path: StrPath) -> Importance:
     tensors = read_gguf(path).tensors
-    importance = {}
+    importance: Importance = {}
     for name in (name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)):
         pair = tensors[name + _SUMS], tensors.get(name + _COUNTS)
         if pair[1] is None or not pair[0].type == pair[1].type == F32:
@@ -141,11 +141,11 @@ def _read_legacy_format(file: SourceFile) -> Importance:
     def number() -> int:
         return int(struct.unpack("<i", take(4))[0])
 
-    importance = {}
+    importance: Importance = {}
     for _ in range(number()):
         name = take(number(), most=255).decode(errors="replace")
         calls = number()
-        importance[name] = np.frombuffer(take(4 * number()), "<f4") / np.float32(max(calls, 1))
+        importance[name] = np.frombuffer(take(4 * number()), np.float32) / max(calls, 1)
     if not importance:
         raise Error(f"{file.path}: not an importance matrix, or an empty one; {_MAKE_ONE}")
     return importance

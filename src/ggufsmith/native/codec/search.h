@@ -156,11 +156,11 @@ static void search_multiples(const struct format *f, const struct effort *effort
     block->multiples[group_count(f) + g] = best.grid.min;
 }
 
-/* The f16 unit whose `multiple` is the extreme of `values`; zero only if they all are. */
-INLINE floats unit_for(const floats *values, int count, int multiple) {
-    floats unit = extreme_of(values, count) * (1.0f / multiple);
-    floats size = as_half(greater(magnitude(unit), all(LEAST_HALF)));
-    return pick(unit == 0, ZERO, pick(unit < 0, -size, size));
+/* An f16 near `scale`. The smallest f16 numbers are far apart, and a scale that is too small clips
+ * the largest weights, so those round away from zero. */
+INLINE floats half_scale(floats scale) {
+    const floats nudge = all(0.49f * LEAST_HALF);
+    return as_half(scale + pick(scale < 0, -nudge, nudge));
 }
 
 static void correct_units(const struct format *f, struct group weights, struct block *block) {
@@ -191,7 +191,7 @@ static void search_block(const struct format *f, const struct effort *effort, st
     const int groups = group_count(f);
     if (groups == 1) {
         struct grid grid = search_group(f, effort, weights);
-        block->d = as_half(grid.scale);
+        block->d = half_scale(grid.scale);
         block->dmin = as_half(-grid.min);
         return;
     }
@@ -200,9 +200,9 @@ static void search_block(const struct format *f, const struct effort *effort, st
         struct grid grid = search_group(f, effort, group_of(f, weights, g));
         scales[g] = grid.scale, mins[g] = grid.min;
     }
-    const int farthest = f->multiples.low ? f->multiples.low : f->multiples.high;
-    block->d = unit_for(scales, groups, farthest);
-    block->dmin = unit_for(mins, groups, farthest);
+    const float farthest = f->multiples.low ? f->multiples.low : f->multiples.high;
+    block->d = half_scale(extreme_of(scales, groups) / farthest);
+    block->dmin = half_scale(extreme_of(mins, groups) / farthest);
     for (int g = 0; g < groups; g++)
         search_multiples(f, effort, group_of(f, weights, g), (struct grid){scales[g], mins[g]},
                          block, g);
