@@ -29,6 +29,14 @@ def run(*command, **options):
     return done
 
 
+def compiled(source, *flags):
+    """A C file of this folder, built into the peers' cache."""
+    code, built = Path(__file__).with_name(source), PEERS / Path(source).stem
+    if not built.exists() or built.stat().st_mtime < code.stat().st_mtime:
+        run("cc", "-O2", code, "-o", built, *flags)
+    return built
+
+
 def seconds(*command):
     start = time.perf_counter()
     run(*command)

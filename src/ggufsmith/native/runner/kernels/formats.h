@@ -1,46 +1,48 @@
 // The weight types, and how a panel of each is read.
 //
-// A panel is PANEL rows of a matrix, interleaved so that a lane is a row and no product ever needs
-// a sum across lanes. It keeps GGUF's blocks, bit for bit and at their size: the field at byte
-// `at` of a block becomes PANEL such fields from byte `at * PANEL` on. A field is a 32-bit word,
-// except for the 16-bit ones at either end of a block.
+// A panel is PANEL rows of a matrix, interleaved field by field, so that a lane is a row and no
+// product needs a sum across lanes. The field at byte `at` of a row's block becomes PANEL such
+// fields from byte `at * PANEL` on.
+//
+// A block keeps its size, but its fields come in the order in which a kernel wants them, because
+// the processor's prefetcher loses half of the bandwidth on any other: the 16-bit units, the words
+// of GGUF's packed group scales, and then the codes, a slice of 32 at a time.
 #pragma once
 
 #include "vector.h"
 
-// A quantized weight is scale * (code - offset) + minimum, with one scale and minimum to a group.
-//    name  id  block bytes group bits offset minimum, and the bytes that are words
+// A quantized weight is scale * (code - offset) + minimum, with a scale and minimum for each group.
+// name, GGUF's id, and then the fields of `struct format`
 #define QUANTIZED_TYPES(X)                                \
-    X(Q4_0, 2, 32, 18, 32, 4, 8, false, 2, 18)            \
-    X(Q4_1, 3, 32, 20, 32, 4, 0, true, 4, 20)             \
-    X(Q5_0, 6, 32, 22, 32, 5, 16, false, 2, 22)           \
-    X(Q5_1, 7, 32, 24, 32, 5, 0, true, 4, 24)             \
-    X(Q8_0, 8, 32, 34, 32, 8, BYTE_BIAS, false, 2, 34)    \
-    X(Q2_K, 10, 256, 84, 16, 2, 0, true, 0, 80)           \
-    X(Q3_K, 11, 256, 110, 16, 3, 4, false, 0, 108)        \
-    X(Q4_K, 12, 256, 144, 32, 4, 0, true, 4, 144)         \
-    X(Q5_K, 13, 256, 176, 32, 5, 0, true, 4, 176)         \
-    X(Q6_K, 14, 256, 210, 16, 6, 32, false, 0, 208)       \
-    X(IQ4_NL, 20, 32, 18, 32, 8, BYTE_BIAS, false, 2, 18) \
-    X(IQ4_XS, 23, 256, 136, 32, 8, BYTE_BIAS, false, 4, 136)
-#define FLOAT_TYPES(X)                    \
-    X(F32, 0, 1, 4, 1, 32, 0, false, 0, 4) \
-    X(F16, 1, 1, 2, 1, 16, 0, false, 2, 2) \
-    X(BF16, 30, 1, 2, 1, 16, 0, false, 2, 2)
-#define ALL_TYPES(X) FLOAT_TYPES(X) QUANTIZED_TYPES(X)
+    X(Q4_0, 2, 32, 18, 32, 4, 8, false, 2)                \
+    X(Q4_1, 3, 32, 20, 32, 4, 0, true, 4)                 \
+    X(Q5_0, 6, 32, 22, 32, 5, 16, false, 2)               \
+    X(Q5_1, 7, 32, 24, 32, 5, 0, true, 4)                 \
+    X(Q8_0, 8, 32, 34, 32, 8, BYTE_BIAS, false, 2)        \
+    X(Q2_K, 10, 256, 84, 16, 2, 0, true, 4)               \
+    X(Q3_K, 11, 256, 110, 16, 3, 4, false, 2)             \
+    X(Q4_K, 12, 256, 144, 32, 4, 0, true, 4)              \
+    X(Q5_K, 13, 256, 176, 32, 5, 0, true, 4)              \
+    X(Q6_K, 14, 256, 210, 16, 6, 32, false, 2)            \
+    X(IQ4_NL, 20, 32, 18, 32, 4, BYTE_BIAS, false, 2)     \
+    X(IQ4_XS, 23, 256, 136, 32, 4, BYTE_BIAS, false, 4)
+#define FLOAT_TYPES(X)                      \
+    X(F32, 0, 1, 4, 1, 32, 0, false, 0)     \
+    X(F16, 1, 1, 2, 1, 16, 0, false, 0)     \
+    X(BF16, 30, 1, 2, 1, 16, 0, false, 0)
 
 #define ENUMERATOR(name, id, ...) name = id,
-enum { ALL_TYPES(ENUMERATOR) };
+enum { FLOAT_TYPES(ENUMERATOR) QUANTIZED_TYPES(ENUMERATOR) };
 
 struct format {
     int block, bytes;  // weights in a block, and its size
     int group, bits, offset;
     bool has_minimum;
-    int words_from, words_to;
+    int unit_bytes;  // of the 16-bit fields that a block starts with
 };
 
 #define FORMAT(name, id, ...) [id] = {__VA_ARGS__},
-static const struct format FORMATS[] = {ALL_TYPES(FORMAT)};
+static const struct format FORMATS[] = {FLOAT_TYPES(FORMAT) QUANTIZED_TYPES(FORMAT)};
 
 enum {
     SLICE = 32,  // weights that the kernels take in one turn of their loop
@@ -50,22 +52,29 @@ enum {
 
 INLINE bool quantized(int type) { return FORMATS[type].block > 1; }
 
+// Its codes are indices into a table of 8-bit levels.
+INLINE bool nonlinear(int type) { return type == IQ4_NL || type == IQ4_XS; }
+
 INLINE size_t stored_bytes(int type, int weights) {
     return (size_t)(weights / FORMATS[type].block) * FORMATS[type].bytes;
 }
 
-// One vector's worth of a panel's block.
+INLINE int header_bytes(int type) {
+    return FORMATS[type].bytes - FORMATS[type].block * FORMATS[type].bits / 8;
+}
+
+// One vector's worth of a panel, from some field on.
 struct strip {
-    const uint8_t *block;
+    const uint8_t *start;
     int index;
 };
 
 INLINE words word_at(struct strip strip, int at) {
-    return (words)load(strip.block + at * PANEL + strip.index * sizeof(words));
+    return (words)load(strip.start + at * PANEL + strip.index * sizeof(words));
 }
 
 INLINE halves half_at(struct strip strip, int at) {
-    return load_halves(strip.block + at * PANEL + strip.index * sizeof(halves));
+    return load_halves(strip.start + at * PANEL + strip.index * sizeof(halves));
 }
 
 // In each byte, the `count` bits from bit `from`, moved to bit `to`.
@@ -74,84 +83,75 @@ INLINE words bits_of(words v, int from, int count, int to) {
     return (from >= to ? v >> (from - to) : v << (to - from)) & mask;
 }
 
-// Byte j of the 16 from `at` holds weights j and j + 16.
-INLINE words nibbles(struct strip strip, int at, int step) {
-    return bits_of(word_at(strip, at + step % 4 * 4), step / 4 * 4, 4, 0);
+// A slice is `bits` words, and byte i of them holds the codes of weights 4 * step + i. Each word
+// starts with as many whole codes as fit. Codes of 3, 5 or 6 bits are cut into pieces after that.
+struct piece {
+    int word, bit;  // where it is stored
+    int count, to;  // its bits, and where they belong in the code
+};
+
+INLINE struct piece piece_of(int bits, int step, int index) {
+    static const struct piece none = {0},
+        three[2][2] = {{{0, 6, 2, 0}, {2, 6, 1, 2}}, {{1, 6, 2, 0}, {2, 7, 1, 2}}},
+        five[3][3] = {{{0, 5, 3, 0}, {1, 5, 2, 3}},
+                      {{2, 5, 3, 0}, {3, 5, 2, 3}},
+                      {{4, 5, 3, 0}, {1, 7, 1, 3}, {3, 7, 1, 4}}};
+    if (bits == 6) {  // three words for each group of 16
+        int first = step / 4 * 3;
+        if (step % 4 == 3) return (struct piece){first + index, 6, 2, 2 * index};
+        return index ? none : (struct piece){first + step % 4, 0, 6, 0};
+    }
+    int per_word = 8 / bits, cut = step - per_word * bits;
+    if (cut < 0) return index ? none : (struct piece){step / per_word, step % per_word * bits, bits, 0};
+    return bits == 5 ? five[cut][index] : index < 2 ? three[cut][index] : none;
 }
 
-INLINE words nonlinear(words nibbles) {
+#define EACH_PIECE UNROLLED (int index = 0; index < 3; index++)
+
+// The codes of weights 4 * step to 4 * step + 3 of the slice at `strip`, as `dot_step` takes them.
+INLINE words codes_at(int type, struct strip strip, int step) {
 #define B(level) (int8_t)(level + BYTE_BIAS)
     static const int8_t levels[16] = {B(-127), B(-104), B(-83), B(-65), B(-49), B(-35), B(-22), B(-10),
                                       B(1),    B(13),   B(25),  B(38),  B(53),  B(69),  B(89),  B(113)};
-#undef B
-    return look_up(levels, nibbles);
-}
-
-// The codes of weights 32 * slice + 4 * step and the next three, a byte each.
-INLINE words codes_at(int type, struct strip strip, int slice, int step) {
-    int column = 4 * step, half = slice >> 2, quarter = slice & 3;
-    switch (type) {
-    case Q4_0:
-    case Q4_1:
-        return nibbles(strip, FORMATS[type].words_from, step);
-    case Q5_0:
-    case Q5_1:  // packing has transposed the fifth bits
-        return nibbles(strip, FORMATS[type].words_from + 4, step) |
-               bits_of(word_at(strip, FORMATS[type].words_from), step, 1, 4);
-    case Q8_0:
-        return word_at(strip, 2 + column) ^ 0x01010101u * BYTE_BIAS;
-    case IQ4_NL:
-        return nonlinear(nibbles(strip, 2, step));
-    case IQ4_XS:
-        return nonlinear(nibbles(strip, 8 + 16 * slice, step));
-    case Q2_K:
-        return bits_of(word_at(strip, 16 + 32 * half + column), 2 * quarter, 2, 0);
-    case Q3_K:
-        return bits_of(word_at(strip, 32 + 32 * half + column), 2 * quarter, 2, 0) |
-               bits_of(word_at(strip, column), slice, 1, 2);
-    case Q4_K:
-        return bits_of(word_at(strip, 16 + 32 * (slice >> 1) + column), 4 * (slice & 1), 4, 0);
-    case Q5_K:
-        return bits_of(word_at(strip, 48 + 32 * (slice >> 1) + column), 4 * (slice & 1), 4, 0) |
-               bits_of(word_at(strip, 16 + column), slice, 1, 4);
-    default:  // Q6_K
-        return bits_of(word_at(strip, 64 * half + 32 * (slice & 1) + column), 2 * (slice & 2), 4, 0) |
-               bits_of(word_at(strip, 128 + 32 * half + column), 2 * quarter, 2, 4);
+    words codes = {0};
+    EACH_PIECE {
+        struct piece piece = piece_of(FORMATS[type].bits, step, index);
+        if (piece.count) codes |= bits_of(word_at(strip, 4 * piece.word), piece.bit, piece.count, piece.to);
     }
+    return nonlinear(type) ? look_up(levels, codes) : codes;
 }
 
-// Byte `index` of each lane, as a signed number.
-INLINE ints byte_of(words v, int index) { return (ints)(v << (24 - 8 * index)) >> 24; }
+INLINE ints byte_of(words v, int index) { return (ints)(v >> 8 * index & 0xff); }
 
 struct factors {
     floats scale, minimum;
 };
 
-// Both are exact: an F16 times a number of at most 8 bits.
+// Of the block at `strip`. Both are exact: an F16 times a number of at most 8 bits.
 INLINE struct factors factors_at(int type, struct strip strip, int group) {
-    int word = group / 4;
-    ints scale, minimum = {0};  // in units of the block's own two
+    int word = group / 4, byte = group % 4;
+    ints scale, minimum = {0};  // in the block's units
     switch (type) {
     case Q2_K: {
-        words both = word_at(strip, 4 * word);
-        scale = byte_of(bits_of(both, 0, 4, 0), group % 4);
-        minimum = byte_of(bits_of(both, 4, 4, 0), group % 4);
+        words both = word_at(strip, 4 + 4 * word) >> 8 * byte;
+        scale = (ints)(both & 15);
+        minimum = (ints)(both >> 4 & 15);
         break;
     }
     case Q3_K: {
-        words low = bits_of(word_at(strip, 96 + word % 2 * 4), word / 2 * 4, 4, 0);
-        scale = byte_of(low | bits_of(word_at(strip, 104), 2 * word, 2, 4), group % 4) - 32;
+        words low = bits_of(word_at(strip, 2 + word % 2 * 4), word / 2 * 4, 4, 0);
+        scale = byte_of(low | bits_of(word_at(strip, 10), 2 * word, 2, 4), byte) - 32;
         break;
     }
     case Q4_K:
     case Q5_K: {
         words a = word_at(strip, 4), b = word_at(strip, 8), c = word_at(strip, 12);
-        scale = byte_of(word ? bits_of(c, 0, 4, 0) | bits_of(a, 6, 2, 4) : bits_of(a, 0, 6, 0), group % 4);
-        minimum = byte_of(word ? bits_of(c, 4, 4, 0) | bits_of(b, 6, 2, 4) : bits_of(b, 0, 6, 0), group % 4);
+        scale = byte_of(word ? bits_of(c, 0, 4, 0) | bits_of(a, 6, 2, 4) : bits_of(a, 0, 6, 0), byte);
+        minimum = byte_of(word ? bits_of(c, 4, 4, 0) | bits_of(b, 6, 2, 4) : bits_of(b, 0, 6, 0), byte);
         break;
     }
     case Q6_K:
-        scale = byte_of(word_at(strip, 192 + 4 * word), group % 4);
+        scale = (ints)(word_at(strip, 2 + 4 * word) << (24 - 8 * byte)) >> 24;
         break;
     case IQ4_XS: {
         words high = from_halves(half_at(strip, 2)) >> 2 * group & 3;
@@ -162,10 +162,8 @@ INLINE struct factors factors_at(int type, struct strip strip, int group) {
         return (struct factors){from_f16(half_at(strip, 0)),
                                 FORMATS[type].has_minimum ? from_f16(half_at(strip, 2)) : splat(0)};
     }
-    int units = FORMATS[type].words_from ? 0 : FORMATS[type].words_to;
-    struct factors factors = {to_floats(scale) * from_f16(half_at(strip, units)), splat(0)};
-    if (FORMATS[type].has_minimum)
-        factors.minimum = to_floats(minimum) * -from_f16(half_at(strip, units + 2));
+    struct factors factors = {to_floats(scale) * from_f16(half_at(strip, 0)), splat(0)};
+    if (FORMATS[type].has_minimum) factors.minimum = to_floats(minimum) * -from_f16(half_at(strip, 2));
     return factors;
 }
 

@@ -6,13 +6,6 @@
 
 #include "prepare.h"
 
-enum { PREFETCH_BYTES = 2048 };
-
-INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLLED (int i = 0; i < bytes; i += LINE_BYTES)
-        __builtin_prefetch((const void *)((uintptr_t)from + PREFETCH_BYTES + i));
-}
-
 #define EACH_STRIP UNROLLED (int s = 0; s < STRIPS; s++)
 #define EACH_SUM UNROLLED (int r = 0; r < rows; r++) EACH_STRIP
 
@@ -23,7 +16,6 @@ INLINE void float_tile(int type, int rows, const uint8_t *panel, const uint8_t *
         const uint8_t *end = x + 4 * MIN(width, PANEL);
         LOOP (const uint8_t *column = x; column < end; column += 4) {
             floats weights[STRIPS];
-            prefetch(panel, FORMATS[type].bytes * PANEL);
             EACH_STRIP weights[s] = floats_at(type, (struct strip){panel, s});
             EACH_SUM {
                 floats value = (floats)load_repeated(column + r * record_bytes(type));
@@ -35,14 +27,10 @@ INLINE void float_tile(int type, int rows, const uint8_t *panel, const uint8_t *
     EACH_SUM sums[r * STRIPS + s] = total[r][s];
 }
 
-// Many rows pay for unpacking a panel once. A block is then `wide`: its codes as bytes,
-// [slice][step][strip], followed by its factors, [group][scale, minimum][strip].
+// Many rows pay for unpacking a panel once. A block is then `wide`: its factors,
+// [group][scale, minimum][strip], and then its codes as bytes, [slice][step][strip].
 INLINE int factor_count(int type) {
     return FORMATS[type].block / FORMATS[type].group * (1 + FORMATS[type].has_minimum) * STRIPS;
-}
-
-INLINE int wide_block_bytes(int type) {
-    return FORMATS[type].block * PANEL + factor_count(type) * sizeof(floats);
 }
 
 INLINE void unpack_factors(int type, const uint8_t *block, floats *out) {
@@ -58,61 +46,60 @@ INLINE void unpack_factors(int type, const uint8_t *block, floats *out) {
 
 INLINE void widen(int type, const uint8_t *panel, int width, floats *out) {
     struct format format = FORMATS[type];
-    for (; width > 0; width -= format.block, panel += format.bytes * PANEL) {
-        int slices = format.block / SLICE, share = ceil_div(format.bytes * PANEL, slices);
-        LOOP (int slice = 0; slice < slices; slice++) {
-            prefetch(panel + slice * share, share);
-            UNROLLED (int step = 0; step < STEPS; step++)
-                EACH_STRIP *out++ = (floats)codes_at(type, (struct strip){panel, s}, slice, step);
-        }
+    for (; width > 0; width -= format.block) {
         unpack_factors(type, panel, out);
         out += factor_count(type);
+        panel += header_bytes(type) * PANEL;
+        LOOP (int i = 0; i < format.block; i += SLICE, panel += 4 * format.bits * PANEL)
+            UNROLLED (int step = 0; step < STEPS; step++)
+                EACH_STRIP *out++ = (floats)codes_at(type, (struct strip){panel, s}, step);
     }
 }
 
 // The exact sums of (code - offset) * x over the group that starts at step `first` of a slice.
-INLINE void group_dots(int type, int rows, bool wide, const uint8_t *block, const uint8_t *x,
-                       int slice, int first, const uint8_t *terms, ints dots[][STRIPS]) {
+INLINE void group_dots(int type, int rows, bool wide, const uint8_t *slice, const uint8_t *x,
+                       int first, const uint8_t *terms, ints dots[][STRIPS]) {
     struct format format = FORMATS[type];
-    int steps = format.group / 4, span = MIN(steps, dot_steps(format.bits));
+    int bits = nonlinear(type) ? 8 : format.bits;
+    int steps = format.group / 4, span = MIN(steps, dot_steps(bits));
     ints partial[CODE_TILE][STRIPS];
     EACH_SUM dots[r][s] = format.offset ? load_repeated(terms + r * record_bytes(type)) : (ints){0};
     UNROLLED (int i = 0; i < steps; i++) {
-        int step = first + i, column = slice * SLICE + 4 * step;
+        int step = first + i, column = 4 * step;
         words codes[STRIPS];
         EACH_STRIP {
-            struct strip strip = {block, s};
-            codes[s] = wide ? word_at(strip, column) : codes_at(type, strip, slice, step);
+            struct strip strip = {slice, s};
+            codes[s] = wide ? word_at(strip, column) : codes_at(type, strip, step);
         }
         EACH_SUM {
             ints values = load_repeated(x + r * record_bytes(type) + column);
             if (i % span == 0) partial[r][s] = dot_begin(dots[r][s]);
-            partial[r][s] = dot_step(partial[r][s], codes[s], values, format.bits);
+            partial[r][s] = dot_step(partial[r][s], codes[s], values, bits);
             if ((i + 1) % span == 0) dots[r][s] = dot_end(dots[r][s], partial[r][s]);
         }
     }
 }
 
-INLINE void code_tile(int type, int rows, bool wide, const uint8_t *block, const uint8_t *x,
+INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const uint8_t *x,
                       int width, floats *sums) {
     struct format format = FORMATS[type];
-    int record = record_bytes(type), slices = format.block / SLICE;
-    int block_bytes = wide ? wide_block_bytes(type) : format.bytes * PANEL;
+    int record = record_bytes(type);
+    int header = wide ? factor_count(type) * (int)sizeof(floats) : header_bytes(type) * PANEL;
+    int slice_bytes = 4 * (wide ? 8 : format.bits) * PANEL;
     // Registers hold the sums of the whole width if a block is one group, and else those of a block.
     bool single = format.block == format.group;
     floats total[CODE_TILE][STRIPS];
     EACH_SUM total[r][s] = single ? sums[r * STRIPS + s] : splat(0);
-    for (; width > 0; width -= format.block, block += block_bytes, x += rows * record) {
+    for (; width > 0; width -= format.block, x += rows * record) {
         floats unpacked[2 * MOST_GROUPS * STRIPS];
-        if (!wide) unpack_factors(type, block, unpacked);
-        const floats *factors = wide ? (const floats *)(block + format.block * PANEL) : unpacked;
+        if (!wide) unpack_factors(type, panel, unpacked);
+        const floats *factors = wide ? (const floats *)panel : unpacked;
+        panel += header;
         const uint8_t *terms = x + format.block, *scales = x + record - 4;
-        LOOP (int slice = 0; slice < slices; slice++) {
-            int share = ceil_div(block_bytes, slices);
-            if (!wide) prefetch(block + slice * share, share);
+        LOOP (int column = 0; column < format.block; column += SLICE, panel += slice_bytes) {
             UNROLLED (int first = 0; first < STEPS; first += format.group / 4) {
                 ints dots[CODE_TILE][STRIPS];
-                group_dots(type, rows, wide, block, x, slice, first, terms, dots);
+                group_dots(type, rows, wide, panel, x + column, first, terms, dots);
                 EACH_SUM {
                     floats dot = to_floats(dots[r][s]);
                     floats sum = single ? dot * factors[s] : multiply_add(dot, factors[s], total[r][s]);

@@ -1,0 +1,39 @@
+"""This machine's limits: how fast its threads read memory, and multiply."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from common import compiled
+
+from ggufsmith.runtime.backends.cpu.memory import allocate
+
+
+class Roofline:
+    """Each figure is per second, and the best of a few tries."""
+
+    def __init__(self, threads):
+        self.threads = threads
+        self.library = ctypes.CDLL(compiled("roofline.c", "-march=native", "-shared", "-fPIC"))
+        self.memory = allocate(1 << 30)  # far more than any cache
+        self.memory[:] = 1
+        self.pool = ThreadPoolExecutor(threads)
+
+    def bytes_read(self):
+        share = len(self.memory) // self.threads // 64 * 64
+        starts = [self.memory.ctypes.data + thread * share for thread in range(self.threads)]
+        return max(
+            self._rate("read_memory", [(start, share, ahead) for start in starts])
+            for ahead in (0, 2048)
+        )
+
+    def multiply_adds(self, quantized):
+        name = "multiply_bytes" if quantized else "multiply_floats"
+        return max(self._rate(name, [(5_000_000,)] * self.threads) for _ in range(2))
+
+    def _rate(self, name, calls):
+        function = getattr(self.library, name)
+        function.restype = ctypes.c_int64
+        start = time.perf_counter()
+        work = sum(self.pool.map(lambda call: function(*map(ctypes.c_int64, call)), calls))
+        return work / (time.perf_counter() - start)
