@@ -1,2 +1,3 @@
 from models import ONE_B
-CONFIGS={"1b":ONE_B}
+
+CONFIGS = {"1b": ONE_B}

@@ -149,13 +149,17 @@ def race(path, backend, work, flash_settings, rounds, roofline):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--model", nargs="+", default=["1b"], choices=[*models.TRAINED, *CONFIGS])
     parser.add_argument("--type", nargs="+", default=["Q4_0", "Q4_K_M", "Q8_0", "F16"])
     parser.add_argument("--work", nargs="+", default=["prompt", "decode"])
     parser.add_argument("--threads", type=int, default=machine.thread_count())
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--fa", type=int, choices=[0, 1], help="llama.cpp's setting, if it is known")
+    parser.add_argument(
+        "--fa", type=int, choices=[0, 1], help="llama.cpp's setting, if it is known"
+    )
     parser.add_argument("--log", type=Path, help="append each result to this file, as JSON")
     options = parser.parse_args()
 
@@ -173,18 +177,28 @@ def main():
     print_header("Model", "Type", "Work", "Ours", "llama.cpp", "-fa", "Ratio", "Share of the limit")
     best_flash = {}  # attention does not depend on the weights' type, so one trial serves them all
     for (model, type), path in files.items():
-        with CpuBackend(arch.trace(read_gguf(path)).selecting_outputs(), options.threads) as backend:
+        with CpuBackend(
+            arch.trace(read_gguf(path)).selecting_outputs(), options.threads
+        ) as backend:
             for name in options.work:
                 known = best_flash.get((model, name), options.fa)
-                work, settings = Work.named(name, path.stat().st_size), [0, 1] if known is None else [known]
+                work, settings = (
+                    Work.named(name, path.stat().st_size),
+                    [0, 1] if known is None else [known],
+                )
                 result = race(path, backend, work, settings, options.rounds, roofline)
                 best_flash[model, name] = result["flash"]
                 rates = f"{result['ours']:.1f}", f"{result['theirs']:.1f}"
                 share = f"{result['share']:.0%} ({result['limit']})"
-                print_row(model, type, name, *rates, result["flash"], spread(result["ratios"]), share)
+                print_row(
+                    model, type, name, *rates, result["flash"], spread(result["ratios"]), share
+                )
                 if options.log:
                     with options.log.open("a") as log:
-                        print(json.dumps({"model": model, "type": type, "work": name} | result), file=log)
+                        print(
+                            json.dumps({"model": model, "type": type, "work": name} | result),
+                            file=log,
+                        )
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ static void attend(const struct job *job, const struct run *run, int head, int f
     const uint16_t *keys = keys_of(op, run, head) + (size_t)start * width;
     for (int record = 0; record < records; record++, keys += PANEL * width) {
         floats *out = scores + record * stride;
-        memset(out, 0, stride * sizeof(floats));
+        clear_sums(out, rows);
         tile_F16(rows, (const uint8_t *)keys, (uint8_t *)queries, width, out);
     }
     for (int r = 0; r < rows; r++) {
@@ -74,7 +74,7 @@ static void attend(const struct job *job, const struct run *run, int head, int f
     }
     for (int panel = 0; panel < panels; panel++) {
         floats mixed[FLOAT_TILE * STRIPS];
-        memset(mixed, 0, stride * sizeof(floats));
+        clear_sums(mixed, rows);
         const uint16_t *values = values_of(op, run, head, panel) + (size_t)start * PANEL;
         tile_F16(rows, (const uint8_t *)values, (uint8_t *)scores, length, mixed);
         for (int r = 0; r < rows; r++)

@@ -22,27 +22,32 @@ static size_t prepared_row_bytes(int type, int width) {
     return (size_t)ceil_div(width, record_width(type)) * record_bytes(type);
 }
 
-INLINE void quantize_record(struct format format, const float *x, uint8_t *record) {
-    floats largest = {0}, poison = {0};  // NaN once a value is not finite, which must not vanish
-    UNROLLED (int i = 0; i < format.block; i += LANES) {
-        largest = larger(largest, (floats)((words)load(x + i) & 0x7fffffff));
-        poison = multiply_add(load(x + i), splat(0), poison);
-    }
-    float extreme = lane_max(largest), inverse = extreme > 1e-30f ? 127 / extreme : 0;
-    uint8_t *term = record + format.block;
-    LOOP (int group = 0; group < format.block; group += format.group, term += 4) {
-        floats codes = {0};
-        UNROLLED (int i = 0; i < format.group; i += LANES) {
-            floats shifted = multiply_add(load(x + group + i), splat(inverse), splat(ROUNDER));
-            store_bytes((int8_t *)record + group + i, (ints)((words)shifted - (words)splat(ROUNDER)));
-            codes += shifted - ROUNDER;
+INLINE void quantize(int type, const float *x, int width, uint8_t *record, int stride) {
+    struct format format = FORMATS[type];
+    floats poison = {0};  // NaN once a value is not finite, which must not vanish
+    for (; width > 0; width -= format.block, x += format.block, record += stride) {
+        floats largest = {0}, sum = {0};
+        UNROLLED (int i = 0; i < format.block; i += LANES) {
+            largest = larger(largest, (floats)((words)load(x + i) & 0x7fffffff));
+            sum += load(x + i) * 0;
         }
-        float sum = lane_sum(codes);
-        int32_t start = sum == sum ? -format.offset * (int32_t)sum : 0;
-        memcpy(term, format.has_minimum ? (void *)&sum : &start, 4);
+        poison += sum;
+        float extreme = lane_max(largest), inverse = 127 / MAX(extreme, 1e-30f);
+        uint8_t *term = record + format.block;
+        LOOP (int group = 0; group < format.block; group += format.group, term += 4) {
+            floats codes = {0};
+            UNROLLED (int i = 0; i < format.group; i += LANES) {
+                floats shifted = multiply_add(load(x + group + i), splat(inverse), splat(ROUNDER));
+                store_bytes((int8_t *)record + group + i, (ints)((words)shifted - (words)splat(ROUNDER)));
+                codes += shifted - ROUNDER;
+            }
+            float total = lane_sum(codes);
+            int32_t start = total == total ? -format.offset * (int32_t)total : 0;
+            memcpy(term, format.has_minimum ? (void *)&total : &start, 4);
+        }
+        float scale = extreme * (1 / 127.f) + (width == format.block ? lane_sum(poison) : 0);
+        memcpy(term, &scale, 4);
     }
-    float scale = extreme / 127 + lane_sum(poison);
-    memcpy(term, &scale, 4);
 }
 
 // Row `row` of `rows`, into its place among them at `prepared`.
@@ -51,11 +56,9 @@ static void prepare(int type, const float *x, int width, int row, int rows, uint
     uint8_t *record = prepared + first * prepared_row_bytes(type, width) + (row - first) * record_bytes(type);
     int stride = MIN(tile_rows(type), rows - first) * record_bytes(type);
     switch (type) {
-#define QUANTIZE(name, ...)                                                \
-    case name:                                                             \
-        for (int i = 0; i < width; i += FORMATS[name].block, record += stride) \
-            quantize_record(FORMATS[name], x + i, record);                 \
-        break;
+#define QUANTIZE(name, ...) \
+    case name:              \
+        return quantize(name, x, width, record, stride);
         QUANTIZED_TYPES(QUANTIZE)
     default:
         for (int i = 0; i < width; i += LANES)

@@ -9,6 +9,13 @@
 #define EACH_STRIP UNROLLED (int s = 0; s < STRIPS; s++)
 #define EACH_SUM UNROLLED (int r = 0; r < rows; r++) EACH_STRIP
 
+INLINE void clear_sums(floats *sums, int rows) {
+    for (int r = 0; r < rows; r++) {
+        EACH_STRIP sums[r * STRIPS + s] = splat(0);
+        __asm__("" ::: "memory");  // or else this becomes a call to memset, which costs more
+    }
+}
+
 INLINE void float_tile(int type, int rows, const uint8_t *panel, const uint8_t *x, int width, floats *sums) {
     floats total[FLOAT_TILE][STRIPS];
     EACH_SUM total[r][s] = sums[r * STRIPS + s];
@@ -111,7 +118,9 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
                 terms += 4;
             }
         }
-        if (!single) EACH_SUM {
+        if (single) continue;
+        __asm__("" ::: "memory");  // keeps `sums` out of the registers, which are all taken
+        EACH_SUM {
             floats scale = (floats)load_repeated(scales + r * record);
             sums[r * STRIPS + s] = multiply_add(total[r][s], scale, sums[r * STRIPS + s]);
             total[r][s] = splat(0);
