@@ -98,7 +98,7 @@ class ByteLevelMerger(Merger):
         return _AFTER_WORD.split(text)
 
     def _word_ids(self, word: str) -> list[int]:
-        symbols = []
+        symbols: list[str] = []
         for part, _ in self._cutter.pre_tokenize_str(word):
             part = part.encode().decode("latin-1").translate(self._spelling)
             whole = self._table.rules.whole_words and part in self._ids
