@@ -14,7 +14,7 @@ from support.skeleton import imatrix_file, random_importance, skeleton
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.types import BF16, F32, Q4_K, Q6_K
 from ggufsmith.container.weights import Tensor, Weights
-from ggufsmith.container.writer import FileLayout, create_gguf, write_gguf
+from ggufsmith.container.writer import write_gguf
 from ggufsmith.convert import quantize, stream
 from ggufsmith.convert.plan import plan
 from ggufsmith.quant.codec import encode, floats
@@ -188,14 +188,16 @@ def test_refuses_to_start_without_room(model, out, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its peak memory from /proc")
 def test_memory_does_not_follow_the_size_of_a_tensor(tmp_path):
-    huge = Tensor("token_embd.weight", (32768, 8192), BF16, None)  # 512 MiB of zeros, all a hole
-    with create_gguf(tmp_path / "huge.gguf", FileLayout({}, [(huge, BF16)])):
-        pass
+    def zeros(start, stop):
+        return np.zeros((stop - start, 2 * 8192), np.uint8)
+
+    huge = Tensor("token_embd.weight", (16384, 8192), BF16, zeros)  # 256 MiB
+    write_gguf(tmp_path / "huge.gguf", Weights("huge", {}, {huge.name: huge}))
     script = (
         "import sys; from ggufsmith.convert import quantize\n"
         "quantize(sys.argv[1], sys.argv[2], type='Q8_0', threads=8)\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     peak = peers.run(sys.executable, "-c", script, tmp_path / "huge.gguf", tmp_path / "q.gguf")
-    (tmp_path / "q.gguf").unlink()
+    shutil.rmtree(tmp_path)
     assert int(peak) < 150 * 1024

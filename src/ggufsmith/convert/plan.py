@@ -135,11 +135,11 @@ def _check_row_lengths(output: Output, strict: bool) -> None:
     cause = (
         f"{output.weights.source}: rows of {listed(list(map(str, widths)))} do not divide into "
         f"the blocks of {listed(sorted({c.wanted.name for c in forced.values()}))}, so "
-        f"{len(forced)} of {output.mix.name}'s tensors"
+        f"{output.mix.name} takes a larger type for {len(forced)} of its tensors"
     )
     if strict:
-        raise Error(f"{cause} would be larger; choose a type that fits, or leave out --strict")
-    warn(f"{cause} are larger, for {output.bits_per_weight:.2f} bits a weight in all")
+        raise Error(f"{cause}; choose types that fit, with -t or --tensor-type, or drop --strict")
+    warn(f"{cause}, and {output.bits_per_weight:.2f} bits a weight in all")
 
 
 def _refuse_to_requantize(output: Output) -> None:
