@@ -25,9 +25,12 @@ class Row:
     def sources(self) -> tuple[str, ...]:
         return (self.source,) if isinstance(self.source, str) else self.source
 
+    def shape_for(self, vocabulary: int) -> tuple[int, ...]:
+        return tuple(vocabulary if size == VOCABULARY else size for size in self.shape)
+
     def mismatch(self, tensor: Tensor, vocabulary: int) -> str | None:
         """What is wrong with the tensor's shape, if anything is."""
-        expected = tuple(vocabulary if size == VOCABULARY else size for size in self.shape)
+        expected = self.shape_for(vocabulary)
         if tensor.shape == expected:
             return None
         return f"has the shape {list(tensor.shape)}, not {list(expected)}"

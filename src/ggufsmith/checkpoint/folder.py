@@ -39,9 +39,12 @@ class Checkpoint:
     config: Config
     tensors: dict[str, Tensor]
     adapter: Path | None = None  # the folder of the adapter that is merged into `tensors`
+    given_name: str | None = None
 
     @property
     def name(self) -> str:
+        if self.given_name:
+            return self.given_name
         folder = self.adapter or self.folder
         found = origin(folder)
         return found.repo.rpartition("/")[2] if found else _last_name(folder)
@@ -57,6 +60,34 @@ def open_checkpoint(
     source: StrPath, revision: str | None = None, lora: StrPath | None = None
 ) -> Checkpoint:
     """`source` may be an adapter, which names its own base. Every header is read."""
+    checkpoint, base, revision = _find(source, revision, lora)
+    problems = Problems()
+    with problems:
+        arch.from_config(checkpoint.config)
+    with problems:
+        check_quantization(checkpoint.config)
+    if repo_id(base) and not has_weights(checkpoint.folder):
+        _stop_at(problems, checkpoint)  # before the weights are downloaded
+        checkpoint = replace(checkpoint, folder=locate(base, revision))
+    with problems:
+        tensors = unwrapped(read_model_files(checkpoint.folder), base)
+    if problems.errors:
+        _stop_at(problems, checkpoint)
+    checkpoint = _with_adapter(checkpoint, tensors)
+    return _with_true_config(checkpoint)
+
+
+def open_settings(
+    source: StrPath, revision: str | None = None, lora: StrPath | None = None
+) -> Checkpoint:
+    """A checkpoint's folders and config with no tensors: its weights are not fetched."""
+    return _find(source, revision, lora)[0]
+
+
+def _find(
+    source: StrPath, revision: str | None, lora: StrPath | None
+) -> tuple[Checkpoint, StrPath, str | None]:
+    """The checkpoint with no tensors, and the name and revision of its full model."""
     base, folder = source, locate(source, revision, weights=False)
     adapter = None if lora is None else locate(lora)
     if repo_id(source) and (folder / adapters.CONFIG_FILE).exists():
@@ -66,22 +97,7 @@ def open_checkpoint(
             raise Error(f"{source}: is an adapter itself; name the base model, with --lora ADAPTER")
         adapter = folder
         base, revision, folder = _locate_base(adapter)
-    checkpoint = Checkpoint(str(source), folder, _read_config(folder, base), {}, adapter)
-
-    problems = Problems()
-    with problems:
-        arch.from_config(checkpoint.config)
-    with problems:
-        check_quantization(checkpoint.config)
-    if repo_id(base) and not has_weights(folder):
-        _stop_at(problems, checkpoint)  # before the weights are downloaded
-        checkpoint = replace(checkpoint, folder=locate(base, revision))
-    with problems:
-        tensors = unwrapped(read_model_files(checkpoint.folder), base)
-    if problems.errors:
-        _stop_at(problems, checkpoint)
-    checkpoint = _with_adapter(checkpoint, tensors)
-    return _with_true_config(checkpoint)
+    return Checkpoint(str(source), folder, _read_config(folder, base), {}, adapter), base, revision
 
 
 def _stop_at(problems: Problems, checkpoint: Checkpoint) -> None:

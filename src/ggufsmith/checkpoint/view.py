@@ -1,6 +1,6 @@
 """A checkpoint seen through its architecture's table, which makes it `Weights`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ggufsmith import arch
@@ -8,8 +8,8 @@ from ggufsmith.arch.base import Architecture
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.general import general_keys, generation_settings, sampling_keys
 from ggufsmith.checkpoint.names import bare, by_bare_name
-from ggufsmith.container.types import FLOAT_TYPES
-from ggufsmith.container.weights import Metadata, Tensor, Weights
+from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES
+from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error, Problems, listed
 from ggufsmith.text.source import read_source
 from ggufsmith.text.vocabulary import read_vocabulary
@@ -17,10 +17,23 @@ from ggufsmith.text.vocabulary import read_vocabulary
 
 def as_weights(checkpoint: Checkpoint, layout: str = "stock") -> Weights:
     """Checks every name and shape, the tokenizer and the settings, and reports all it finds."""
+    return _view(checkpoint, layout, map_tensors)
+
+
+def as_outline(checkpoint: Checkpoint, layout: str = "stock") -> Weights:
+    """The keys and shapes that the config and the tokenizer promise: for planning, not reading."""
+    return _view(checkpoint, layout, expected_tensors)
+
+
+def _view(
+    checkpoint: Checkpoint,
+    layout: str,
+    tensors_of: Callable[[Architecture, Checkpoint], dict[str, Tensor]],
+) -> Weights:
     architecture = arch.from_config(checkpoint.config, layout)
     problems, tensors = Problems(), {}
     with problems:
-        tensors = map_tensors(architecture, checkpoint)
+        tensors = tensors_of(architecture, checkpoint)
     config = dict(checkpoint.config.values)
     with problems:
         sampling = sampling_keys(checkpoint)
@@ -74,6 +87,22 @@ def map_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str,
             "use the config that they were saved with"
         )
     return tensors
+
+
+def expected_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    config = checkpoint.config
+    saved_as = config.get("dtype", str, config.get("torch_dtype", str, "float32"))
+    type = {"float16": F16, "bfloat16": BF16}.get(saved_as, F32)
+    vocabulary = config.get("vocab_size", int)
+
+    def read(start: int, stop: int) -> Bytes:
+        raise NotImplementedError("an outline has no weights")
+
+    return {
+        row.name: Tensor(row.name, row.shape_for(vocabulary), type, read)
+        for row in architecture.table()
+        if row.when is not False
+    }
 
 
 def _idle(tensor: Tensor) -> bool:

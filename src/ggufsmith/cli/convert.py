@@ -64,12 +64,13 @@ def convert(
         str | None,
         Option(metavar="ADAPTER", help="A PEFT adapter to merge: a folder or a repo id."),
     ] = None,
+    name: Annotated[str | None, Option(help="The model's name; by default, the source's.")] = None,
     **options: Any,
 ) -> None:
     """Convert a checkpoint to GGUF. With no type, nothing is lost."""
     from ggufsmith.convert import convert
 
-    _run(convert, source, revision=revision, layout=layout, lora=lora, **options)
+    _run(convert, source, revision=revision, layout=layout, lora=lora, name=name, **options)
 
 
 @with_options(_shared_options)

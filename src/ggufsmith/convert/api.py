@@ -1,5 +1,6 @@
 """`convert` and `quantize`, which differ only in where their `Weights` come from."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -24,15 +25,17 @@ def convert(
     revision: str | None = None,
     layout: str = "stock",
     lora: StrPath | None = None,
+    name: str | None = None,
     **options: Unpack[Options],
 ) -> list[Path]:
     """Convert a checkpoint folder or a Hugging Face repo, and return the files written.
 
     `output` is a file for one type and a folder for several; by default, the current folder.
     `lora` is a PEFT adapter to merge; an adapter given as `source` finds its own base.
+    `name` replaces that of the folder or repo, in the files' names and in `general.name`.
     The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
-    checkpoint = open_checkpoint(source, revision, lora)
+    checkpoint = replace(open_checkpoint(source, revision, lora), given_name=name)
     weights = as_weights(checkpoint, layout)
     if layout == "stock":
         _warn_of_stock_limits(weights)

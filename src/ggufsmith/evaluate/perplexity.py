@@ -47,7 +47,7 @@ def perplexity(
     model: StrPath,
     text: StrPath,
     *,
-    base: StrPath | None = None,
+    base: StrPath | Weights | None = None,
     context: int | None = None,
     chunks: int | None = None,
     placement: Placement | None = None,
