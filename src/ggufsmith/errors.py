@@ -2,7 +2,8 @@
 
 import importlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 log = logging.getLogger("ggufsmith")
@@ -53,6 +54,22 @@ class Problems:
 def warn(message: str) -> None:
     """Report, in one line, something that the user should know but that stops nothing."""
     log.warning("%s", printable(message))
+
+
+@contextmanager
+def notices() -> Iterator[list[str]]:
+    """Collect the warnings of a block, and show none of them."""
+    messages: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    log.filters.insert(0, collect)
+    try:
+        yield messages
+    finally:
+        log.removeFilter(collect)
 
 
 def listed(items: Sequence[str], most: int = 4, separator: str = ", ") -> str:

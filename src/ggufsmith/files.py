@@ -102,6 +102,14 @@ def byte_count(size: int | str, option: str) -> int:
     raise Error(f"{option} {size}: expected a size such as 4.5GB, 512MiB or a number of bytes")
 
 
+def human_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.4g} {unit}"
+        count /= 1000
+    return f"{count:.4g} TB"
+
+
 def refuse_to_overwrite(path: Path, force: bool) -> None:
     with explained(path, "write"):
         if path.is_dir():
@@ -114,14 +122,18 @@ def refuse_to_overwrite(path: Path, force: bool) -> None:
             )
 
 
-def check_free_space(folder: Path, needed: int, purpose: str) -> None:
-    """`folder` need not exist yet."""
+def free_space(folder: Path) -> int:
+    """Bytes. `folder` need not exist yet."""
     folder = folder.absolute()
     with explained(folder, "write"):
         usage = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists()))
-    if usage.total and needed > usage.free:  # some network file systems report no size at all
+    return usage.free if usage.total else 1 << 62  # some network file systems report no size
+
+
+def check_free_space(folder: Path, needed: int, purpose: str) -> None:
+    if needed > (free := free_space(folder)):
         raise Error(
-            f"{folder}: {purpose} needs {needed:,} bytes and {usage.free:,} are free; "
+            f"{folder}: {purpose} needs {needed:,} bytes and {free:,} are free; "
             "make room, or use another disk"
         )
 

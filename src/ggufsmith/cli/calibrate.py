@@ -15,7 +15,8 @@ from ggufsmith.cli.options import (
     GpuLayers,
     Threads,
 )
-from ggufsmith.cli.output import human_bytes, print_table, progress_bar
+from ggufsmith.cli.output import print_table, progress_bar
+from ggufsmith.files import human_bytes
 
 
 def calibrate(

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ggufsmith.cli.options import Force, Model, Source, SplitMaxSize, Threads, with_options
-from ggufsmith.cli.output import human_bytes, print_table, progress_bar
+from ggufsmith.cli.output import print_table, progress_bar
 from ggufsmith.errors import Error, printable
+from ggufsmith.files import human_bytes
 
 if TYPE_CHECKING:
     from ggufsmith.container.types import TensorType

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ggufsmith.cli.options import Json, Model
-from ggufsmith.cli.output import human_bytes, print_json, print_table
+from ggufsmith.cli.output import print_json, print_table
+from ggufsmith.files import human_bytes
 
 
 def inspect(model: Model, json: Json = False) -> None:

@@ -27,14 +27,6 @@ def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.4g} {unit}"
-        count /= 1000
-    return f"{count:.4g} TB"
-
-
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     """A bar for each stage of the work, on a terminal; nothing in a log."""

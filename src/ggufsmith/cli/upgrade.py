@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ggufsmith.cli.options import Force, SplitMaxSize
-from ggufsmith.cli.output import human_bytes, print_table, progress_bar
+from ggufsmith.cli.output import print_table, progress_bar
 from ggufsmith.errors import Error
+from ggufsmith.files import human_bytes
 
 
 def upgrade(
