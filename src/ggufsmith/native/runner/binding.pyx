@@ -1,8 +1,10 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
 """The typed boundary of program.h. It trusts its caller, as the C behind it does."""
 
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int32_t, uint8_t, uint16_t, uintptr_t
+from libc.stdint cimport int32_t, uint8_t, uint16_t
 
 
 cdef extern from "pool.h" nogil:
@@ -55,11 +57,18 @@ cdef extern from "program.h" nogil:
         void (*pack)(int type, int width, int rows, const uint8_t *, uint8_t *) noexcept nogil
 
     const kernels *usable_kernels(int index)
-    bint run_step(const kernels *, pool *, const stage *, int, const batch *)
+    int run_stages(const kernels *, pool *, const stage *, int, const batch *)
 
 
 cdef void *address(array) except? NULL:
-    return NULL if array is None else <void *><uintptr_t>array.ctypes.data
+    """Valid for as long as the array lives."""
+    cdef Py_buffer view
+    if array is None:
+        return NULL
+    PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS)
+    cdef void *start = view.buf
+    PyBuffer_Release(&view)
+    return start
 
 
 cdef void *zeroed(size_t count, size_t size) except NULL:
@@ -80,7 +89,8 @@ cdef void translate(source, instruction *op) except *:
     op.gated, op.centered, op.interleaved = source.gated, source.centered, source.interleaved
     op.first, op.group, op.pairs, op.type = source.first, source.group, source.pairs, source.type
     op.cache, op.kv_heads, op.head_width = source.cache, source.kv_heads, source.head_width
-    op.window, op.epsilon, op.factor, op.cap = source.window, source.epsilon, source.factor, source.cap
+    op.window, op.epsilon = source.window, source.epsilon
+    op.factor, op.cap = source.factor, source.cap
     cdef matrix *target = op.matrices
     for product in source.products:
         target.data = <uint8_t *>address(product.matrix.data)
@@ -154,7 +164,7 @@ cdef class Program:
     def step(self, runs, outputs, buffers):
         cdef batch work = batch(0, len(runs), len(outputs), NULL, <int32_t *>address(outputs), NULL)
         cdef run *spans = NULL
-        cdef bint finished
+        cdef int done = 0, more
         try:
             work.runs = spans = <run *>zeroed(len(runs), sizeof(run))
             for i, (start, count, capacity, caches) in enumerate(runs):
@@ -163,10 +173,15 @@ cdef class Program:
             work.buffers = <uint8_t **>zeroed(len(buffers), sizeof(void *))
             for i, buffer in enumerate(buffers):
                 (<void **>work.buffers)[i] = address(buffer)
-            with nogil:
-                finished = run_step(self.table, self.pool, self.stages, self.stage_count, &work)
+            while done < self.stage_count:
+                with nogil:
+                    more = run_stages(
+                        self.table, self.pool, self.stages + done, self.stage_count - done, &work
+                    )
+                if not more:
+                    raise MemoryError
+                done += more
+                PyErr_CheckSignals()
         finally:
             PyMem_Free(spans)
             PyMem_Free(<void *>work.buffers)
-        if not finished:
-            raise MemoryError

@@ -47,7 +47,7 @@ struct pool {
     struct worker workers[];  // the first is the calling thread
 };
 
-static int64_t nanoseconds(void) {
+int64_t nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
@@ -93,20 +93,24 @@ static void wait_past(struct counter *counter, unsigned seen, bool polite) {
     pthread_mutex_unlock(&counter->mutex);
 }
 
-// The next task of a range, or -1.
-static int claim(struct worker *owner) {
-    uint64_t range = owner->range;
-    while ((uint32_t)range < range >> 32)
-        if (atomic_compare_exchange_weak(&owner->range, &range, range + 1)) return (uint32_t)range;
-    return -1;
+// Takes the first quarter of a range, and returns how many tasks that is. Claims are few, since each
+// stalls the stream of weights, but the last ones are small, so that all threads end together.
+static int claim(struct worker *owner, int *first) {
+    for (uint64_t range = owner->range; (uint32_t)range < range >> 32;) {
+        *first = (uint32_t)range;
+        int count = ((range >> 32) - *first + 3) / 4;
+        if (atomic_compare_exchange_weak(&owner->range, &range, range + count)) return count;
+    }
+    return 0;
 }
 
 static void work(struct pool *pool, int self) {
     int done = 0;
     for (int i = 0; i < pool->wanted; i++) {
         struct worker *owner = &pool->workers[(self + i) % pool->wanted];
-        for (int task; (task = claim(owner)) >= 0; done++)
-            pool->function(pool->context, task, pool->scratch + self * pool->scratch_bytes);
+        for (int first, count; (count = claim(owner, &first)); done += count)
+            for (int task = first; task < first + count; task++)
+                pool->function(pool->context, task, pool->scratch + self * pool->scratch_bytes);
     }
     if (done && atomic_fetch_sub(&pool->unfinished_tasks, done) == done) advance(&pool->finished);
 }

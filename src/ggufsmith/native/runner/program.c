@@ -48,16 +48,18 @@ static void run_task(const void *context, int task, void *scratch) {
     job->run(job, task, scratch);
 }
 
-bool run_step(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
-              int stage_count, const struct batch *batch) {
-    int threads = pool_start(pool);
-    for (const struct stage *stage = stages; stage < stages + stage_count; stage++) {
+int run_stages(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
+               int count, const struct batch *batch) {
+    int64_t deadline = nanoseconds() + 100000000;
+    int threads = pool_start(pool), done = 0;
+    do {
+        const struct stage *stage = &stages[done++];
         int rows = stage->selected ? batch->output_count : batch->tokens;
         if (rows == 0) continue;
         struct job job = {.stage = stage, .batch = batch, .rows = rows, .threads = threads};
         kernels->divide(&job);
-        if (!pool_reserve(pool, job.scratch_bytes)) return false;
+        if (!pool_reserve(pool, job.scratch_bytes)) return 0;
         pool_run(pool, run_task, &job, job.tasks);
-    }
-    return true;
+    } while (done < count && nanoseconds() < deadline);
+    return done;
 }

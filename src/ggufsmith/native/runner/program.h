@@ -107,6 +107,7 @@ const struct kernels *usable_kernels(int index);
 
 struct pool;
 
-// False if memory ran out.
-bool run_step(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
-              int stage_count, const struct batch *batch);
+// Runs some of the stages, and returns how many: the caller gets a chance to handle signals about
+// ten times a second. 0 if memory ran out.
+int run_stages(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
+               int count, const struct batch *batch);

@@ -5,19 +5,19 @@ import os
 import numpy as np
 
 from ggufsmith import machine
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.native.runner.binding import Kernels, Program, usable
-from ggufsmith.quant.codec import decode
-from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices
+from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents
+from ggufsmith.runtime.backends.checks import check_batch, check_shapes
 from ggufsmith.runtime.backends.cpu.cache import Cache
-from ggufsmith.runtime.backends.cpu.lowering import MOST_POSITIONS, Lowering
+from ggufsmith.runtime.backends.cpu.lowering import Lowering
 from ggufsmith.runtime.backends.cpu.matrices import load_matrices
 from ggufsmith.runtime.backends.cpu.memory import allocate, needing_memory
 from ggufsmith.runtime.backends.cpu.program import lay_out_arena
-from ggufsmith.runtime.backends.cpu.shapes import check_shapes
+from ggufsmith.runtime.backends.sources import source_rows
 
 
 def instruction_sets() -> list[str]:
@@ -52,9 +52,9 @@ class CpuBackend(Backend):
         if program is None:
             raise Error("the model is closed; load it again")
         tokens, outputs = len(batch.tokens), np.ascontiguousarray(batch.outputs, np.int32)
-        self._check(batch, outputs)
+        check_batch(batch, self._length_of if self._attentions else None)
         with needing_memory(f"{tokens} more tokens", "use a shorter context or fewer sequences"):
-            buffers = {op.out: _source(op, batch) for op in self._sources}
+            buffers = {op.out: source_rows(op, batch) for op in self._sources}
             for value, selected in self._selected.items():
                 if value not in buffers:
                     rows = len(outputs) if selected else tokens
@@ -97,23 +97,8 @@ class CpuBackend(Backend):
         self._caches[sequence] = Cache(self._attentions, self.kernels.panel)
         return self._caches[sequence]
 
-    def _check(self, batch: Batch, outputs: Indices) -> None:
-        tokens, runs = len(batch.tokens), batch.runs
-        if not runs or sum(run.count for run in runs) != tokens or tokens > MOST_POSITIONS:
-            raise Error(f"the runs of a batch do not add up to its {tokens} tokens")
-        if len({run.sequence for run in runs}) < len(runs):
-            raise Error("a batch has two runs of one sequence")
-        for sequence, start, count in runs:
-            held = self._caches[sequence].length if sequence in self._caches else 0
-            latest = held if self._attentions else start
-            if not (0 <= start <= latest and 0 < count <= MOST_POSITIONS - start):
-                raise Error(
-                    f"cannot run {count} tokens from position {start} of a sequence of {held}"
-                )
-        if outputs.ndim != 1 or not all(0 <= row < tokens for row in outputs.tolist()):
-            raise Error(f"a batch of {tokens} tokens asks for a row that it does not have")
-        if len(outputs) > tokens:
-            raise Error(f"a batch of {tokens} tokens asks for {len(outputs)} rows")
+    def _length_of(self, sequence: int) -> int:
+        return self._caches[sequence].length if sequence in self._caches else 0
 
 
 def _chosen_kernels() -> Kernels:
@@ -122,24 +107,3 @@ def _chosen_kernels() -> Kernels:
         if not name or kernels.name == name.lower():
             return kernels
     raise Error(f"GGUFSMITH_ISA is {name}, but this processor runs {', '.join(instruction_sets())}")
-
-
-def _source(op: ops.Input | ops.Embed, batch: Batch) -> Floats:
-    if isinstance(op, ops.Embed):
-        return _look_up(op.table, batch.tokens if op.by == "token" else batch.positions(), op.by)
-    shape = len(batch.tokens), op.out.width
-    if batch.hidden is None or batch.hidden.shape != shape:
-        raise Error(f"this part of a model needs hidden states of shape {shape}")
-    return np.array(batch.hidden, np.float32, order="C")
-
-
-def _look_up(table: Tensor, indices: Indices, what: str) -> Floats:
-    """By `read`, so that a table is never resident: a tied one is held only as the head."""
-    rows = indices.tolist()
-    stored = {}
-    for row in set(rows):
-        if not 0 <= row < table.rows:
-            raise Error(f"{what} {row} is outside {table.name}, which has {table.rows} rows")
-        stored[row] = table.read(row, row + 1)
-    values = decode(np.concatenate([stored[row] for row in rows]), table.type)
-    return np.ascontiguousarray(values, np.float32).reshape(len(rows), table.width)

@@ -15,6 +15,7 @@ from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.native.runner.binding import Kernels
 from ggufsmith.quant.codec import floats
+from ggufsmith.runtime.backends.checks import MOST_POSITIONS
 from ggufsmith.runtime.backends.cpu.matrices import Matrix
 from ggufsmith.runtime.backends.cpu.program import (
     ARENA,
@@ -25,8 +26,6 @@ from ggufsmith.runtime.backends.cpu.program import (
     Slot,
     Stage,
 )
-
-MOST_POSITIONS = 1 << 24  # float32 tells no more apart
 
 
 class Lowering:

@@ -1,0 +1,88 @@
+// Runs one small program through each table of this processor, with three threads and for every
+// type, and prints how far its result is from the scalar table's. Unlike the Python tests, this
+// runs under an emulator. Every buffer has its exact size, for the sake of the sanitizers.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "pool.h"
+#include "program.h"
+
+enum { WIDTH = 2304, HEAD = 20, HEADS = 5, OUT = HEAD * HEADS, TOKENS = 35, CAPACITY = 64 };
+enum { X = 1, PREPARED, Q, NORMED, ANGLES, ROTATED, ATTENDED, CAPPED, RESULT, BUFFERS };
+
+static void *owned[32];
+static int owned_count;
+
+static void *allocate(size_t bytes) { return owned[owned_count++] = calloc(bytes, 1); }
+
+static float *run(const struct kernels *kernels, struct pool *pool, int type, size_t row_bytes,
+                  const uint8_t *stored, const float *x, int tokens) {
+    uint8_t *buffers[BUFFERS] = {allocate(1)};
+    struct place at[BUFFERS];
+    for (int i = X; i < BUFFERS; i++) {
+        size_t bytes = i == PREPARED ? kernels->prepared_row_bytes(type, WIDTH) : 4 * (i == X ? WIDTH : OUT);
+        at[i] = (struct place){i, 0, bytes};
+        buffers[i] = i == X ? (uint8_t *)x : allocate(tokens * bytes);
+    }
+    int panel = kernels->panel, padded_head = (HEAD + panel - 1) / panel * panel;
+    uint8_t *packed = allocate((OUT + panel - 1) / panel * panel * row_bytes);
+    kernels->pack(type, WIDTH, OUT, stored, packed);
+    uint16_t *cache = allocate(2 * CAPACITY * (HEAD + padded_head));
+
+    struct matrix gate = {packed, type, WIDTH, true, x, at[PREPARED]};
+    struct matrix up = {stored, type, WIDTH, false, NULL, at[PREPARED]};
+    const struct instruction ops[] = {
+        {OP_PREPARE, WIDTH, at[PREPARED], at[X], .type = type},
+        {OP_MULTIPLY, OUT, at[Q], .matrices = {gate, up}, .function = GELU, .gated = true},
+        {OP_NORM, OUT, at[NORMED], at[Q], .group = HEAD, .centered = true, .weight = x, .bias = x},
+        {OP_ANGLES, 4 * 7, at[ANGLES], .weight = x, .pairs = 7, .interleaved = type & 1},
+        {OP_ROPE, OUT, at[ROTATED], at[NORMED], at[ANGLES], .head_width = HEAD, .pairs = 7, .interleaved = type & 1},
+        {OP_STORE, HEAD, .x = at[ROTATED], .y = at[NORMED], .kv_heads = 1, .head_width = HEAD},
+        {OP_ATTEND, OUT, at[ATTENDED], at[ROTATED], .kv_heads = 1, .head_width = HEAD, .factor = 1, .cap = 3, .window = 9},
+        {OP_SOFTCAP, OUT, at[CAPPED], at[ATTENDED], .cap = 2},
+        {OP_ADD, OUT, at[RESULT], at[CAPPED], at[ROTATED]},
+    };
+    const struct stage stages[] = {{ops, 1}, {ops + 1, 1}, {ops + 2, 4}, {ops + 6, 1}, {ops + 7, 2}};
+    struct run sequence = {0, 0, tokens, CAPACITY, &cache};
+    struct batch batch = {tokens, 1, 0, &sequence, NULL, buffers};
+    for (int done = 0; done < 5;) done += run_stages(kernels, pool, stages + done, 5 - done, &batch);
+
+    float *result = memcpy(calloc(TOKENS * OUT, 4), buffers[RESULT], tokens * OUT * 4);
+    while (owned_count) free(owned[--owned_count]);
+    return result;
+}
+
+// every_table TYPE_ID WEIGHTS: the file holds OUT rows of WIDTH.
+int main(int argc, char **argv) {
+    int type = atoi(argv[1]), tables = 0;
+    FILE *file = fopen(argv[2], "rb");
+    fseek(file, 0, SEEK_END);
+    size_t bytes = ftell(file);
+    uint8_t *stored = malloc(bytes);
+    rewind(file);
+    if (fread(stored, 1, bytes, file) != bytes || fclose(file)) return 1;
+    static float x[TOKENS * WIDTH];  // on the 8-bit grid, so that no table rounds it otherwise
+    for (int i = 0; i < TOKENS * WIDTH; i++) x[i] = (i % 32 ? rand() % 255 - 127 : 127) / 128.f;
+
+    struct pool *pool = pool_create(3);
+    while (usable_kernels(tables)) tables++;
+    float *scalar = run(usable_kernels(tables - 1), pool, type, bytes / OUT, stored, x, TOKENS);
+    for (int table = 0; table < tables; table++) {
+        double error = 0, size = 0;
+        for (int tokens = 1; tokens <= TOKENS; tokens += tokens < 3 ? 1 : TOKENS - 3) {
+            float *result = run(usable_kernels(table), pool, type, bytes / OUT, stored, x, tokens);
+            for (int i = 0; i < tokens * OUT; i++) {
+                error += pow(result[i] - scalar[i], 2);
+                size += pow(scalar[i], 2);
+            }
+            free(result);
+        }
+        printf("%s %g\n", usable_kernels(table)->name, sqrt(error / size));
+    }
+    pool_destroy(pool);
+    free(scalar);
+    free(stored);
+    return 0;
+}

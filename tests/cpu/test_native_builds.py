@@ -1,0 +1,72 @@
+"""The C code built in ways that the extension is not: for Arm under qemu, and with sanitizers."""
+
+import os
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import peers
+
+from ggufsmith.container.types import NATIVE_TYPES
+from ggufsmith.quant.codec import encode
+from ggufsmith.runtime.backends.cpu import instruction_sets
+
+RUNNER = Path(__file__).parents[2] / "src/ggufsmith/native/runner"
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+X86_TABLES = [
+    ["isa/avx2.c", *AVX2],
+    ["isa/avx512.c", *AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512vnni"],
+]
+ARM_TABLES = [["isa/neon.c"], ["isa/neon.c", "-march=armv8.2-a+dotprod", "-DWITH_DOTPROD"]]
+
+
+def build(folder, compiler, flags, tables):
+    if not shutil.which(compiler):
+        peers.missing(f"needs {compiler}")
+    driver = Path(__file__).with_name("every_table.c")
+    units = [*tables, ["isa/scalar.c"], ["pool.c"], ["program.c"], [driver]]
+
+    def compile_unit(index):
+        out = folder / f"{index}.o"
+        peers.run(
+            compiler, *flags, "-ffp-contract=off", "-I.", "-c", *units[index], "-o", out, cwd=RUNNER
+        )
+        return out
+
+    with ThreadPoolExecutor(2) as pool:
+        objects = list(pool.map(compile_unit, range(len(units))))
+    peers.run(compiler, *flags, *objects, "-o", folder / "every_table", "-lm", "-pthread")
+    return folder / "every_table"
+
+
+def assert_like_scalar(command, tables, folder, types=NATIVE_TYPES):
+    values = np.random.default_rng(0).normal(0, 0.05, (100, 2304)).astype(np.float32)
+    for type in types:
+        encode(values, type).tofile(folder / "weights")
+        lines = peers.run(*command, type.id, folder / "weights").splitlines()
+        errors = {name: float(error) for name, error in map(str.split, lines)}
+        assert list(errors) == tables
+        # A last bit may round a key or a value to the neighbouring F16.
+        assert all(error < 5e-5 for error in errors.values()), (type, errors)
+
+
+def test_neon_matches_scalar_under_qemu(tmp_path):
+    if not shutil.which("qemu-aarch64"):
+        peers.missing("needs qemu-aarch64, from qemu-user")
+    program = build(tmp_path, "aarch64-linux-gnu-gcc", ["-O1", "-static"], ARM_TABLES)
+    newer, older = (["qemu-aarch64", "-cpu", cpu, program] for cpu in ("neoverse-n1", "cortex-a72"))
+    assert_like_scalar(newer, ["neon-dotprod", "neon", "scalar"], tmp_path)
+    assert_like_scalar(older, ["neon", "scalar"], tmp_path, NATIVE_TYPES[:1])
+
+
+@pytest.mark.skipif(
+    not os.environ.get("GGUFSMITH_SANITIZE"), reason="minutes: set GGUFSMITH_SANITIZE=1"
+)
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_sanitizers_find_nothing(tmp_path, sanitizers):
+    flags = ["-O1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    tables = {"x86_64": X86_TABLES, "aarch64": ARM_TABLES}.get(platform.machine(), [])
+    assert_like_scalar([build(tmp_path, "cc", flags, tables)], instruction_sets(), tmp_path)
