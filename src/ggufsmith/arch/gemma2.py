@@ -58,12 +58,15 @@ class Gemma2(Llama):
         config.require("attention_bias", [False])
         config.require("use_bidirectional_attention", [False])
         fields = cls.fields_from_config(config)
+        window = config.get("sliding_window", int, fields["context"])
+        if (period := _period(config, fields["layers"])) == 1:  # llama.cpp needs a layer to slide
+            period, window = 2, fields["context"]
         return cls(
             **fields,
             attention_cap=config.get("attn_logit_softcapping", float, NO_CAP),
             logit_cap=config.get("final_logit_softcapping", float, NO_CAP),
-            window=config.get("sliding_window", int, fields["context"]),
-            period=_period(config, fields["layers"]),
+            window=window,
+            period=period,
             query_scalar=config.get("query_pre_attn_scalar", float, 256),
         )
 
@@ -111,6 +114,8 @@ class Gemma2(Llama):
         return g.softcap(g.head(g.rms_norm(x, "output_norm", epsilon)), _cap(self.logit_cap))
 
     def stock_obstacle(self, tensors: Collection[str]) -> str | None:
+        if not 2 <= self.period <= self.layers:
+            return "its gemma2 needs both sliding and full layers"
         return "its gemma2 has no untied head" if "output.weight" in tensors else None
 
 

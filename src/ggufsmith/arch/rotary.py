@@ -91,6 +91,8 @@ def _frequencies(base: float, width: int) -> Floats:
 
 def _llama3_divisors(rope: Config, base: float, width: int) -> tuple[float, ...]:
     """1 for pairs that turn often within the original context, `factor` for those that do not."""
+    if width > 1 << 16:  # nothing has bounded it yet
+        raise ValueError(f"a head has {width} columns")
     low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
     context = rope.get("original_max_position_embeddings", int)
     turns = context * _frequencies(base, width).astype(np.float64) / (2 * np.pi)
