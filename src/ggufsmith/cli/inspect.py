@@ -6,6 +6,8 @@ from ggufsmith.cli.options import Json, Model
 from ggufsmith.cli.output import print_json, print_table
 from ggufsmith.files import human_bytes
 
+_ANSWERS = {True: ("yes", ", but it "), False: ("no", ": "), None: ("unknown", ": ")}
+
 
 def inspect(model: Model, json: Json = False) -> None:
     """Show a file's metadata, tensors, sizes and KV cache, and what loads it."""
@@ -30,8 +32,11 @@ def inspect(model: Model, json: Json = False) -> None:
 def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
     by_type = (f"{type} {human_bytes(size)}" for type, size in report["bytes_by_type"].items())
     size = human_bytes(report["tensor_bytes"])
-    rows = [
-        ("architecture", report["architecture"]),
+    borrowed = report["stored_as"] != report["architecture"]
+    stored_as = f", stored as {report['stored_as']}" if borrowed else ""
+    rows: list[tuple[str, object]] = [
+        ("architecture", f"{report['architecture']}{stored_as}"),
+        ("layout", report["layout"] or "unknown"),
         ("parameters", f"{report['parameters']:,}"),
         ("weights", f"{size}, {report['bits_per_weight']:.2f} bits each ({', '.join(by_type)})"),
     ]
@@ -41,8 +46,10 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
             f"{human_bytes(token)} a token, {human_bytes(token * context)} at {context:,} tokens"
         )
         rows.append(("KV cache", cache))
-    for runtime, obstacle in report["obstacles"].items():
-        rows.append((f"runs in {runtime}", f"no: {obstacle}" if obstacle else "yes"))
+    for runtime, verdict in report["runtimes"].items():
+        answer, joint = _ANSWERS[verdict["runs"]]
+        note = joint + verdict["note"] if verdict["note"] else ""
+        rows.append((f"runs in {runtime}", answer + note))
     return rows
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith import arch
+from ggufsmith.arch.base import TRUE_ARCHITECTURE
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
 
@@ -15,13 +16,15 @@ _MOST_ITEMS = 128  # a per-layer array is shown whole, a vocabulary is not
 
 def describe(weights: Weights) -> dict[str, Any]:
     tensors = weights.tensors.values()
+    stored_as = weights.metadata.get("general.architecture")
     parameters = sum(math.prod(tensor.shape) for tensor in tensors)
     bytes_by_type: Counter[str] = Counter()
     for tensor in tensors:
         bytes_by_type[tensor.type.name] += tensor.nbytes
     return {
         "file": weights.source,
-        "architecture": _plain(weights.metadata.get("general.architecture")),
+        "architecture": _plain(weights.metadata.get(TRUE_ARCHITECTURE, stored_as)),
+        "stored_as": _plain(stored_as),
         "parameters": parameters,
         "tensor_bytes": bytes_by_type.total(),
         "bits_per_weight": round(8 * bytes_by_type.total() / max(1, parameters), 3),
@@ -36,20 +39,32 @@ def describe(weights: Weights) -> dict[str, Any]:
 
 
 def _running(weights: Weights) -> dict[str, Any]:
-    """The context, the F16 KV cache, and for each runtime None or why it does not load the file."""
+    """The layout, the context, the F16 KV cache, and whether each runtime runs the file."""
     try:
         architecture, graph = arch.from_weights(weights), arch.trace(weights)
     except Error as error:
+        reason = str(error).removeprefix(f"{weights.source}: ")
+        unknown = _runtime(None, "ggufsmith can tell only for files that it runs itself")
         return {
+            "layout": None,
             "context": None,
             "cache_bytes_per_token": None,
-            "obstacles": {"ggufsmith": str(error)},
+            "runtimes": {"ggufsmith": _runtime(False, reason), "llama.cpp": unknown},
         }
+    obstacle = architecture.stock_obstacle(weights.tensors)
     return {
+        "layout": "native" if obstacle else "stock",
         "context": architecture.context,
         "cache_bytes_per_token": sum(2 * (op.k.width + op.v.width) for op in graph.attentions),
-        "obstacles": {"ggufsmith": None, "llama.cpp": None},
+        "runtimes": {
+            "ggufsmith": _runtime(True, None),
+            "llama.cpp": _runtime(not obstacle, obstacle or architecture.stock_caveat()),
+        },
     }
+
+
+def _runtime(runs: bool | None, note: str | None) -> dict[str, Any]:
+    return {"runs": runs, "note": note}
 
 
 def _plain(value: Any) -> Any:
