@@ -20,6 +20,7 @@ from ggufsmith.cli import (
     perplexity,
     run,
     upgrade,
+    verify,
 )
 from ggufsmith.cli.output import NoticeHandler
 from ggufsmith.errors import Error, log
@@ -34,6 +35,7 @@ app = typer.Typer(
 COMMANDS = (
     convert.convert,
     convert.quantize,
+    verify.verify,
     inspect.inspect,
     upgrade.upgrade,
     perplexity.perplexity,

@@ -62,18 +62,18 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
     expected = {
         t: ids for t, ids in zip(texts, reference, strict=True) if max(ids, default=0) < len(ours)
     }
-    if difference := _first_difference(ours, expected):
+    if difference := first_difference(ours, expected):
         warn(f"{folder}: the converted tokenizer differs from the checkpoint's: {difference}")
         return
     # Which pre-tokenizer is the right one was settled, and reported, when the keys were made.
     seen = {
         k: v for k, v in metadata.items() if not k.startswith(keys.OWN) or k == keys.OWN + "pre"
     }
-    if difference := _first_difference(Tokenizer(Weights(str(folder), seen, {})), expected):
+    if difference := first_difference(Tokenizer(Weights(str(folder), seen, {})), expected):
         warn(f"{folder}: in llama.cpp only, whose keys cannot say every rule, {difference}")
 
 
-def _first_difference(tokenizer: Tokenizer, expected: Mapping[str, list[int]]) -> str:
+def first_difference(tokenizer: Tokenizer, expected: Mapping[str, list[int]]) -> str:
     differing = [text for text, ids in expected.items() if tokenizer.encode(text) != ids]
     if not differing:
         return ""

@@ -1,0 +1,67 @@
+"""`verify`."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from ggufsmith.cli.options import Device, Json, Model, Threads
+from ggufsmith.cli.output import print_json, print_table, progress_bar
+
+
+def verify(
+    model: Model,
+    against: Annotated[
+        str, Option(metavar="SOURCE", help="The checkpoint: a folder or a Hugging Face repo id.")
+    ],
+    revision: Annotated[str | None, Option(help="A repo's branch, tag or commit.")] = None,
+    lora: Annotated[
+        str | None, Option(metavar="ADAPTER", help="The adapter that was merged into the file.")
+    ] = None,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="A text to compare on, for the built-in one.")
+    ] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="How many tokens to run; by default, 256.")
+    ] = None,
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="numpy (the default here), cpu or ggml.")
+    ] = None,
+    device: Device = None,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Compare ids, template, layers and logits with transformers; exit 1 if they differ."""
+    from ggufsmith.evaluate.verify import verify
+    from ggufsmith.files import read_text
+
+    with progress_bar() as progress:
+        report = verify(
+            model,
+            against,
+            revision=revision,
+            lora=lora,
+            text=read_text(text) if text else None,
+            context=context,
+            backend=backend,
+            threads=threads,
+            device=device,
+            progress=progress,
+        )
+    if json:
+        checks = [asdict(check) for check in report.checks]
+        for check in checks:
+            if not math.isfinite(check["error"] or 0):  # JSON has no NaN; the detail says it
+                check["error"] = None
+        print_json({"passed": report.passed, "checks": checks})
+    else:
+        print_table([("ok" if c.passed else "FAILED", c.name, c.detail) for c in report.checks])
+        failed = [check.name for check in report.failures]
+        verdict = f"differs from {against}" if failed else f"matches {against}"
+        if layers := [name for name in failed if name.startswith(("embedding", "blk."))]:
+            verdict += f"; the first layer that departs is {layers[0]}"
+        print_table([(f"{model} {verdict}",)])
+    if not report.passed:
+        raise Exit(1)

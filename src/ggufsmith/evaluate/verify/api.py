@@ -1,0 +1,108 @@
+"""`verify`: the checks, from the cheapest to the dearest."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ggufsmith import arch
+from ggufsmith.arch.registry import LAYOUTS
+from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint
+from ggufsmith.checkpoint.view import as_weights
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error, import_extra
+from ggufsmith.evaluate.verify.report import Check, Report
+from ggufsmith.evaluate.verify.stored import check_tensors, key_problems
+from ggufsmith.evaluate.verify.text import check_text
+from ggufsmith.files import StrPath
+from ggufsmith.runtime.backends import Placement
+from ggufsmith.text.check import PROBE_TEXTS
+
+DEFAULT_TOKENS = 256
+_TEXT = (
+    "The ferry left at dawn, when the river was still grey and the gulls had not yet found it. "
+    "Most of the passengers had made the crossing a thousand times, and they read or slept; only "
+    "a child at the rail watched the far bank grow. Her grandfather explained that the bridge, "
+    "begun in 1931 and abandoned four years later, would have made the trip in six minutes. "
+    '"Then why did they stop?" she asked. He said that the money had run out, which was true, '
+    "and that nobody had been in a hurry, which was not.\n\n"
+) + "\n".join(PROBE_TEXTS)
+
+
+def verify(
+    model: StrPath,
+    against: StrPath,
+    *,
+    revision: str | None = None,
+    lora: StrPath | None = None,
+    text: str | None = None,
+    context: int | None = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Report:
+    """Compare a GGUF file with a checkpoint as transformers runs it.
+
+    The layers run on the first `context` tokens of `text`, which is repeated if it is too short,
+    and on the numpy back end unless another is named. A difference is reported, not raised.
+    """
+    file = read_gguf(model)
+    if context is not None and context < 1:
+        raise Error(f"cannot compare {context} tokens; give a context of 1 or more")
+    for module in ("torch", "transformers"):
+        import_extra(module, extra="verify", purpose="verify")
+    from ggufsmith.evaluate.verify.layers import check_layers
+    from ggufsmith.evaluate.verify.reference import load_tokenizer
+
+    progress = progress or (lambda stage, done, total: None)
+    checkpoint = open_checkpoint(against, revision, lora)
+    expected = as_weights(checkpoint, _layout_of(file, checkpoint))
+    tokenizer, text = load_tokenizer(checkpoint), _TEXT if text is None else text
+    ids = _ids(tokenizer, text, context, expected)
+    checks = [
+        Check.of("keys", key_problems(file, expected), "all agree with config.json"),
+        *check_text(file, expected, tokenizer, text),
+        check_tensors(file, expected, partial(progress, "Comparing tensors")),
+    ]
+    if obstacle := _incomparable(file, expected, len(ids)):
+        return Report((*checks, Check("layers", False, f"not run: {obstacle}")))
+    placement = Placement(backend or ("ggml" if device else "numpy"), threads, device)
+    stage = partial(progress, "Running layers")
+    return Report((*checks, *check_layers(file, expected, checkpoint, ids, placement, stage)))
+
+
+def _layout_of(file: Weights, checkpoint: Checkpoint) -> str:
+    """The one whose name, and then whose tensors, the file shares."""
+
+    def likeness(layout: str) -> tuple[bool, int]:
+        architecture = arch.from_config(checkpoint.config, layout)
+        names = {row.name for row in architecture.table() if row.when is not False}
+        named_alike = architecture.name == str(file.metadata.get("general.architecture"))
+        return named_alike, -len(names ^ file.tensors.keys())
+
+    return max(LAYOUTS, key=likeness)
+
+
+def _ids(tokenizer: Any, text: str, count: int | None, expected: Weights) -> list[int]:
+    trained, rows = arch.from_weights(expected).context, expected.tensors["token_embd.weight"].rows
+    if count and count > trained:
+        raise Error(f"{expected.source}: has a context of {trained:,} tokens; compare no more")
+    count = count or min(DEFAULT_TOKENS, trained)
+    ids = [id for id in tokenizer(text, verbose=False)["input_ids"] if id < rows]
+    if not text or not ids:
+        raise Error("the text to compare on is empty; give another, or none")
+    return (ids * -(-count // len(ids)))[:count]
+
+
+def _incomparable(file: Weights, expected: Weights, tokens: int) -> str | None:
+    """Why the file's layers cannot be put beside the checkpoint's, if they cannot."""
+    try:
+        found, wanted = arch.from_weights(file), arch.from_weights(expected)
+        graph = arch.trace(file)
+    except Error as error:
+        return str(error)
+    sizes = (found.layers, found.width, graph.results[0].width)
+    if sizes != (wanted.layers, wanted.width, expected.tensors["token_embd.weight"].rows):
+        return "the file has another depth, width or vocabulary"
+    return f"the file's context is under {tokens} tokens" if found.context < tokens else None

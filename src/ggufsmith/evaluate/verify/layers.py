@@ -1,0 +1,105 @@
+"""Follows transformers through the layers, running the file's own one at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ggufsmith import arch
+from ggufsmith.checkpoint.folder import Checkpoint
+from ggufsmith.container.types import F16, Q8_0
+from ggufsmith.container.weights import Floats, Tensor, Weights
+from ggufsmith.evaluate.verify import limits
+from ggufsmith.evaluate.verify.reference import run_reference
+from ggufsmith.evaluate.verify.report import Check
+from ggufsmith.evaluate.verify.stored import source_of
+from ggufsmith.graph.graph import Graph
+from ggufsmith.graph.ops import Value
+from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.backends.base import Batch
+
+_MOST_LOGIT_ROWS = 256  # a row can be a megabyte
+_STEP = 512
+
+
+def check_layers(
+    file: Weights,
+    expected: Weights,
+    checkpoint: Checkpoint,
+    ids: Sequence[int],
+    placement: Placement,
+    progress: Callable[[int, int], None],
+) -> list[Check]:
+    """Each layer gets transformers' input, so that its error is its own. The logits come from a
+    second stream, in which each layer gets the file's own output of the layer before."""
+    # Pages of a mapping would stay resident from layer to layer.
+    tensors = {name: replace(tensor, mapped=None) for name, tensor in file.tensors.items()}
+    graph = arch.trace(replace(file, tensors=tensors))
+    taps = list(graph.taps.items())
+    checks: list[Check] = []
+    start: Value | None = None
+    theirs = ours = np.zeros((len(ids), 1), np.float32)  # the two streams at `start`
+
+    def on_hidden(wanted: Floats) -> None:
+        nonlocal start, theirs, ours
+        progress(len(checks), len(taps))
+        name, end = taps[len(checks)]
+        layer = graph.cut([end], start)
+        forced, ours = _run(layer, placement, ids, theirs, ours)
+        error = _relative_error(forced, wanted, theirs)
+        limit = limits.layer_limit(_noise(layer, expected, placement))
+        checks.append(Check.measured(name, "relative error", error, limit))
+        start, theirs = end, wanted
+
+    rows = np.unique(np.linspace(0, len(ids) - 1, _MOST_LOGIT_ROWS).round().astype(int))
+    wanted = run_reference(checkpoint, ids, rows.tolist(), on_hidden)
+    head = graph.cut(graph.results, start)
+    (logits,) = _run(head, placement, np.take(ids, rows).tolist(), ours[rows])
+    limit = limits.kl_limit(_noise(graph, expected, placement))
+    check = Check.measured("logits", "mean KL", _mean_kl(wanted, logits), limit)
+    detail = f"{check.detail}, after {len(ids):,} tokens"
+    if (window := max((op.window or 0 for op in graph.attentions), default=0)) >= len(ids):
+        detail += f" (too few to reach the edge of the {window:,}-token window)"
+    return [*checks, replace(check, detail=detail)]
+
+
+def _run(graph: Graph, placement: Placement, ids: Sequence[int], *inputs: Floats) -> list[Floats]:
+    """The graph's result for each of `inputs`."""
+    with open_backend(graph, placement) as backend, np.errstate(all="ignore"):
+        return [
+            np.concatenate(
+                [
+                    backend.step(Batch.whole(ids[at : at + _STEP], at, hidden[at : at + _STEP]))[0]
+                    for at in range(0, len(ids), _STEP)
+                ]
+            )
+            for hidden in inputs
+        ]
+
+
+def _noise(graph: Graph, expected: Weights, placement: Placement) -> float:
+    """That of the coarsest tensor, or of the back end's own rounding."""
+    used = [x for op in graph.ops for x in vars(op).values() if isinstance(x, Tensor)]
+    noises = [limits.noise(t.type, (source_of(t.name, expected) or t).type) for t in used]
+    if placement.backend != "numpy":  # an F16 cache, and activations rounded to suit the weights
+        noises.append(2 * limits.noise(F16))
+        noises += [2 * limits.noise(Q8_0 if t.type.quantized else t.type) for t in used]
+    return max(noises, default=0.0)
+
+
+def _relative_error(found: Floats, wanted: Floats, before: Floats) -> float:
+    """Against what the layer adds, which the stream itself can dwarf; each token counts alike."""
+    added = np.linalg.norm(wanted - before, axis=1) + 1e-3 * np.linalg.norm(wanted, axis=1)
+    with np.errstate(all="ignore"):
+        return float(np.mean(np.linalg.norm(found - wanted, axis=1) / np.maximum(added, 1e-30)))
+
+
+def _mean_kl(wanted: Floats, found: Floats) -> float:
+    total = 0.0
+    with np.errstate(all="ignore"):
+        for pair in zip(wanted, found, strict=True):
+            logits = np.array(pair, np.float64)
+            logits -= logits.max(1, keepdims=True)
+            p, q = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+            total += np.exp(p) @ (p - q)
+    return float(total / len(wanted))

@@ -1,0 +1,32 @@
+"""How far a right file may be from its checkpoint. Every limit follows from a type's noise."""
+
+from ggufsmith.container.types import BF16, F16, F32, TensorType
+
+_FLOAT_NOISE = {F32: 0.0, F16: 2.1e-4, BF16: 1.7e-3}
+
+
+def noise(type: TensorType, source: TensorType = F32) -> float:
+    """The relative error that storing normally distributed `source` weights as `type` leaves."""
+    if type == source:
+        return 0.0
+    bits = 8 * type.block_bytes / type.block_weights
+    return _FLOAT_NOISE.get(type, 2 * 2**-bits)
+
+
+def tensor_limit(noise: float) -> float:
+    """Calibration moves error to the weights that matter least, which raises its sum."""
+    return min(max(1e-6, 4 * noise), 0.85)
+
+
+def row_limit(noise: float) -> float:
+    """A row that has been wiped, or replaced by another, is at 1 or more."""
+    return min(max(1e-6, 16 * noise), 0.98)
+
+
+def layer_limit(noise: float) -> float:
+    """The floor leaves room for the erf form of GELU, which runs as the tanh form."""
+    return max(1e-3, 10 * noise)
+
+
+def kl_limit(noise: float) -> float:
+    return max(1e-4, 300 * noise**2)

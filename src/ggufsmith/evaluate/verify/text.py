@@ -1,0 +1,108 @@
+"""Compares a file's vocabulary, token ids and chat template with the checkpoint's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error
+from ggufsmith.evaluate.verify.report import Check
+from ggufsmith.text import keys
+from ggufsmith.text.check import first_difference, probe_texts
+from ggufsmith.text.keys import SPECIAL_TYPES, TokenType
+from ggufsmith.text.table import TokenTable
+from ggufsmith.text.tokenizer import Messages, Tokenizer
+
+_TURNS = [
+    {"role": "system", "content": "Answer briefly."},
+    {"role": "user", "content": "What is a naïve <b>guess</b> at 2 + 2? "},
+    {"role": "assistant", "content": "4.\n"},
+    {"role": "user", "content": "Thanks!"},
+]
+# Each with whether to add the prompt for an answer.
+_CHATS = [(_TURNS[1:2], True), (_TURNS[1:3], False), (_TURNS[1:], True), (_TURNS, True)]
+
+
+def check_text(file: Weights, expected: Weights, reference: Any, text: str) -> Iterator[Check]:
+    """`reference` is transformers' tokenizer, and `text` one more text to try."""
+    try:
+        table, ours = TokenTable(file), Tokenizer(file)
+        converted = Tokenizer(expected)
+        problems = list(_vocabulary_problems(table, TokenTable(expected)))
+        if lost := sorted(converted.stop_ids - ours.stop_ids):
+            problems.append(f"it does not stop at token {lost[0]}")
+        for name in (keys.SCORES, keys.OWN_MERGES) if keys.OWN_VERSION in file.metadata else ():
+            if not np.array_equal(file.metadata.get(name, []), expected.metadata.get(name, [])):
+                problems.append(f"{name} differs")
+        yield Check.of("vocabulary", problems, f"{len(ours):,} tokens and their types agree")
+
+        encoded = {t: reference(t)["input_ids"] for t in (*probe_texts(expected.metadata), text)}
+        # A token that the embedding has no row for is left out of the file, with a warning.
+        encoded = {t: ids for t, ids in encoded.items() if max(ids, default=0) < len(converted)}
+        difference = first_difference(ours, encoded)
+        yield Check("token ids", not difference, difference or f"{len(encoded)} texts agree")
+    except Error as error:
+        yield Check("token ids", False, str(error))
+    else:
+        yield _check_template(ours, converted, reference)
+
+
+def _vocabulary_problems(found: TokenTable, wanted: TokenTable) -> Iterator[str]:
+    if len(found.tokens) != len(wanted.tokens):
+        yield f"it has {len(found.tokens):,} tokens, not {len(wanted.tokens):,}"
+        return
+    types = zip(found.types.tolist(), wanted.types.tolist(), strict=True)
+    for id, (type, right) in enumerate(types):
+        token = wanted.tokens[id]
+        if found.tokens[id] != token and right != TokenType.UNUSED:
+            yield f"token {id} is {found.tokens[id]!r:.60}, not {token!r:.60}"
+        elif type != right and not (type in SPECIAL_TYPES and right in SPECIAL_TYPES):
+            yield f"token {id} {token!r:.60} has the type {_named(type)}, not {_named(right)}"
+    if found.byte_level and found.merges != wanted.merges:
+        yield f"{keys.MERGES} differs"
+    for role in ("bos_token", "eos_token"):
+        if role not in wanted.unnamed and found.named.get(role) != wanted.named.get(role):
+            yield f"{keys.NAMED_IDS[role]} is {found.named.get(role)}, not {wanted.named.get(role)}"
+
+
+def _named(type: int) -> str:
+    return next((known.name.lower() for known in TokenType if known == type), str(type))
+
+
+def _check_template(ours: Tokenizer, converted: Tokenizer, reference: Any) -> Check:
+    name = "chat template"
+    if ours.has_chat_template != converted.has_chat_template:
+        lacking = "checkpoint" if ours.has_chat_template else "file"
+        return Check(name, False, f"the {lacking} has none, and the other has one")
+    if not ours.has_chat_template:
+        return Check(name, True, "neither has one")
+    rendered = 0
+    for chat, prompt in _CHATS:
+        # transformers puts no bound on a template, so it gets only what has ended within ours.
+        wanted = _rendered(converted, chat, prompt)
+        if wanted is not None:
+            wanted = reference.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=prompt
+            )
+            rendered += 1
+        if (found := _rendered(ours, chat, prompt)) != wanted:
+            return Check(name, False, _contrast(found, wanted))
+    if not rendered:
+        return Check(name, False, "it refuses, or fails on, every ordinary chat")
+    return Check(name, True, f"{rendered} chats render alike")
+
+
+def _rendered(tokenizer: Tokenizer, chat: Messages, prompt: bool) -> str | None:
+    try:
+        return tokenizer.render_chat(chat, prompt)
+    except Error:
+        return None
+
+
+def _contrast(found: str | None, wanted: str | None) -> str:
+    if found is None or wanted is None:
+        return f"only the {'file' if found is None else 'checkpoint'}'s refuses a chat"
+    pairs = zip([*found, None], [*wanted, None], strict=False)
+    at = next(index for index, (a, b) in enumerate(pairs) if a != b)
+    return f"from character {at} it writes {found[at : at + 40]!r}, not {wanted[at : at + 40]!r}"
