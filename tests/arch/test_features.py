@@ -1,0 +1,121 @@
+"""The fixtures are sharp: with any one feature taken out, the logits no longer pass."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from support.measures import mean_kl
+from support.running import MOST_KL, altered, graph_logits
+from support.tiny import IDS, NAMES, tiny
+
+from ggufsmith import arch
+from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.weights import Tensor
+from ggufsmith.graph import ops
+from ggufsmith.quant.codec import floats
+
+
+@cache
+def logits_of(model):
+    return model.logits()
+
+
+def fails(model, graph):
+    return not mean_kl(logits_of(model), graph_logits(graph, IDS)) <= MOST_KL
+
+
+# The fixture, the kind of op, and what to change in each op of that kind.
+CHANGES = {
+    "attention softcap": ("gemma2", ops.Attention, lambda op: {"softcap": None}),
+    "logit softcap": ("gemma2", ops.Softcap, lambda op: {"cap": 1e4}),
+    "window": ("gemma2", ops.Attention, lambda op: {"window": None}),
+    "window one wider": ("gemma2", ops.Attention, lambda op: {"window": op.window and 9}),
+    "window one narrower": ("gemma2", ops.Attention, lambda op: {"window": op.window and 7}),
+    "window everywhere": ("gemma2", ops.Attention, lambda op: {"window": 8}),
+    "window in odd layers": (
+        "gemma2",
+        ops.Attention,
+        lambda op: {"window": None if op.window else 8},
+    ),
+    "embedding scale": ("gemma2", ops.Scale, lambda op: {"factor": 1.0}),
+    "gated GELU": ("gemma2", ops.Activate, lambda op: {"function": "silu"}),
+    "ReLU": ("opt-350m", ops.Activate, lambda op: {"function": "gelu"}),
+    "ReLU's gain": ("opt", ops.Scale, lambda op: {"factor": 1.0}),
+    "centring norm": ("gpt2", ops.Norm, lambda op: {"kind": "rms"}),
+    "partial rotation": (
+        "gptj",
+        ops.Rope,
+        lambda op: {"frequencies": np.resize(op.frequencies, 16)},
+    ),
+} | {
+    f"{name} pairing": (name, ops.Rope, lambda op: {"interleaved": not op.interleaved})
+    for name in NAMES
+    if not name.startswith(("gpt2", "opt"))
+}
+
+
+@pytest.mark.parametrize("feature", CHANGES)
+def test_a_changed_op_fails(feature):
+    name, kind, change = CHANGES[feature]
+    graph = arch.trace(read_gguf(tiny(name).gguf()))
+    changed = [replace(op, **change(op)) if isinstance(op, kind) else op for op in graph.ops]
+    assert not fails(tiny(name), graph)
+    assert fails(tiny(name), replace(graph, ops=tuple(changed)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_tensor_counts(name):
+    """A bias is set to 0, and so is a matrix; a norm's weight and a rope divisor are set to 1."""
+    weights = read_gguf(tiny(name).gguf(layout="native"))
+    idle = []
+    for tensor in weights.tensors.values():
+        neutral = tensor.rows == 1 and tensor.name.endswith("weight")
+        wiped = Tensor.of(tensor.name, np.full(tensor.shape, float(neutral)))
+        if not fails(tiny(name), arch.trace(altered(weights, tensors={tensor.name: wiped}))):
+            idle.append(tensor.name)
+    # Without rotation, a bias on K adds the same to each of a query's scores.
+    assert idle == [n for n in weights.tensors if name.startswith("opt") and "attn_k.bias" in n]
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "unconverted"),
+    [
+        ("gemma2", "blk.0.attn_q.weight", "model.layers.0.self_attn.q_proj.weight"),  # query scale
+        ("gemma2", "output_norm.weight", "model.norm.weight"),  # 1 + w
+        ("opt", "position_embd.weight", "model.decoder.embed_positions.weight"),  # the offset
+        ("gptj", "blk.0.attn_k.weight", "transformer.h.0.attn.k_proj.weight"),  # the pairs
+        ("deci", "blk.2.attn_k.weight", "model.layers.2.self_attn.k_proj.weight"),
+        ("gpt2", "blk.0.attn_output.weight", "transformer.h.0.attn.c_proj.weight"),  # transposed
+    ],
+)
+def test_a_skipped_transform_fails(name, tensor, unconverted):
+    weights = read_gguf(tiny(name).gguf())
+    converted = weights.tensors[tensor]
+    values = floats(open_checkpoint(tiny(name).folder).tensors[unconverted], 0, converted.rows)
+    raw = Tensor.of(tensor, values.reshape(converted.shape))
+    assert fails(tiny(name), arch.trace(altered(weights, tensors={tensor: raw})))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "key"),
+    [
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}, "llama.rope.scaling.factor"),
+        ("llama", {}, "llama.rope.freq_base"),
+        ("mistral", {"sliding_window": 8}, "llama.attention.sliding_window"),
+    ],
+)
+def test_a_dropped_key_fails(name, settings, key):
+    model = tiny(name, **settings)
+    assert fails(model, arch.trace(altered(read_gguf(model.gguf()), {key: None})))
+
+
+def test_each_layer_of_a_decilm_keeps_its_own_kv_heads():
+    weights = read_gguf(tiny("deci").gguf())
+    assert weights.metadata["deci.attention.head_count_kv"].tolist() == [4, 2, 1]
+    assert [(op.kv_heads, op.k.width) for op in arch.trace(weights).attentions] == [
+        (4, 64),
+        (2, 32),
+        (1, 16),
+    ]

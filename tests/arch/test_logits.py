@@ -1,0 +1,131 @@
+"""Every architecture and variant gives transformers' logits, in our back ends and in llama.cpp."""
+
+import json
+
+import pytest
+from support import peers
+from support.measures import mean_kl
+from support.running import MOST_KL, file_logits
+from support.tiny import FIXTURES, IDS, NAMES, STOCK_NAMES, tiny
+
+from ggufsmith import arch
+from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.container.reader import read_gguf
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+ATTENTION, FFN, NOTHING = {"n_heads_in_group": 2}, {"ffn_mult": 1.0}, {"no_op": True}
+
+
+def blocks(*pairs):
+    configs = [{"attention": attention, "ffn": ffn} for attention, ffn in pairs]
+    return {"num_hidden_layers": len(pairs), "block_configs": configs}
+
+
+# "fixture/variant": the settings that differ from the fixture's.
+VARIANTS = {
+    "llama/70b-grouping": {"num_attention_heads": 8, "num_key_value_heads": 1},
+    "llama/tied-with-biases": {
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "head_dim": 32,
+    },
+    "llama/linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama/linear-new-dialect": {
+        "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e6}
+    },
+    "llama/llama3": {"rope_scaling": LLAMA3},
+    "llama/llama3-new-dialect": {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
+    "llama/dynamic-to-the-last-position": {
+        "rope_scaling": {"type": "dynamic", "factor": 2.0},
+        "max_position_embeddings": len(IDS),
+    },
+    "gpt2/other-scales": {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
+    "gpt2/untied": {"tie_word_embeddings": False, "n_inner": 96, "activation_function": "gelu"},
+    "gptj/tied-and-wholly-rotated": {"tie_word_embeddings": True, "rotary_dim": 32, "n_inner": 96},
+    "opt/galactica": {
+        "activation_function": "gelu",
+        "enable_bias": False,
+        "layer_norm_elementwise_affine": False,
+    },
+    "opt/untied": {"tie_word_embeddings": False},
+    "opt/projected": {"word_embed_proj_dim": 32},
+    "opt/projected-untied": {"word_embed_proj_dim": 32, "tie_word_embeddings": False},
+    "opt/no-final-norm": {"_remove_final_layer_norm": True},
+    "gemma2/46-layers": {"num_hidden_layers": 46, "query_pre_attn_scalar": 16},
+    "gemma2/27b-pruned": {"query_pre_attn_scalar": 16},
+    "gemma2/real-caps": {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma2/no-caps": {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    "gemma2/every-third-full": {"layer_types": [SLIDING, SLIDING, FULL]},
+    "gemma2/all-sliding": {"layer_types": [SLIDING] * 3},
+    "gemma2/all-full": {"layer_types": [FULL] * 3},
+    "gemma2/linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "gemma2/untied": {"tie_word_embeddings": False},
+    "deci/saved-as-llama": {"model_type": "llama"},
+    "nemotron/empty-last-layer": blocks((ATTENTION, FFN), (NOTHING, NOTHING)),
+    "nemotron/no-first-attention": blocks((NOTHING, FFN), (ATTENTION, FFN)),
+    "qwen2/wide-heads": {"head_dim": 32},
+    "mistral/window": {"sliding_window": 8},
+}
+NO_STOCK_FORM = {
+    "opt-350m",
+    "opt/no-final-norm",
+    "gemma2/all-sliding",
+    "gemma2/untied",
+    "nemotron/no-first-attention",
+    "qwen2/wide-heads",
+}
+CASES = [*NAMES, *VARIANTS]
+
+
+def model_of(case):
+    return tiny(case.partition("/")[0], **VARIANTS.get(case, {}))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+@pytest.mark.parametrize("layout", ["stock", "native"])
+@pytest.mark.parametrize("case", CASES)
+def test_our_back_ends_match_transformers(case, layout, backend):
+    model = model_of(case)
+    path, wanted = model.gguf(layout=layout), model.logits()
+    # In one pass, in chunks that straddle the window, and token by token.
+    for step in (len(IDS), 7, 1) if case in NAMES or backend == "cpu" else (len(IDS),):
+        assert mean_kl(wanted, file_logits(path, IDS, backend, step)) <= MOST_KL
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in NO_STOCK_FORM])
+def test_llama_cpp_matches_transformers(case):
+    model = model_of(case)
+    path = model.gguf(layout="stock")
+    ids = IDS[: arch.from_weights(read_gguf(path)).context]
+    assert mean_kl(model.logits(ids), peers.stock_logits(path, ids)) <= MOST_KL
+
+
+@pytest.mark.parametrize("layout", ["stock", "native"])
+@pytest.mark.parametrize("case", CASES)
+def test_an_obstacle_is_named_exactly_where_llama_cpp_fails(case, layout):
+    model = model_of(case)
+    weights = read_gguf(model.gguf(layout=layout))
+    obstacle = arch.from_weights(weights).stock_obstacle(weights.tensors)
+    if layout == "stock":
+        assert bool(obstacle) == (case in NO_STOCK_FORM)
+    if obstacle and (layout == "stock" or case in NAMES):
+        with pytest.raises(AssertionError):
+            assert mean_kl(model.logits(), peers.stock_logits(weights.source, IDS)) <= MOST_KL
+
+
+@pytest.mark.parametrize("name", STOCK_NAMES)
+def test_llama_cpp_tokenizes_as_transformers_does(name):
+    from ggufsmith.evaluate.verify.reference import load_tokenizer
+
+    model, text = tiny(name), (FIXTURES / "prose.txt").read_text() + "It'S 12345,  naïve!\n\n"
+    tool = peers.stock_tool("llama-tokenize")
+    ids = peers.run(tool, "-m", model.gguf(), "--ids", "--stdin", "--no-escape", input=text)
+    assert json.loads(ids) == load_tokenizer(open_checkpoint(model.folder))(text)["input_ids"]
