@@ -19,6 +19,7 @@ from ggufsmith.cli import (
     inspect,
     perplexity,
     run,
+    serve,
     upgrade,
     verify,
 )
@@ -42,6 +43,7 @@ COMMANDS = (
     calibrate.calibrate,
     run.run,
     chat.chat,
+    serve.serve,
     bench.bench,
     devices.devices,
 )

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import Json, with_options
+from ggufsmith.cli.options import AnyModel, Json, with_options
 from ggufsmith.cli.output import print_json, print_table
-from ggufsmith.cli.running import Runnable, load, loading_options
+from ggufsmith.cli.running import load, loading_options
 
 
 @with_options(loading_options)
 def bench(
-    model: Runnable,
+    model: AnyModel,
     prompt: Annotated[
         int | None, Option("-p", "--prompt", metavar="N", help="Tokens to read; by default 512.")
     ] = None,

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import with_options
-from ggufsmith.cli.running import Runnable, load, loading_options, print_piece, sampling_options
+from ggufsmith.cli.options import AnyModel, with_options
+from ggufsmith.cli.running import load, loading_options, print_piece, sampling_options
 from ggufsmith.errors import Error, warn
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _ANSWER_ROOM = 512  # tokens kept free for an answer, but no more than a quarter
 
 @with_options(sampling_options, loading_options)
 def chat(
-    model: Runnable,
+    model: AnyModel,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: Annotated[
         int | None, Option("-n", "--max-tokens", metavar="N", help="Most tokens in an answer.")

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -17,11 +17,15 @@ from ggufsmith.cli.options import (
     Threads,
 )
 from ggufsmith.cli.output import print_json, print_table, progress_bar
+from ggufsmith.errors import Error
+
+if TYPE_CHECKING:
+    from ggufsmith.evaluate.documents import DocumentScores
 
 
 def perplexity(
     model: AnyModel,
-    text: Annotated[Path, Option(metavar="FILE", help="The text to score.")],
+    text: Annotated[Path, Option(metavar="FILE", help="A text, or documents in a .jsonl file.")],
     base: Annotated[
         str | None, Option(metavar="MODEL", help="Also measure the divergence from this model.")
     ] = None,
@@ -34,9 +38,20 @@ def perplexity(
     json: Json = False,
 ) -> None:
     """Measure perplexity on a text; with --base, also KL divergence and top-1 agreement."""
+    from ggufsmith.evaluate.documents import document_perplexity, holds_documents
     from ggufsmith.evaluate.perplexity import perplexity
     from ggufsmith.runtime.backends import Placement
 
+    placement = Placement(backend, threads, device, gpu_layers)
+    if holds_documents(text):
+        if base is not None:
+            raise Error(f"{text}: --base takes a plain text, not separate documents; give one")
+        with progress_bar() as progress:
+            scores = document_perplexity(
+                model, text, context=context, most=chunks, placement=placement, progress=progress
+            )
+        _print_documents(scores, json)
+        return
     with progress_bar() as progress:
         score = perplexity(
             model,
@@ -44,7 +59,7 @@ def perplexity(
             base=base,
             context=context,
             chunks=chunks,
-            placement=Placement(backend, threads, device, gpu_layers),
+            placement=placement,
             progress=progress,
         )
     if json:
@@ -61,4 +76,14 @@ def perplexity(
             ("top-1 agreement", f"{d.top1_agreement:.2%} +/- {d.top1_agreement_error:.2%}"),
         ]
     rows.append(("scored", f"{score.tokens:,} tokens of {score.chunks:,} x {score.context:,}"))
+    print_table(rows)
+
+
+def _print_documents(scores: "DocumentScores", json: bool) -> None:
+    if json:
+        print_json(asdict(scores))
+        return
+    rows = [(d.name, f"{d.perplexity:.4f}", f"{d.tokens:,} tokens") for d in scores.documents]
+    rows.append(("mean", f"{scores.perplexity:.4f}", f"{len(scores.documents):,} documents"))
+    rows.append(("pooled", f"{scores.pooled_perplexity:.4f}", f"{scores.tokens:,} tokens"))
     print_table(rows)

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ggufsmith.cli.options import with_options
-from ggufsmith.cli.running import Runnable, load, loading_options, print_piece, sampling_options
+from ggufsmith.cli.options import AnyModel, with_options
+from ggufsmith.cli.running import load, loading_options, print_piece, sampling_options
 from ggufsmith.errors import warn
 
 
 @with_options(sampling_options, loading_options)
 def run(
-    model: Runnable,
+    model: AnyModel,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - for standard input.")],
     max_tokens: Annotated[
         int | None,

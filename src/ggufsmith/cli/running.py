@@ -4,19 +4,17 @@ import re
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 import ggufsmith
 from ggufsmith.cli.options import Backend, Context, Device, GpuLayers, Threads
 from ggufsmith.cli.output import progress_bar
 from ggufsmith.errors import printable
+from ggufsmith.files import byte_count
 
 if TYPE_CHECKING:
     from ggufsmith.runtime.model import Model
 
-Runnable = Annotated[
-    str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder or a repo id.")
-]
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -26,6 +24,10 @@ def loading_options(
     gpu_layers: GpuLayers = None,
     threads: Threads = None,
     context: Context = None,
+    cache_bytes: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The KV cache's budget; by default, half the free memory."),
+    ] = None,
 ) -> None:
     """Under the names that `ggufsmith.load` takes."""
 
@@ -56,6 +58,8 @@ def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
     """Takes the loading options out of `options`."""
     from ggufsmith.convert.cached import runnable_file
 
+    if options["cache_bytes"] is not None:
+        options["cache_bytes"] = byte_count(options["cache_bytes"], "--cache-bytes")
     with progress_bar() as progress:
         runnable_file(model, progress)
     names = loading_options.__annotations__.keys() & options.keys()

@@ -89,8 +89,13 @@ class Engine:
             raise job.error
 
     def step(self) -> None:
-        with self.turn():
-            self._step()
+        """For a thread that waits for no job itself: a failure goes to those that do."""
+        try:
+            with self.turn():
+                self._step()
+        except Exception as error:
+            for job in [*self._running, *self._waiting]:
+                job.end(error)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -106,6 +111,8 @@ class Engine:
     def close(self) -> None:
         self.closed = True
         with self._lock:
+            for job in [*self._running, *self._waiting]:
+                job.end(self._closed_error())
             self._running.clear()
             self._waiting.clear()
             self.backend.close()
@@ -118,7 +125,10 @@ class Engine:
 
     def _refuse_if_closed(self) -> None:
         if self.closed:
-            raise Error(f"{self.source}: the model is closed; load it again")
+            raise self._closed_error()
+
+    def _closed_error(self) -> Error:
+        return Error(f"{self.source}: the model is closed; load it again")
 
     def _retire_done(self) -> None:
         for job in [job for job in self._running if job.done]:

@@ -1,0 +1,1 @@
+"""An HTTP server with OpenAI's interface. Its modules need the `serve` extra."""

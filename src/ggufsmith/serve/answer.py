@@ -1,0 +1,106 @@
+"""The life of one request to generate: its place in the queue, its jobs, and its reply."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from ggufsmith.serve.choices import Choice, Json, usage
+from ggufsmith.serve.dispatcher import Dispatcher
+from ggufsmith.serve.refusals import Refusal
+from ggufsmith.serve.requests import Body, ChatBody
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+class Answer(Response):
+    """Does all its work while it is sent, so that however sending ends, its places are freed.
+
+    `prepare` makes the choices. It tokenizes, so it runs outside the event loop.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        model: str,
+        body: Body,
+        prompts: int,
+        prepare: Callable[[], Sequence[Choice]],
+    ) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._body = body
+        self._n = body.n or 1
+        self._sequences = prompts * self._n
+        self._prepare = prepare
+        prefix, kind = "cmpl", "text_completion"
+        if isinstance(body, ChatBody):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        id = f"{prefix}-{secrets.token_hex(12)}"
+        self._heading = {"id": id, "object": kind, "created": int(time.time()), "model": model}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._dispatcher.places(self._sequences):
+            self._choices = await asyncio.to_thread(self._prepare)
+            self._jobs = [choice.job for choice in self._choices]
+            watcher = asyncio.create_task(self._end_on_hang_up(receive))
+            try:
+                with self._dispatcher.running(self._jobs):
+                    if self._body.stream:
+                        await self._send_stream(send)
+                        return
+                    await self._dispatcher.until(lambda: all(job.done for job in self._jobs))
+            finally:
+                watcher.cancel()
+        self._raise_failure()
+        whole = await asyncio.to_thread(self._whole)
+        await whole(scope, receive, send)
+
+    async def _end_on_hang_up(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        for job in self._jobs:
+            job.end(Refusal(499, "the client has left"))
+        self._dispatcher.wake()
+
+    def _whole(self) -> Response:
+        choices = [choice.take() for choice in self._choices]
+        report = {"choices": choices, "usage": usage(self._jobs, self._n)}
+        return JSONResponse(self._heading | report)
+
+    async def _send_stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for chunk in self._chunks():
+                event = _event(self._heading | chunk)
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+            last = b"data: [DONE]\n\n"
+        except Refusal as refusal:
+            last = _event(refusal.body())
+        await send({"type": "http.response.body", "body": last})
+
+    async def _chunks(self) -> AsyncIterator[Json]:
+        while not all(choice.finished for choice in self._choices):
+            await self._dispatcher.until(lambda: any(choice.has_news for choice in self._choices))
+            news = [choice.take() for choice in self._choices if choice.has_news]
+            self._raise_failure()
+            for choice in news:
+                yield {"choices": [choice]}
+        if self._body.stream_options and self._body.stream_options.include_usage:
+            yield {"choices": [], "usage": usage(self._jobs, self._n)}
+
+    def _raise_failure(self) -> None:
+        for job in self._jobs:
+            if job.error:
+                raise Refusal.failure(job.error)
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + json.dumps(content, separators=(",", ":")).encode() + b"\n\n"

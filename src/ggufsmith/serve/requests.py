@@ -1,0 +1,115 @@
+"""The bodies of requests. Fields that would change an answer, and that we lack, are refused."""
+
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ggufsmith.runtime.prompts import Prompt, is_single
+from ggufsmith.runtime.settings import Options
+from ggufsmith.serve.refusals import Refusal
+
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
+_Stop = Annotated[str, Field(max_length=1000)]
+_Count = Annotated[int, Field(ge=0)]
+# Field -> the values, beside null, with which it changes nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "functions": ([],),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tools": ([],),
+}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+
+
+class Body(_Strict):
+    """The fields that are named as `Model.generate`'s options go to it, and it checks them."""
+
+    n: Annotated[int, Field(ge=1)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] | None = None
+    ignore_eos: bool | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = str(first["loc"][0]) if first["loc"] else None
+            raise Refusal(400, f"{param or 'the body'}: {first['msg']}", param=param) from error
+        for name, neutral in _UNSUPPORTED.items():
+            if getattr(body, name, None) not in (None, *neutral):
+                message = f"{name} is not supported; leave it out"
+                raise Refusal(400, message, "unsupported_parameter", name)
+        return body
+
+    def options(self) -> Options:
+        names = Body.model_fields.keys() & Options.__optional_keys__
+        options = {name: getattr(self, name) for name in names}
+        return cast(Options, options | {"stop": self.stop or None})
+
+
+class CompletionBody(Body):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    max_tokens: _Count | None = 16
+    echo: bool | None = None
+    logprobs: _Alternatives | None = None
+
+    def prompts(self) -> list[Prompt]:
+        return cast(list[Prompt], [self.prompt] if is_single(self.prompt) else self.prompt)
+
+    def options(self) -> Options:
+        return super().options() | Options(
+            max_tokens=self.max_tokens,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+        )
+
+
+class _Part(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(_Strict):
+    role: str
+    content: list[_Part] | str
+
+    def plain(self) -> dict[str, Any]:
+        """As chat templates know it: the content is one string, and a developer is the system."""
+        content = self.content
+        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+        role = "system" if self.role == "developer" else self.role
+        return {**(self.model_extra or {}), "role": role, "content": text}
+
+
+class ChatBody(Body):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: _Alternatives | None = None
+
+    def options(self) -> Options:
+        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        return super().options() | Options(max_tokens=most, logprobs=logprobs)

@@ -1,0 +1,61 @@
+"""Listens, and serves until a signal comes."""
+
+import ipaddress
+import socket
+
+import uvicorn
+
+from ggufsmith.errors import Error, warn
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.settings import checked
+from ggufsmith.serve.app import Terms, create_app
+from ggufsmith.serve.dispatcher import Dispatcher
+
+
+def listen(host: str, port: int, api_key: str | None) -> socket.socket:
+    """Before the model loads, so that a port in use shows at once."""
+    checked("the port", port, int, 0, 65535)
+    if api_key is not None and not api_key.strip():
+        raise Error("the API key is empty; give a key, or leave the option out")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except (OSError, TypeError) as error:  # the latter for a name that IDNA cannot encode
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise Error(
+            f"cannot listen on {host}:{port} ({cause}); choose another --host or --port"
+        ) from error
+    # Connections inherit this, and without it small events wait for acknowledgements.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        warn(f"whoever can reach {host} may use the model; --api-key restricts that")
+    return listener
+
+
+def base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
+class Server(uvicorn.Server):
+    """`run([listener])` serves until a signal comes or `should_exit` is set."""
+
+    def __init__(self, model: Model, terms: Terms) -> None:
+        def app() -> object:  # called in the event loop, which the dispatcher needs
+            self._dispatcher = Dispatcher(model, terms.max_queue)
+            return create_app(model, self._dispatcher, terms)
+
+        config = uvicorn.Config(
+            app,
+            factory=True,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._dispatcher.stop()
+        await super().shutdown(sockets)
