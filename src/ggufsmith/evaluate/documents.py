@@ -78,7 +78,7 @@ def read_documents(path: StrPath) -> list[tuple[str, str]]:
             raise Error(f"{path}: line {number} is not JSON; put one document on a line") from error
         row = row if isinstance(row, dict) else {"text": row}
         human_eval = [row.get("prompt"), row.get("canonical_solution", "")]
-        parts = [row["text"]] if "text" in row else human_eval
+        parts: list[Any] = [row["text"]] if "text" in row else human_eval
         if not all(isinstance(part, str) for part in parts):
             raise Error(f'{path}: line {number} has no "text" or "prompt" string; add one')
         documents.append((str(row.get("task_id", row.get("id", f"line {number}"))), "".join(parts)))

@@ -13,7 +13,7 @@ class Background:
     def __init__(self, model: Model, after_step: Callable[[], object]) -> None:
         self.prepare = model._generations
         self._engine = model._engine
-        self.parallel = self._engine.parallel
+        self.parallel, self.source = self._engine.parallel, self._engine.source
         self._after_step = after_step
         self._woken = threading.Event()
         self._stopping = False

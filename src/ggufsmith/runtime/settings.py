@@ -84,7 +84,8 @@ def file_defaults(metadata: Metadata) -> dict[str, Any]:
 def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int, n: int) -> Settings:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-    given = dict(defaults) | {name: value for name, value in options.items() if value is not None}
+    given: dict[str, Any] = dict(defaults)
+    given |= {name: value for name, value in options.items() if value is not None}
     # Greedy, as in transformers, unless something was asked for that only sampling gives.
     if n > 1 or given.keys() & {"top_k", "top_p", "min_p", "seed"}:
         given.setdefault("temperature", 1)
@@ -96,11 +97,13 @@ def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int, n: i
     given["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     if not all(isinstance(text, str) and text for text in given["stop"]):
         raise Error(f"cannot stop at {stop!r:.80}; give a string or a list of them, none empty")
+    if not isinstance(biases := given.get("logit_bias", {}), Mapping):
+        raise Error(f"logit_bias cannot be {biases!r:.40}; give a dict from token ids to numbers")
     given["logit_bias"] = {
         checked("an id in logit_bias", id, int, 0, vocabulary - 1): (
             checked("a value in logit_bias", bias, float, -math.inf, 1e6)
         )
-        for id, bias in given.get("logit_bias", {}).items()
+        for id, bias in biases.items()
     }
     return Settings(**given)
 

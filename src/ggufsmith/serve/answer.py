@@ -83,7 +83,7 @@ class Answer(Response):
                 await send({"type": "http.response.body", "body": event, "more_body": True})
             last = b"data: [DONE]\n\n"
         except Refusal as refusal:
-            last = _event(refusal.body())
+            last = _event(refusal.body(self._dispatcher.source))
         await send({"type": "http.response.body", "body": last})
 
     async def _chunks(self) -> AsyncIterator[Json]:

@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -79,16 +80,16 @@ def create_app(model: Model, dispatcher: Dispatcher, terms: Terms) -> FastAPI:
         return Answer(dispatcher, terms.name, body, 1, prepare)
 
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, partial(_refuse, dispatcher.source))
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _refuse(source: str, request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
     refusal = Refusal.of(error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refusal.status)
-    return JSONResponse(refusal.body(), refusal.status, headers)
+    return JSONResponse(refusal.body(source), refusal.status, headers)
 
 
 def _authorize(request: Request, terms: Terms) -> None:

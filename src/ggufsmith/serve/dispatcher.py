@@ -16,7 +16,7 @@ class Dispatcher:
     def __init__(self, model: Model, max_queue: int) -> None:
         loop = asyncio.get_running_loop()
         self._background = Background(model, lambda: loop.call_soon_threadsafe(self.wake))
-        self.prepare = self._background.prepare
+        self.prepare, self.source = self._background.prepare, self._background.source
         self.capacity = self._background.parallel + max_queue
         self.sequences = 0  # running or waiting
         self._jobs: set[Generation] = set()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ggufsmith.errors import Error
+from ggufsmith.errors import Error, printable
 from ggufsmith.runtime.prompts import ContextExceeded
 
 
@@ -28,8 +28,10 @@ class Refusal(Error):
             return error
         return cls(500, str(error) if isinstance(error, Error) else type(error).__name__)
 
-    def body(self) -> dict[str, Any]:
+    def body(self, source: str) -> dict[str, Any]:
+        """Clients are not told `source`, the model's path, with which messages may start."""
+        message = str(self).replace(printable(source) + ": ", "the model: ", 1)
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
-        details = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        details = {"message": message, "type": kind, "param": self.param, "code": self.code}
         return {"error": details}
