@@ -20,6 +20,8 @@ class Error(Exception):
     The message is one line that names the file, the cause and the way out.
     """
 
+    parts: Sequence["Error"] = ()  # where the message joins several
+
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
 
@@ -39,7 +41,7 @@ class Problems:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, Error):
-            self.errors.append(error)
+            self.errors += error.parts or [error]
         return isinstance(error, Error)
 
     def raise_any(self) -> None:
@@ -48,7 +50,9 @@ class Problems:
             raise self.errors[0]
         if messages:
             numbered = [f"({number}) {text}" for number, text in enumerate(messages, 1)]
-            raise Error(f"{len(messages)} problems: {listed(numbered, 8, ' ')}")
+            several = Error(f"{len(messages)} problems: {listed(numbered, 8, ' ')}")
+            several.parts = self.errors
+            raise several
 
 
 def warn(message: str) -> None:

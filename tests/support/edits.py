@@ -6,6 +6,8 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.quant.codec import floats
 
+_PROVENANCE = ("general.", "ggufsmith.source.")
+
 
 def load_state(folder):
     from safetensors.torch import load_file
@@ -37,9 +39,9 @@ def converted(folder, **options):
 
 
 def same_model(path, other, tolerance=0):
-    """The same keys, apart from the general ones, and the same values in each tensor."""
+    """The same keys, apart from its name and origin, and the same values in each tensor."""
     first, second = read_gguf(path), read_gguf(other)
-    keys = {key for key in first.metadata | second.metadata if not key.startswith("general.")}
+    keys = {key for key in first.metadata | second.metadata if not key.startswith(_PROVENANCE)}
     for key in keys:
         assert np.array_equal(first.metadata[key], second.metadata[key]), key
     assert list(first.tensors) == list(second.tensors)

@@ -8,6 +8,7 @@ import json
 import math
 import re
 import struct
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -35,8 +36,8 @@ from support.old_formats import old_gptj, old_llama
 from support.tiny import FIXTURES, NAMES
 
 # A sample of a model is only its header, so that no mutation is wasted on weights. These bytes
-# follow it; they are modest numbers in every type.
-WEIGHTS = bytes([0x11, 0x2C, 0x93, 0x1D, 0x55, 0xA1, 0x07, 0x3A]) * (1 << 17)
+# follow it; they are about 1 in every float type.
+WEIGHTS = b"\x80\x3f" * 300_000
 TOKENS = ["<unk>", "<s>", "</s>", "<0x0A>", "▁", "a", "b", "ab", "▁a", "<|im_end|>", "Ġ", "Ġa"]
 ODD_NUMBERS = (0, 1, 2, 3, 7, 31, 33, 255, 256, 1 << 16, (1 << 31) - 1, 1 << 31, (1 << 32) - 1)
 ODD_JSON = (
@@ -68,7 +69,7 @@ class Targets:
         headers = [
             _model_header(config, layout, type)
             for config in configs
-            for layout, type in (("stock", types.Q4_0), ("native", types.F16))
+            for layout, type in (("stock", types.Q4_0), ("native", types.BF16))
         ]
         self._model_path = self._written(headers[0] + WEIGHTS, "model.gguf")
         self._model = ggufsmith.load(self._model_path, threads=1)
@@ -88,7 +89,8 @@ class Targets:
     def attempt(self, name, data):
         """Whether it was accepted."""
         try:
-            self.by_name[name].use(data)
+            with warnings.catch_warnings(action="error", category=RuntimeWarning):
+                self.by_name[name].use(data)
         except ggufsmith.Error as error:
             assert str(error).isprintable() and len(str(error)) < 10_000
             return False
@@ -110,7 +112,7 @@ class Targets:
         return random.choice([data[:at], *[data[:at] + number + data[at + 4 :]] * 4])
 
     def _use_gguf(self, header):
-        path = self._written(header + WEIGHTS)
+        path = self._written(header + bytes(len(header) % 2) + WEIGHTS)
         json.dumps(describe(read_gguf(path)))
         with suppress(ggufsmith.Error):
             tokenizer = ggufsmith.load_tokenizer(path)

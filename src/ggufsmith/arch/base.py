@@ -1,6 +1,5 @@
 """What every architecture has. An instance is one model's hyperparameters."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -43,7 +42,7 @@ class Architecture(ABC):
     def __post_init__(self) -> None:
         """Raise ValueError for numbers that make no model, whether from a config or a file."""
         for name, value in vars(self).items():
-            most = math.inf if isinstance(value, float) else 1 << 31  # C's int holds a count
+            most = 3.4e38 if isinstance(value, float) else 1 << 31  # C's float and int
             for number in value if isinstance(value, tuple) else [value]:
                 if isinstance(number, int | float) and not 0 <= number < most:
                     raise ValueError(f"{name} is {number}")

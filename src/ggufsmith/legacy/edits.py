@@ -61,7 +61,7 @@ def with_settings(weights: Weights, settings: Mapping[str, Any]) -> Weights:
     declared = architecture.metadata() if (architecture := known_architecture(edited)) else {}
     for key in settings.keys() & metadata.keys() & declared.keys() - weights.metadata.keys():
         metadata[key] = declared[key]
-    _check_token_ids(edited, settings)
+    _check_tokenizer_keys(edited, settings)
     return edited
 
 
@@ -104,12 +104,15 @@ def _dtype(number: Any) -> np.dtype[Any]:
     return np.asarray(number, _STORED_AS.get(type(number))).dtype
 
 
-def _check_token_ids(weights: Weights, changed: Mapping[str, Any]) -> None:
+def _check_tokenizer_keys(weights: Weights, changed: Mapping[str, Any]) -> None:
     metadata: Metadata = weights.metadata
     tokens = metadata.get(keys.TOKENS)
+    if not isinstance(tokens, list):
+        return
     for key in changed.keys() & metadata.keys():
-        is_id = key.startswith("tokenizer.ggml.") and key.endswith("_token_id")
-        if is_id and isinstance(tokens, list):
+        if key in (keys.TYPES, keys.SCORES) and np.shape(metadata[key]) != (len(tokens),):
+            raise Error(f"{key}: needs a list of {len(tokens)} numbers, one for each token")
+        if key.startswith("tokenizer.ggml.") and key.endswith("_token_id"):
             id = metadata[key]
             if not (isinstance(id, np.integer) and 0 <= id < len(tokens)):
                 raise Error(f"{key}: {id} is no token's id; ids are 0 to {len(tokens) - 1}")

@@ -41,9 +41,7 @@ def old_weights(old: OldFile, layout: str, given: dict[str, float]) -> Weights:
         for name, value in defaults.items()
         if name not in given
     ]:
-        warn(
-            f"{old.source}: {old.format} files lack these, so assuming {kind}'s: {' '.join(assumed)}"
-        )
+        warn(f"{old.source}: {old.format} lacks these, so assuming {kind}'s: {' '.join(assumed)}")
     architecture = arch.from_config(Config(old.source, config), layout)
     architecture = replace(architecture, **defaults)  # type: ignore[arg-type]
     ordered = {}

@@ -145,7 +145,8 @@ def _read_legacy_format(file: SourceFile) -> Importance:
     for _ in range(number()):
         name = take(number(), most=255).decode(errors="replace")
         calls = number()
-        importance[name] = np.frombuffer(take(4 * number()), np.float32) / max(calls, 1)
+        with np.errstate(invalid="ignore"):  # the caller refuses a NaN
+            importance[name] = np.frombuffer(take(4 * number()), np.float32) / max(calls, 1)
     if not importance:
         raise Error(f"{file.path}: not an importance matrix, or an empty one; {_MAKE_ONE}")
     return importance

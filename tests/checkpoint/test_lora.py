@@ -1,0 +1,197 @@
+"""Adapters, against PEFT running them unmerged."""
+
+import copy
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from support.command import attempt, refusal, succeed
+from support.edits import converted, load_state, same_model, save_state, with_state
+from support.measures import mean_kl
+from support.tiny import IDS, tiny, transformers_logits
+
+import ggufsmith
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.weights import Tensor
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TIED = {"tie_word_embeddings": True}
+BOTH_ENDS = ["embed_tokens", "lm_head"]
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch):
+    """So that a tiny matrix is merged in several, as a real one is."""
+    whole = Tensor.row_blocks
+    monkeypatch.setattr(Tensor, "row_blocks", lambda self, *_, **__: whole(self, 1500, 1))
+
+
+def trained(base, folder, rows=None, **settings):
+    """A PEFT model whose trainable parameters have all moved, saved in `folder`."""
+    model = copy.deepcopy(base.model)
+    model.name_or_path = model.config.name_or_path = str(base.folder)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
+    generator = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    model.save_pretrained(folder)
+    return model
+
+
+def distance(model, path):
+    with ggufsmith.load(path, backend="numpy") as ours:
+        return mean_kl(transformers_logits(model, IDS), ours.logits(IDS))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+CASES = {
+    "plain": ("llama", {}, {}),
+    "rslora": ("llama", {}, {"use_rslora": True}),
+    "patterns": (
+        "llama",
+        {},
+        {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 20}},
+    ),
+    "dora": (
+        "llama",
+        {},
+        {"use_dora": True, "target_modules": ["q_proj", "down_proj", "embed_tokens"]},
+    ),
+    "embedding and head": ("llama", {}, {"target_modules": BOTH_ENDS}),
+    "saved modules": ("llama", {}, {"modules_to_save": [*BOTH_ENDS, "input_layernorm"]}),
+    "trained tokens": ("llama", {}, {"trainable_token_indices": IDS[:3]}),
+    "tied": ("llama", TIED, {}),
+    "tied, on the embedding": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
+    "tied, on the head": ("llama", TIED, {"target_modules": ["lm_head"]}),
+    "tied, saved embedding": ("llama", TIED, {"modules_to_save": ["embed_tokens"]}),
+    "tied, saved head": ("llama", TIED, {"modules_to_save": ["lm_head"]}),
+    "kept tied": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "kept tied, saved": (
+        "llama",
+        TIED,
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "tied, trained tokens": ("llama", TIED, {"trainable_token_indices": IDS[:3]}),
+    "gemma2 with saved norms": ("gemma2", {}, {"modules_to_save": ["post_feedforward_layernorm"]}),
+    "gpt2's transposed matrices": ("gpt2", {}, {"use_dora": True}),
+    "gptj with biases": ("gptj", {}, {"bias": "all"}),
+    "opt with lora_bias": ("opt", {}, {"lora_bias": True}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_merged_model_is_the_one_that_was_trained(tmp_path, case):
+    name, changes, settings = CASES[case]
+    base = tiny(name, **changes)
+    model = trained(base, tmp_path / "tuned", **settings)
+    assert mean_kl(transformers_logits(model, IDS), base.logits()) > 1e-3
+    succeed("convert", base.folder, "--lora", tmp_path / "tuned", "-o", tmp_path / "m.gguf")
+    assert distance(model, tmp_path / "m.gguf") < 1e-5
+    if case in ("tied", "kept tied", "kept tied, saved", "tied, trained tokens"):
+        assert "output.weight" not in read_gguf(tmp_path / "m.gguf").tensors
+
+
+@pytest.mark.parametrize("settings", [{"modules_to_save": BOTH_ENDS}, {}], ids=["saved", "resized"])
+@pytest.mark.parametrize("changes", [{}, TIED], ids=["untied", "tied"])
+def test_added_tokens_come_with_the_adapters_tokenizer(tmp_path, settings, changes):
+    base, folder = tiny(**changes), tmp_path / "tuned"
+    model = trained(base, folder, rows=514, **settings)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base.folder)
+    tokenizer.add_tokens(["<|a|>", "<|b|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    path = converted(folder)
+    assert distance(model, path) < 1e-5
+    assert ggufsmith.load_tokenizer(path).encode("<|b|>", add_special=False) == [513]
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    trained(tiny(), tmp_path / "tuned")
+    return tmp_path / "tuned"
+
+
+@pytest.fixture
+def expected(adapter, tmp_path):
+    return converted(tiny().copy(tmp_path / "base"), lora=adapter)
+
+
+def test_an_adapter_alone_finds_its_base(adapter, expected):
+    assert same_model(converted(adapter), expected)
+    assert read_gguf(expected).metadata["general.name"] == "tuned"
+    edit(adapter / "adapter_config.json", base_model_name_or_path="/on/another/machine/base")
+    shutil.copy(tiny().folder / "config.json", adapter)
+    assert same_model(converted(adapter), expected)
+    edit(adapter / "adapter_config.json", base_model_name_or_path="/on/another/machine/gone")
+    assert "convert BASE --lora" in refusal("convert", adapter, "--dry-run")
+
+
+def test_a_pickled_adapter(adapter, expected):
+    from safetensors.torch import load
+
+    path = adapter / "adapter_model.safetensors"
+    torch.save(load(path.read_bytes()), adapter / "adapter_model.bin")
+    path.unlink()
+    assert same_model(converted(adapter), expected)
+    torch.save({}, adapter / "adapter_model.bin")
+    assert "holds no tensors" in refusal("convert", adapter, "--dry-run")
+
+
+@pytest.mark.parametrize("wrapped_layers", [True, False], ids=["base_layer", "before base_layer"])
+def test_an_adapter_saved_inside_the_model(tmp_path, wrapped_layers):
+    model = trained(tiny(), tmp_path / "tuned", modules_to_save=["lm_head"])
+    state = model.state_dict()
+    if not wrapped_layers:
+        state = {name.replace(".base_layer", ""): tensor for name, tensor in state.items()}
+    folder = with_state(tiny(), tmp_path / "whole", state)
+    assert "no adapter_config.json, which holds the adapter's lora_alpha" in refusal(
+        "convert", folder
+    )
+    shutil.copy(tmp_path / "tuned" / "adapter_config.json", folder)
+    assert distance(model, converted(folder)) < 1e-5
+
+
+def test_an_adapter_beside_full_weights_is_not_merged_twice(adapter, expected, caplog):
+    assert same_model(converted(tiny().copy(adapter)), tiny().gguf())
+    assert "add --lora" in caplog.text
+    assert same_model(converted(adapter, lora=adapter), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"peft_type": "IA3"}, "peft_type IA3"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"lora_alpha": None}, "lora_alpha is missing"),
+        ({"r": 8}, "not [8, 64]"),
+        ({"use_dora": True}, "use_dora"),
+        ({"alpha_pattern": {"(.*)*x": 1}}, "too many repeats"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused_by_name(adapter, changes, cause):
+    edit(adapter / "adapter_config.json", **changes)
+    assert cause in refusal("convert", adapter, "--dry-run")
+
+
+def test_another_models_adapter_is_refused(adapter):
+    line = refusal("convert", tiny("gemma2").folder, "--lora", adapter, "--dry-run")
+    assert "use the base model" in line
+
+
+def test_an_untrained_adapter_gets_a_notice(adapter):
+    path = (adapter / "adapter_model.safetensors").rename(adapter / "model.safetensors")
+    state = {name: t * ("lora_B" not in name) for name, t in load_state(adapter).items()}
+    path.unlink()
+    save_state(state, adapter / "adapter_model.safetensors")
+    assert "every lora_B is zero" in attempt("convert", adapter, "--dry-run").err

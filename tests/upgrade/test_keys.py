@@ -1,0 +1,136 @@
+"""`upgrade` on a GGUF file: outdated keys, and keys that its user changes."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import peers
+from support.command import attempt, refusal, succeed
+from support.edits import same_model
+from support.skeleton import skeleton
+from support.tiny import IDS, tiny
+
+import ggufsmith
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.writer import write_gguf
+from ggufsmith.convert import upgrade
+
+TEMPLATE = "{% for m in messages %}\n[{{ m.content }}]{% endfor %}"
+
+
+@pytest.fixture
+def new(tmp_path):
+    return tmp_path / "new.gguf"
+
+
+def without(path, folder, *endings):
+    weights = read_gguf(path)
+    kept = {key: value for key, value in weights.metadata.items() if not key.endswith(endings)}
+    assert len(kept) == len(weights.metadata) - len(endings)
+    return write_gguf(folder / "old.gguf", replace(weights, metadata=kept))[0]
+
+
+def test_a_current_file_stays_as_it_is(new):
+    assert attempt("upgrade", tiny().gguf("Q4_0"), "-o", new).err.count("new.gguf") == 0
+    assert new.read_bytes() == tiny().gguf("Q4_0").read_bytes()
+
+
+def test_an_early_gemma2_file_gets_its_keys(tmp_path, new):
+    published = {
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+        "sliding_window": 4096,
+    }
+    current = tiny("gemma2", **published).gguf()
+    old = without(current, tmp_path, *published, "add_space_prefix")
+    assert "adding gemma2.attn_logit_softcapping = 50.0" in attempt("upgrade", old, "-o", new).err
+    assert same_model(new, current)
+
+
+def test_a_missing_pre_tokenizer_is_filled_in_with_a_notice(tmp_path, new):
+    old = without(tiny("gpt2").gguf(), tmp_path, "ggml.pre")
+    assert "assuming gpt-2" in attempt("upgrade", old, "-o", new).err
+    assert same_model(new, tiny("gpt2").gguf())
+
+
+def test_a_tokenizer_is_taken_from_a_checkpoint(tmp_path, new):
+    old = without(tiny().gguf(), tmp_path, "scores", "token_type")
+    succeed("upgrade", old, "-o", new, "--tokenizer", tiny().folder)
+    assert same_model(new, tiny().gguf())
+    with pytest.raises(ggufsmith.Error, match="most of its tokens"):
+        upgrade(old, tmp_path / "other.gguf", tokenizer=tiny("gpt2").folder)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("general.name=1984", "1984"),
+        ("general.url=a=b", "a=b"),
+        ("llama.context_length=8192", np.uint32(8192)),
+        ("llama.rope.freq_base=500000", np.float32(500000)),
+        ("llama.rope.scaling.factor=4", np.float32(4)),
+        ("tokenizer.ggml.add_bos_token=False", False),
+        ("my.number=-3", np.int32(-3)),
+        ('general.tags=["a", "b"]', ["a", "b"]),
+    ],
+)
+def test_a_key_is_set_in_the_type_that_llama_cpp_wants(new, setting, value):
+    succeed("upgrade", tiny().gguf(), "-o", new, "--set", setting)
+    found = read_gguf(new).metadata[setting.partition("=")[0]]
+    assert (type(found), found) == (type(value), value)
+    assert new.read_bytes()[-500_000:] == tiny().gguf().read_bytes()[-500_000:]
+    assert peers.stock_logits(new, IDS[:2]).shape == (2, 512)
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--set=llama.context_length=long", "uint32"),
+        ("--set=llama.context_length=-1", "uint32"),
+        ("--set=llama.context_length=1.5", "uint32"),
+        ("--set=llama.rope.freq_base=1e99", "float32"),
+        ("--epsilon=nan", "float32"),
+        ("--set=llama.block_count=3", "blk.2.attn_norm.weight is missing"),
+        ("--set=tokenizer.ggml.eos_token_id=512", "0 to 511"),
+        ("--set=tokenizer.ggml.scores=0", "512 numbers"),
+        ("--set=general.alignment=3", "cannot be changed"),
+        ("--set=general.name", "KEY=VALUE"),
+        ("--remove=general.nmae", "has no key"),
+    ],
+)
+def test_a_change_that_would_break_the_file_is_refused(new, option, cause):
+    assert cause in refusal("upgrade", tiny().gguf(), "-o", new, option)
+    assert not new.exists()
+
+
+def test_keys_of_an_architecture_that_we_do_not_run(tmp_path, new):
+    skeleton(tmp_path / "old.gguf", "falcon")
+    upgrade(tmp_path / "old.gguf", new, context=99, keys={"falcon.block_count": None})
+    assert read_gguf(new).metadata["falcon.context_length"] == 99
+    assert "falcon.block_count" not in read_gguf(new).metadata
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.jinja", TEMPLATE), ("a.json", json.dumps({"chat_template": TEMPLATE}))],
+)
+def test_a_template_is_replaced_in_place(tmp_path, new, name, content):
+    new.write_bytes(tiny().gguf().read_bytes())
+    (tmp_path / name).write_text(content, "utf-8-sig", newline="\r\n")
+    arguments = "upgrade", new, "-o", new, "--chat-template", tmp_path / name
+    assert "already exists" in refusal(*arguments)
+    succeed(*arguments, "--force")
+    assert ggufsmith.load_tokenizer(new).render_chat([{"role": "user", "content": "Hi"}]) == "[Hi]"
+    assert new.read_bytes()[-500_000:] == tiny().gguf().read_bytes()[-500_000:]
+
+
+def test_a_template_that_does_not_render_is_refused(tmp_path, new):
+    (path := tmp_path / "a.jinja").write_text("{% for m in messages %}")
+    assert "a.jinja" in refusal("upgrade", tiny().gguf(), "-o", new, "--chat-template", path)
+
+
+def test_a_file_is_split_and_joined_again(tmp_path, new):
+    shards = upgrade(tiny().gguf(), tmp_path / "m.gguf", split_max_size="200kB")
+    assert len(shards) == 3
+    assert upgrade(shards[1], new)[0].read_bytes() == tiny().gguf().read_bytes()
