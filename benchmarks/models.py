@@ -56,8 +56,8 @@ def gguf(name, type, config=ONE_B):
 
 def tensor_shapes(config):
     """A checkpoint's tensors, as transformers would save them."""
-    if config["model_type"] in ("llama", "deci"):  # whose table changes no shape
-        rows = arch.from_config(Config("config", config)).table()
+    if config["model_type"] in ("llama", "deci", "gptj"):  # whose table changes no shape
+        rows = arch.from_config(Config("config", config), "native").table()
         return {
             row.source: tuple(config["vocab_size"] if size < 0 else size for size in row.shape)
             for row in rows
@@ -72,18 +72,22 @@ def tensor_shapes(config):
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
 
-def write_random_weights(path, shapes):
+def safetensors_header(shapes):
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_random_weights(path, shapes):
     # Windows into one pool of normal values: drawing them all would take longer than converting.
     rng, window = np.random.default_rng(0), 1 << 22
     pool = _bf16(0.02 * rng.standard_normal(4 * window, np.float32))
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(shapes))
         for name, shape in shapes.items():
             if len(shape) == 1 and name.endswith("weight"):
                 file.write(_bf16(np.ones(shape, np.float32)))
