@@ -7,10 +7,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from ggufsmith.cli.options import AnyModel, with_options
-from ggufsmith.cli.output import human_bytes
 from ggufsmith.cli.running import load, loading_options
 from ggufsmith.errors import import_extra, printable
-from ggufsmith.files import byte_count
+from ggufsmith.files import byte_count, human_bytes
 
 
 @with_options(loading_options)
