@@ -4,6 +4,7 @@ The steps come in transformers' order: bias, penalties, temperature, top-k, top-
 that tie at a cut-off all stay in.
 """
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -94,7 +95,10 @@ class Sampler:
 
 def highest_ids(values: Floats, count: int) -> np.ndarray:
     """The indices of the `count` highest values and of any that tie with them, ascending."""
-    return np.flatnonzero(values >= np.partition(values, -count)[-count])
+    # The cut-off of a sample is no higher than the true one, and leaves few values to look at.
+    sample = values[:: math.isqrt(len(values) // count)]
+    near = np.flatnonzero(values >= np.partition(sample, -count)[-count])
+    return near[values[near] >= np.partition(values[near], -count)[-count]]
 
 
 def _columns(values: Mapping[int, float]) -> tuple[np.ndarray, Floats]:
