@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from unittest import mock
 
 import models
 import numpy as np
@@ -10,7 +11,7 @@ from common import print_header, print_row, spread
 import ggufsmith
 from ggufsmith.runtime.backends.base import Batch, Run
 
-TOKENS = 12
+TOKENS = 8
 # Random weights give a flat distribution, whose nucleus is most of the vocabulary.
 SAMPLERS = {
     "greedy": {"temperature": 0},
@@ -24,7 +25,7 @@ SAMPLERS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--type", default="Q4_0")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
     model = ggufsmith.load(models.gguf("1b-256k", args.type, models.ONE_B | {"vocab_size": 256000}))
     backend, token, row = model._engine.backend, np.array([100], np.int32), np.zeros(1, np.int32)
@@ -36,15 +37,28 @@ def main():
         return time.perf_counter() - began
 
     def generating(options):
-        began = time.perf_counter()
-        model.generate(token, max_tokens=TOKENS, ignore_eos=True, **options)
-        return time.perf_counter() - began
+        """Its time, and that over the time of its own steps, which noise moves far less."""
+        in_steps, step = [], backend.step
+
+        def timed_step(batch):
+            began = time.perf_counter()
+            logits = step(batch)
+            in_steps.append(time.perf_counter() - began)
+            return logits
+
+        with mock.patch.object(backend, "step", timed_step):
+            began = time.perf_counter()
+            model.generate(token, max_tokens=TOKENS, ignore_eos=True, **options)
+            whole = time.perf_counter() - began
+        return whole, whole / sum(in_steps)
 
     generating({})
     print(f"Bare decoding: {TOKENS / min(bare(), bare()):.1f} tokens/s\n")
-    print_header("Sampling", "Time over bare decoding")
+    print_header("Sampling", "Time over bare decoding", "Time over its own steps")
     for name, options in SAMPLERS.items():
-        print_row(name, spread([generating(options) / bare() for _ in range(args.rounds)]))
+        rounds = [(bare(), *generating(options)) for _ in range(args.rounds)]
+        over_bare = [whole / bare_time for bare_time, whole, _ in rounds]
+        print_row(name, spread(over_bare), spread([over_own for *_, over_own in rounds]))
 
 
 if __name__ == "__main__":

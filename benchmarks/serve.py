@@ -130,7 +130,7 @@ def main():
     parser.add_argument("--model", default="smollm2", choices=["smollm2", "1b"])
     parser.add_argument("--type", default="Q8_0")
     parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--flash-attention", default="off", help="llama-server's: on or off")
+    parser.add_argument("--flash-attention", default="on", help="llama-server's: on or off")
     args = parser.parse_args()
     path, prompts, threads = models.gguf(args.model, args.type), make_prompts(), thread_count()
     ours = [*GGUFSMITH, "serve", path, "--threads", threads, "--parallel", CLIENTS]

@@ -42,6 +42,7 @@ def test_several_prompts_and_completions_stream_as_they_answer(client, model, pr
     for index, result in enumerate(expected):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
         assert "".join(choice.text for choice in own) == result.text
+        assert len(own) >= result.completion_tokens
         assert [c.finish_reason for c in own] == [None] * (len(own) - 1) + [result.finish_reason]
     total = expected[0].prompt_tokens + expected[2].prompt_tokens
     total += sum(result.completion_tokens for result in expected)

@@ -72,10 +72,15 @@ class _Conversation:
                 f"the context of {self._model.context:,} tokens is filling up, so the model now "
                 f"forgets the oldest {forgotten} of {len(self.turns) // 2} exchanges"
             )
-        with stream, contextlib.suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+        try:
             for piece in stream:
                 print_piece(piece)
-        print(flush=True)
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():  # nobody is there to ask something else
+                raise
+        finally:
+            stream.close()
+            print(flush=True)
         result = stream.result
         self.turns = kept
         if result.text or result.finish_reason:

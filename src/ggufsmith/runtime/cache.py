@@ -56,10 +56,10 @@ class CachePool:
                 source.busy = True
                 self.grow(source, size)
                 return source
-        cache = self.create()
-        cache.busy = True
+        cache = self.create()  # idle until it is filled, so that an interruption leaks nothing
         if source and shared >= WORTH_SHARING:
             self.fill(cache, source.tokens[:shared], self.read(source, shared))
+        cache.busy = True
         self.grow(cache, size)
         return cache
 
@@ -68,13 +68,13 @@ class CachePool:
         return cache
 
     def grow(self, cache: Cache, size: int) -> bool:
-        """Charge a cache that is not idle for `size` positions, if there is room."""
+        """Charge a cache for `size` positions, if there is room, at the cost of idle ones."""
         extra = max(0, size - cache.size)
         if extra > self.room:
             return False
         cache.size += extra
         while self.used > self.budget:
-            self.drop(next(other for other in self._caches if other.idle))
+            self.drop(next(other for other in self._caches if other.idle and other is not cache))
         return True
 
     def read(self, cache: Cache, length: int) -> CacheContents:

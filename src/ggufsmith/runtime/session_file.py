@@ -12,6 +12,7 @@ from ggufsmith.container.values import scalar
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import FileLayout, create_gguf
 from ggufsmith.errors import Error
+from ggufsmith.files import explained
 from ggufsmith.graph.graph import Graph
 from ggufsmith.runtime.backends.base import CacheContents
 
@@ -22,8 +23,9 @@ _SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
 
 
 def write_session(path: Path, model: Weights, tokens: list[int], contents: CacheContents) -> None:
-    if path.is_dir() or (path.exists() and path.stat().st_size and not _open(path)):
-        raise Error(f"{path}: exists and is no saved session; choose another name")
+    with explained(path, "write"):
+        if path.exists() and not _open(path) and (path.stat().st_size or not path.is_file()):
+            raise Error(f"{path}: exists and is no saved session; choose another name")
     metadata = {
         "general.type": _KIND,
         "session.version": VERSION,

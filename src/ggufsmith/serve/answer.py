@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from ggufsmith.errors import warn
 from ggufsmith.serve.choices import Choice, Json, usage
 from ggufsmith.serve.dispatcher import Dispatcher
 from ggufsmith.serve.refusals import Refusal
@@ -78,27 +79,32 @@ class Answer(Response):
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            async for chunk in self._chunks():
-                event = _event(self._heading | chunk)
-                await send({"type": "http.response.body", "body": event, "more_body": True})
+            async for chunks in self._chunks():
+                events = b"".join(_event(self._heading | chunk) for chunk in chunks)
+                await send({"type": "http.response.body", "body": events, "more_body": True})
             last = b"data: [DONE]\n\n"
         except Refusal as refusal:
             last = _event(refusal.body(self._dispatcher.source))
         await send({"type": "http.response.body", "body": last})
 
-    async def _chunks(self) -> AsyncIterator[Json]:
+    async def _chunks(self) -> AsyncIterator[list[Json]]:
+        """A chunk for each token; those that are ready together go out in one write."""
         while not all(choice.finished for choice in self._choices):
             await self._dispatcher.until(lambda: any(choice.has_news for choice in self._choices))
-            news = [choice.take() for choice in self._choices if choice.has_news]
+            chunks: list[Json] = []
+            for choice in self._choices:
+                while choice.has_news:
+                    chunks.append({"choices": [choice.take(1)]})
             self._raise_failure()
-            for choice in news:
-                yield {"choices": [choice]}
+            yield chunks
         if self._body.stream_options and self._body.stream_options.include_usage:
-            yield {"choices": [], "usage": usage(self._jobs, self._n)}
+            yield [{"choices": [], "usage": usage(self._jobs, self._n)}]
 
     def _raise_failure(self) -> None:
         for job in self._jobs:
             if job.error:
+                if not isinstance(job.error, Refusal):
+                    warn(f"a request failed: {job.error!r}")
                 raise Refusal.failure(job.error)
 
 

@@ -23,11 +23,13 @@ class Choice(ABC):
     def has_news(self) -> bool:
         return not self.finished and (self.job.done or len(self.job.pieces) > self._taken)
 
-    def take(self) -> Json:
-        """What the job has written since the last call."""
-        self.finished = self.job.done  # first, since another thread adds the pieces
-        new = slice(self._taken, len(self.job.pieces))
-        self._taken = new.stop
+    def take(self, most: int | None = None) -> Json:
+        """What the job has written since the last call, or `most` tokens of it."""
+        done = self.job.done  # first, since another thread adds the pieces
+        left = len(self.job.pieces) - self._taken
+        count = min(left, most or left)
+        new = slice(self._taken, self._taken + count)
+        self._taken, self.finished = new.stop, done and count == left
         logprobs = None if self.job.settings.logprobs is None else self.job.logprobs[new]
         content = self._content("".join(self.job.pieces[new]), logprobs, first=not new.start)
         reason = self.job.finish_reason if self.finished else None
