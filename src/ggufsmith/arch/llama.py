@@ -16,8 +16,8 @@ from ggufsmith.graph.tracer import Tracer
 @dataclass(frozen=True, kw_only=True)
 class Llama(Rotary):
     name = "llama"
-    checkpoint_classes = ("LlamaForCausalLM", "LLaMAForCausalLM")
-    model_types = ("llama",)
+    checkpoint_classes: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM", "LLaMAForCausalLM")
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)
     leftovers = ("rotary_emb.inv_freq",)
     # transformers rotates columns (i, i + half). Where llama.cpp rotates (2i, 2i + 1), the rows of
     # Q and K are reordered to match.

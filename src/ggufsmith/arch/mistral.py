@@ -44,7 +44,7 @@ class Mistral(Llama):
         return super().attend(g, x, blk, self.window)
 
     def stock_form(self) -> Architecture:
-        return MistralAsLlama(**vars(self) | {"context": self.window or self.context})
+        return replace(MistralAsLlama(**vars(self)), context=self.window or self.context)
 
     def stock_obstacle(self, tensors: Collection[str]) -> str | None:
         return None if self.stands_for else "it has no mistral; convert with --layout stock"

@@ -47,7 +47,7 @@ def _reorder_heads(size: int, reorder: Callable[[NDArray[Any]], NDArray[Any]]) -
             first = start - start % size
             heads = tensor.read(first, stop + -stop % size)
             wanted = np.arange(start - first, stop - first)
-            return heads[wanted - wanted % size + order[wanted % size]]
+            return heads.take(wanted - wanted % size + order[wanted % size], axis=0)
 
         return Tensor(tensor.name, tensor.shape, tensor.type, read)
 
