@@ -1,5 +1,6 @@
 """Loading files: other people's, old ones and damaged ones, and what `inspect` says of them."""
 
+import inspect
 import json
 import re
 from dataclasses import replace
@@ -9,9 +10,10 @@ import pytest
 from support.command import succeed
 from support.measures import mean_kl
 from support.running import MOST_KL, altered, altered_file, graph_logits
-from support.tiny import IDS, NAMES, tiny
+from support.tiny import FIXTURES, IDS, NAMES, tiny
 
 from ggufsmith import arch
+from ggufsmith.arch.qwen3 import Qwen3
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.types import type_with_id
 from ggufsmith.container.weights import Tensor
@@ -163,3 +165,8 @@ def test_inspect_counts_each_layers_own_cache():
     report = json.loads(succeed("inspect", tiny("deci").gguf(), "--json"))
     assert report["cache_bytes_per_token"] == (4 + 2 + 1) * 16 * 2 * 2
     assert report["runtimes"]["llama.cpp"] == {"runs": True, "note": None}
+
+
+def test_the_example_of_adding_an_architecture_is_the_real_code():
+    page = (FIXTURES.parent / "docs" / "adding-an-architecture.md").read_text()
+    assert re.findall(r"```python\n(.*?)```", page, re.DOTALL) == [inspect.getsource(Qwen3)]

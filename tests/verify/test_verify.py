@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 import tracemalloc
 from dataclasses import replace
 
@@ -76,10 +77,22 @@ def test_the_streamed_reference_is_transformers(name):
     assert len(hidden) == len(arch.trace(read_gguf(tiny(name).gguf())).taps)
 
 
-def test_trained_weights_pass():
-    path, source = trained.gguf(peers.GPT2, "Q4_0"), peers.checkpoint(peers.GPT2)
+def test_gpt2_passes_although_its_large_logits_magnify_the_rounding_of_its_head():
+    path, source = trained.gguf(peers.GPT2, "BF16"), peers.checkpoint(peers.GPT2)
     report = verify(path, source, context=32)
     assert report.passed, report.failures
+
+
+def test_llama_cpps_converter_is_caught_dropping_gemma2s_rope_base(tmp_path):
+    model, base = tiny("gemma2", query_pre_attn_scalar=32), "gemma2.rope.freq_base"
+    converter, path = peers.source() / "convert_hf_to_gguf.py", tmp_path / "theirs.gguf"
+    peers.run(sys.executable, converter, model.folder, "--outtype", "f32", "--outfile", path)
+    found = failures(path, model)
+    assert found["keys"] == f"{base} is 10000.0, not 1000.0"
+    assert "blk.0" in found
+    # It also types <unused0> as a control token, which it is not in transformers.
+    mended = altered_file(tmp_path / "mended.gguf", path, {base: 1000.0})
+    assert list(failures(mended, model)) == ["vocabulary"]
 
 
 def test_memory_does_not_grow_with_depth():
@@ -225,3 +238,17 @@ def test_a_context_out_of_range_is_refused(context, said):
     assert said in refusal(
         "verify", tiny().gguf(), "--against", tiny().folder, "--context", context
     )
+
+
+def test_a_merged_adapter_is_compared_with_its_base_and_adapter(tmp_path):
+    from safetensors.numpy import save_file
+
+    a, b = np.random.default_rng(0).normal(0, 0.2, (2, 2, 64)).astype(np.float32)
+    module = "base_model.model.model.layers.1.self_attn.q_proj"
+    tensors = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b.T.copy()}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["q_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    (path,) = convert(tiny().folder, tmp_path / "merged.gguf", lora=tmp_path)
+    assert not failures(path, tiny(), lora=tmp_path)
+    assert list(failures(path, tiny())) == ["tensors", "blk.1", "logits"]

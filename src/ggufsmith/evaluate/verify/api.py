@@ -67,7 +67,7 @@ def verify(
     ]
     if obstacle := _incomparable(file, expected, len(ids)):
         return Report((*checks, Check("layers", False, f"not run: {obstacle}")))
-    placement = Placement(backend or ("ggml" if device else "numpy"), threads, device)
+    placement = Placement(backend or (None if device else "numpy"), threads, device)
     stage = partial(progress, "Running layers")
     return Report((*checks, *check_layers(file, expected, checkpoint, ids, placement, stage)))
 

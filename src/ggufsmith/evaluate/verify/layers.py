@@ -55,7 +55,8 @@ def check_layers(
     wanted = run_reference(checkpoint, ids, rows.tolist(), on_hidden)
     head = graph.cut(graph.results, start)
     (logits,) = _run(head, placement, np.take(ids, rows).tolist(), ours[rows])
-    limit = limits.kl_limit(_noise(graph, expected, placement))
+    noises = _noise(graph, expected, placement), _noise(head, expected, placement)
+    limit = limits.kl_limit(*noises, float(np.linalg.norm(wanted)) / wanted.size**0.5)
     check = Check.measured("logits", "mean KL", _mean_kl(wanted, logits), limit)
     detail = f"{check.detail}, after {len(ids):,} tokens"
     if (window := max((op.window or 0 for op in graph.attentions), default=0)) >= len(ids):
@@ -82,7 +83,7 @@ def _noise(graph: Graph, expected: Weights, placement: Placement) -> float:
     used = [x for op in graph.ops for x in vars(op).values() if isinstance(x, Tensor)]
     noises = [limits.noise(t.type, (source_of(t.name, expected) or t).type) for t in used]
     if placement.backend != "numpy":  # an F16 cache, and activations rounded to suit the weights
-        noises.append(2 * limits.noise(F16))
+        noises += [2 * limits.noise(F16)] if graph.attentions else []
         noises += [2 * limits.noise(Q8_0 if t.type.quantized else t.type) for t in used]
     return max(noises, default=0.0)
 

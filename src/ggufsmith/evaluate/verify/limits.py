@@ -28,5 +28,6 @@ def layer_limit(noise: float) -> float:
     return max(1e-3, 10 * noise)
 
 
-def kl_limit(noise: float) -> float:
-    return max(1e-4, 300 * noise**2)
+def kl_limit(noise: float, head_noise: float, logit_size: float) -> float:
+    """The head's error in a logit grows with the logit, and GPT-2's are all near -100."""
+    return max(1e-4, 300 * noise**2 + (head_noise * logit_size) ** 2)
