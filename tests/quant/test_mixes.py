@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from support import peers
+from support.measures import mean_kl
 from support.skeleton import imatrix_file, random_importance, skeleton
+from support.tiny import IDS, tiny
 
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.types import F16, F32, Q4_K, type_with_id
+from ggufsmith.container.types import F16, F32, NATIVE_TYPES, Q4_K, type_with_id
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
@@ -72,6 +74,21 @@ def test_with_importance_types_are_the_same_and_the_error_is_less(name, tmp_path
         )
 
     assert loss(ours) < loss(theirs)
+
+
+def test_stock_llama_cpp_runs_every_type_as_the_values_that_we_decode(tmp_path):
+    model = tiny("llama", hidden_size=256, intermediate_size=256, head_dim=64)
+    matrices = [name for name, t in read_gguf(model.gguf()).tensors.items() if t.rows > 1]
+    quantized = [type.name for type in NATIVE_TYPES if type.quantized]
+    types = dict(zip(matrices, quantized, strict=False))
+    (mixed,) = quantize(model.gguf(), tmp_path / "mixed.gguf", tensor_types=types)
+    assert set(summary(mixed)[0].values()) == {"F32", *quantized}
+    (decoded,) = quantize(mixed, tmp_path / "decoded.gguf", type="F32")
+    original, actual, expected = (
+        peers.stock_logits(p, IDS) for p in (model.gguf(), mixed, decoded)
+    )
+    # What is left is llama.cpp's rounding of each matrix's inputs to eight bits.
+    assert mean_kl(expected, actual) < 0.05 * mean_kl(original, actual)
 
 
 def test_names_take_any_case_and_llama_cpps_short_forms():
