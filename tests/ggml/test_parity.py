@@ -1,0 +1,114 @@
+"""Every architecture against transformers, and every stored type beside the cpu back end."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from ggufsmith import arch
+from ggufsmith.container import types
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.graph import ops
+from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.backends.base import Batch
+from ggufsmith.runtime.backends.ggml.layers import split_layers
+from support import tiny
+from support.graphs import random_graph, random_tokens
+from support.measures import mean_kl
+
+GPU_NAMES = ["gptj", "opt", "deci", "gemma2", "llama"]
+
+
+def prompt_then_decode(backend, ids=tiny.IDS):
+    """Logits for all of `ids`: the last two come one at a time, from the cache."""
+    cuts = [0, len(ids) - 2, len(ids) - 1, len(ids)]
+    steps = [Batch.whole(ids[start:stop], start) for start, stop in pairwise(cuts)]
+    return np.concatenate([backend.step(batch)[0] for batch in steps])
+
+
+def assert_matches(truth, logits):
+    assert (kl := mean_kl(truth, logits)) < 1e-4, kl
+    assert (kl := mean_kl(truth[-2:], logits[-2:])) < 1e-4, f"decoding: {kl}"
+
+
+def devices_of(backend, *nodes):
+    return [device for node, device in backend.assignments() if not nodes or node in nodes]
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_an_architecture_matches_transformers(target, path, truth):
+    with target.open(arch.trace(read_gguf(path)).selecting_outputs()) as backend:
+        assert_matches(truth, prompt_then_decode(backend))
+
+
+@pytest.fixture
+def native_path(name):
+    return tiny.tiny(name).gguf(layout="native")
+
+
+@pytest.mark.parametrize("name", ["gptj", "opt"])
+def test_a_native_layout_matches_transformers(target, native_path, truth):
+    with target.open(arch.trace(read_gguf(native_path))) as backend:
+        assert_matches(truth, prompt_then_decode(backend))
+
+
+@pytest.mark.parametrize("name", GPU_NAMES)
+def test_by_default_every_node_runs_on_the_gpu(gpu, path, truth):
+    graph = arch.trace(read_gguf(path)).selecting_outputs()
+    with gpu.open(graph, backend=None) as backend:
+        assert_matches(truth, prompt_then_decode(backend))
+        assert backend.device.is_gpu
+        assert set(devices_of(backend)) == {backend.device.name}
+        assert len(devices_of(backend, "FLASH_ATTN_EXT", "SOFT_MAX")) == len(graph.attentions)
+
+
+@pytest.mark.parametrize("name", GPU_NAMES)
+def test_one_layer_runs_on_the_gpu_and_the_rest_on_the_cpu(gpu, path, truth):
+    graph = arch.trace(read_gguf(path)).selecting_outputs()
+    first, *rest = split_layers(graph)
+    assert len(rest) == len(graph.taps) - 2
+    with gpu.open(graph, gpu_layers=1) as backend:
+        assert_matches(truth, prompt_then_decode(backend))
+        on_gpu = backend.device.name
+        assert devices_of(backend, "SET_ROWS") == 2 * [on_gpu] + 2 * len(rest) * ["CPU"]
+        matrices = [
+            on_gpu if op in first else "CPU" for op in graph.ops if isinstance(op, ops.Linear)
+        ]
+        plain = devices_of(backend, "SOFT_MAX")  # plain attention multiplies twice more
+        assert sorted(devices_of(backend, "MUL_MAT")) == sorted(matrices + 2 * plain)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "deci"])
+def test_attention_is_flash_where_the_device_has_it_and_plain_elsewhere(target, path, truth):
+    graph = arch.trace(read_gguf(path))
+    with target.open(graph) as backend:
+        backend.step(Batch.whole(tiny.IDS))
+        assert backend.device.is_gpu or not devices_of(backend, "SOFT_MAX")
+        device_class, supports = type(backend.device), type(backend.device).supports
+
+    def lacking_flash(device, node):
+        return device.ggml.op_desc(node) != b"FLASH_ATTN_EXT" and supports(device, node)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device_class, "supports", lacking_flash)
+        with target.open(graph) as backend:
+            assert_matches(truth, prompt_then_decode(backend))
+            assert len(devices_of(backend, "SOFT_MAX")) == len(graph.attentions)
+
+
+def assert_as_exact_as_the_cpu_back_end(target, type):
+    """Both round activations to 8 bits, so each is held to the exact product of the weights."""
+    graph = random_graph(type, width=256, hidden=256, head_width=32, heads=8, kv_heads=(4, 8))
+    ids = random_tokens(len(tiny.IDS))
+    with open_backend(graph, Placement("numpy")) as exact, target.open(graph) as backend:
+        truth, logits = prompt_then_decode(exact, ids), prompt_then_decode(backend, ids)
+        assert set(devices_of(backend)) == {backend.device.name}
+    with open_backend(graph, Placement("cpu")) as backend:
+        ours = mean_kl(truth, prompt_then_decode(backend, ids))
+    rounding = 2e-5  # ggml also rounds activations to BF16 or F16 for weights of those types
+    assert (kl := mean_kl(truth, logits)) < 1.5 * ours + rounding, (kl, ours)
+
+
+@pytest.mark.parametrize("type", types.NATIVE_TYPES, ids=str)
+def test_a_stored_type_beside_the_cpu_back_end(target, type):
+    assert_as_exact_as_the_cpu_back_end(target, type)

@@ -1,0 +1,95 @@
+"""The builds and devices of ggml that tests run on, each in a process of its own.
+
+A process holds one version of ggml, and ggml ends it on a bad argument.
+"""
+
+import multiprocessing
+import os
+import runpy
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from ggufsmith.runtime.backends import Placement, open_backend
+from support import peers
+
+_MESA_DRIVERS = Path("/usr/share/vulkan/icd.d")
+_workers = {}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: str = "cpu"
+    peer: str | None = None  # whose lib folder has this build
+
+    def options(self, **changes):
+        return {"backend": "ggml", "device": self.device, "threads": 2} | changes
+
+    def open(self, graph, **changes):
+        return open_backend(graph, Placement(**self.options(**changes)))
+
+    def environment(self):
+        if self is CHOSEN:
+            return {}
+        if self.peer is None:
+            if not find_spec("ggml"):
+                peers.missing("needs the extra '.[ggml]'")
+            return {"GGUFSMITH_GGML": ""}
+        variables = {"GGUFSMITH_GGML": str(peers.folder(self.peer) / "lib")}
+        if self.device == "cpu":
+            return variables | {"GGML_DISABLE_VULKAN": "1"}
+        drivers = list(_MESA_DRIVERS.glob(f"lvp_icd.{os.uname().machine}.json"))
+        drivers += _MESA_DRIVERS.glob("lvp_icd.json")
+        if not drivers:
+            peers.missing("needs Mesa's software Vulkan device (Debian: mesa-vulkan-drivers)")
+        # ggml passes over a software device unless it is asked for by number.
+        return variables | {"VK_ICD_FILENAMES": str(drivers[0]), "GGML_VK_VISIBLE_DEVICES": "0"}
+
+
+# scripts/check-gpu names a device of the build in GGUFSMITH_GGML, which then stands for all others.
+_device = os.environ.get("GGUFSMITH_TEST_DEVICE")
+CHOSEN = Target(_device, _device) if _device else None
+VERSIONS = [Target("0.12", peer="stock"), Target("extra"), Target("1.0", peer="ggml")]
+SOFTWARE_GPU = Target("vulkan", "vulkan", "stock")
+
+
+def call(target, function, arguments):
+    """Run a top-level function in the target's process, and fail as it fails."""
+    if target not in _workers:
+        context = multiprocessing.get_context("spawn")
+        _workers[target] = ProcessPoolExecutor(1, context, _enter, (target.environment(),))
+    job = (function.__code__.co_filename, function.__name__, arguments)
+    try:
+        failure = _workers[target].submit(_attempt, *job).result()
+    except BrokenProcessPool:
+        del _workers[target]
+        failure = f"the process of {target.name} died"
+    if failure:
+        pytest.fail(failure, pytrace=False)
+
+
+def stop_workers():
+    while _workers:
+        _workers.popitem()[1].shutdown()
+
+
+def _enter(environment):
+    os.environ.update(environment)
+
+
+_globals_of = cache(runpy.run_path)
+
+
+def _attempt(file, name, arguments):
+    try:
+        _globals_of(file)[name](**arguments)
+    except (Exception, pytest.fail.Exception):
+        return traceback.format_exc()
+    return None
