@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -44,7 +45,7 @@ class Model:
             cache_bytes = checked("cache_bytes", cache_bytes, int, 1)
         graph = arch.trace(weights).selecting_outputs()
         longest, way_to_more = _longest_sequence(weights, graph, context)
-        backend = open_backend(graph, placement or Placement())
+        backend = open_backend(graph, replace(placement or Placement(), context=context))
 
         self.cache_bytes = cache_bytes or available_memory() // 2
         token_bytes = max(1, backend.cache_bytes_per_token)

@@ -15,6 +15,7 @@ class Placement:
     threads: int | None = None
     device: str | None = None
     gpu_layers: int | None = None
+    context: int | None = None  # tokens of KV cache to leave room for on a GPU
 
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:
@@ -23,7 +24,7 @@ def open_backend(graph: Graph, placement: Placement) -> Backend:
     if name == "ggml":
         from ggufsmith.runtime.backends.ggml import GgmlBackend
 
-        return GgmlBackend(graph, placement.threads, placement.device, placement.gpu_layers)
+        return GgmlBackend(graph, placement)
     if name not in ("cpu", "numpy"):
         raise Error(f"unknown back end {name!r}; choose cpu, numpy or ggml")
     if wants_gpu:

@@ -15,6 +15,7 @@ from ggufsmith.errors import Error, warn
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.machine import thread_count
+from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Run
 from ggufsmith.runtime.backends.checks import check_batch, check_shapes
 from ggufsmith.runtime.backends.ggml.cache import Cache
@@ -28,25 +29,27 @@ from ggufsmith.runtime.backends.ggml.plan import Plans
 from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
 from ggufsmith.runtime.backends.sources import source_rows
 
-_PLANNED_TOKENS = 4096  # the cache that "as many layers as fit" leaves room for
+_PLANNED_TOKENS = 4096  # the cache that "as many layers as fit" leaves room for by default
 
 
 class GgmlBackend(Backend):
     """The first `gpu_layers` layers run on `device`, and the rest on ggml's CPU device."""
 
-    def __init__(
-        self, graph: Graph, threads: int | None, device: str | None, gpu_layers: int | None
-    ) -> None:
+    def __init__(self, graph: Graph, placement: Placement) -> None:
         super().__init__(graph)
         selected = check_shapes(graph)
         check_limits(graph)
         self._sources = [op for op in graph.ops if isinstance(op, ops.Input | ops.Embed)]
         self._windows = list(dict.fromkeys(op.window for op in graph.attentions))
         self._layers = split_layers(graph)
-        self.device = choose_device(device or ("gpu" if gpu_layers else None))
+        self._planned_tokens = placement.context or _PLANNED_TOKENS
+        threads, asked = thread_count(placement.threads), placement.gpu_layers
+        if asked is not None and asked < 0:
+            raise Error(f"cannot put {asked} layers on a GPU; --gpu-layers counts from 0")
+        self.device = choose_device(placement.device or ("gpu" if asked else None))
         cpu = choose_device("cpu")
         self._free_at_start = self.device.memory()[0]
-        self.gpu_layers = self._count_gpu_layers(gpu_layers)
+        self.gpu_layers = self._count_gpu_layers(asked)
         homes = {
             op: self.device if i < self.gpu_layers else cpu
             for i, layer in enumerate(self._layers)
@@ -58,7 +61,7 @@ class GgmlBackend(Backend):
         self._lock = threading.Lock()  # the interpreter may exit while another thread steps
         with ExitStack() as owned:
             used = [self.device, cpu] if self.gpu_layers else [cpu]
-            self._streams = {each: _open(each, thread_count(threads), owned) for each in used}
+            self._streams = {each: _open(each, threads, owned) for each in used}
             with self._explaining():
                 weights = LoadedWeights(homes, cpu, owned)
             self._program = Program(cpu.ggml, graph, homes, weights, self._cache, selected)
@@ -119,17 +122,13 @@ class GgmlBackend(Backend):
 
     def _count_gpu_layers(self, asked: int | None) -> int:
         name, layers = self.device.name, len(self._layers)
-        if asked is not None and asked < 0:
-            raise Error(
-                f"cannot put {asked} layers on a GPU; --gpu-layers counts from 0"
-            )
         if not self.device.is_gpu:
             if asked:
                 raise Error(f"--gpu-layers needs a GPU, not --device {name}; leave one out")
             return 0
         if asked is not None:
             return min(asked, layers)
-        fitting = layers_that_fit(self._layers, self._free_at_start, _PLANNED_TOKENS)
+        fitting = layers_that_fit(self._layers, self._free_at_start, self._planned_tokens)
         room = f"{name} has {self._free_at_start / 1e9:.1f} GB free"
         if fitting == 0:
             raise Error(f"{room}, too little for one layer; free some, or use --device cpu")
@@ -151,7 +150,7 @@ class GgmlBackend(Backend):
         except DeviceFull as full:
             way_out = "use a smaller type or a shorter context"
             if full.device.is_gpu:
-                tokens = max(_PLANNED_TOKENS, self._cache.cells_needed)
+                tokens = max(self._planned_tokens, self._cache.cells_needed)
                 fitting = layers_that_fit(self._layers, self._free_at_start, tokens)
                 way_out = f"try --gpu-layers {min(fitting, self.gpu_layers - 1)}, or {way_out}"
             raise Error(f"{full.device.name} is out of memory; {way_out}") from None

@@ -1,0 +1,145 @@
+"""Tokens a second of a Q4_K_M model shaped like Llama 2 7B, beside the device's bandwidth limit.
+
+    python benchmarks/gpu_speed.py [--device cuda] [--layers 32]
+
+The weights are random and made in memory, so this needs no file and no network. Decoding reads
+every matrix once for each token, so bandwidth over those bytes is the most that any runtime gets.
+"""
+
+import argparse
+import ctypes
+import statistics
+import time
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from common import print_header, print_row
+from models import ONE_B
+
+from ggufsmith import arch
+from ggufsmith.arch.config import Config
+from ggufsmith.container.types import F32
+from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
+from ggufsmith.quant.codec import encode
+from ggufsmith.quant.mixes import choose_types, mix_named
+from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.backends.base import Batch, Run
+
+SEVEN_B = ONE_B | {"hidden_size": 4096, "intermediate_size": 11008, "num_key_value_heads": 32}
+VOCABULARY = 32000
+EVERY_LAYER = 1 << 30
+_CUDA_MEMORY_KILOHERTZ, _CUDA_BUS_BITS = 36, 37  # enum CUdevice_attribute
+
+
+@cache
+def some_rows(width, type):
+    return encode(np.random.default_rng(0).normal(0, 0.02, (251, width)).astype(np.float32), type)
+
+
+def random_tensor(name, shape, type=F32):
+    if len(shape) == 1:
+        return Tensor.of(name, np.ones(shape))
+    rows = some_rows(shape[-1], type)
+    return Tensor(name, shape, type, lambda start, stop: rows[np.arange(start, stop) % len(rows)])
+
+
+def model_graph(layers):
+    llama = arch.from_config(Config("7B", SEVEN_B | {"num_hidden_layers": layers}))
+    tensors = {
+        row.name: random_tensor(row.name, tuple(VOCABULARY if n < 0 else n for n in row.shape))
+        for row in llama.table()
+        if row.when is not False
+    }
+    weights = Weights("7B", llama.metadata(), tensors)
+    quantized = {
+        name: random_tensor(name, tensors[name].shape, choice.type)
+        for name, choice in choose_types(weights, mix_named("Q4_K_M")).items()
+    }
+    return arch.trace(replace(weights, tensors=quantized)).selecting_outputs()
+
+
+def median_seconds(backend, batches, rounds):
+    """The first round is left out: it loads kernels and builds graphs."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        results = [backend.step(batch)[0] for batch in batches]
+        times.append(time.perf_counter() - start)
+        if not all(np.isfinite(result).all() for result in results):
+            raise SystemExit("the results are not finite")
+    return statistics.median(times[1:])
+
+
+def last_of(start, count):
+    tokens = np.arange(start, start + count, dtype=np.int32)
+    return Batch(tokens, [Run(0, start, count)], np.array([count - 1], np.int32))
+
+
+def weight_bytes(graph):
+    return sum(op.weight.nbytes for op in graph.ops if isinstance(op, ops.Linear))
+
+
+def measured_bandwidth(placement, at_least):
+    """Bytes a second through F32 matrices, whose products cost next to nothing."""
+    table = random_tensor("table", (1, 4096))
+    graph = [ops.Embed(ops.Value(4096), table, "token")]
+    matrix = random_tensor("matrix", (4096, 4096))
+    for _ in range(-(-at_least // matrix.nbytes)):
+        graph.append(ops.Linear(ops.Value(4096), graph[0].out, matrix, None))
+    graph = Graph(tuple(graph), (graph[-1].out,))
+    with open_backend(graph, placement) as backend:
+        return weight_bytes(graph) / median_seconds(backend, [last_of(0, 1)], 5)
+
+
+def rated_bandwidth(device):
+    """What a CUDA card's memory is made for: two transfers a cycle across its bus."""
+    cuda, card = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    kilohertz, bits = ctypes.c_int(), ctypes.c_int()
+    cuda.cuInit(0)
+    cuda.cuDeviceGet(ctypes.byref(card), int(device.name.removeprefix("CUDA")))
+    cuda.cuDeviceGetAttribute(ctypes.byref(kilohertz), _CUDA_MEMORY_KILOHERTZ, card)
+    cuda.cuDeviceGetAttribute(ctypes.byref(bits), _CUDA_BUS_BITS, card)
+    return 2 * kilohertz.value * 1000 * bits.value / 8
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="gpu")
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--prompt", type=int, default=512)
+    parser.add_argument("--decode", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    on_gpu = arguments.device.lower() != "cpu"
+    placement = Placement("ggml", device=arguments.device, gpu_layers=EVERY_LAYER if on_gpu else 0)
+
+    graph, rounds = model_graph(arguments.layers), arguments.rounds
+    with open_backend(graph, placement) as backend:
+        device = backend.device
+        prompt = median_seconds(backend, [last_of(0, arguments.prompt)], rounds)
+        decode = median_seconds(backend, [last_of(i, 1) for i in range(arguments.decode)], rounds)
+    read, rate = weight_bytes(graph), arguments.decode / decode
+    bandwidths = {"measured": measured_bandwidth(placement, read)}
+    if device.family == "cuda":
+        bandwidths["rated"] = rated_bandwidth(device)
+
+    print(f"{device.name}: {device.description}, ggml {device.ggml.version}")
+    print(f"{arguments.layers} layers, {read / 1e9:.2f} GB read for each token\n")
+    print_header("Work", "Tokens/s", "Decoding reaches")
+    print_row(f"prompt of {arguments.prompt}", f"{arguments.prompt / prompt:.1f}", "")
+    print_row(f"decoding {arguments.decode}", f"{rate:.1f}", "")
+    for kind, bandwidth in bandwidths.items():
+        if bandwidth:  # the driver of a card that shares the host's memory may not say
+            limit = bandwidth / read
+            print_row(
+                f"limit at the {kind} {bandwidth / 1e9:.0f} GB/s",
+                f"{limit:.1f}",
+                f"{rate / limit:.0%}",
+            )
+
+
+if __name__ == "__main__":
+    main()

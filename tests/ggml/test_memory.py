@@ -1,0 +1,137 @@
+"""How many layers go to a GPU, what running out says, and that memory comes back."""
+
+import gc
+import logging
+import resource
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ggufsmith.container.types import Q4_0
+from ggufsmith.container.weights import Tensor
+from ggufsmith.errors import Error, log
+from ggufsmith.graph.tracer import Tracer
+from ggufsmith.runtime.backends.base import Batch
+from ggufsmith.runtime.backends.ggml.devices import Device
+
+MiB = 1 << 20
+LAYER_BYTES = 72 * MiB  # as Q4_0; they would take 512 MiB as F32
+WIDTH = 8192
+
+
+def zeros(name, rows):
+    def read(start, stop):
+        return np.zeros((stop - start, Q4_0.row_bytes(WIDTH)), np.uint8)
+
+    return Tensor(f"{name}.weight", (rows, WIDTH), Q4_0, read)
+
+
+def heavy_graph(layers):
+    """Each layer has LAYER_BYTES of weights, and 32 KiB of cache for each token."""
+    names = [f"blk.{i}.{part}" for i in range(layers) for part in ("in", "out")]
+    tensors = [zeros("token_embd", 1), *(zeros(name, WIDTH) for name in names)]
+    g = Tracer({tensor.name: tensor for tensor in tensors})
+    x = g.embed("token_embd")
+    for i in range(layers):
+        x = g.linear(x, f"blk.{i}.in")
+        x = g.linear(g.attention(x, x, x, 128), f"blk.{i}.out")
+    return g.finish(x)
+
+
+def empty_cache(graph, tokens):
+    return [np.broadcast_to(np.float16(0), (2, tokens, WIDTH)) for _ in graph.attentions]
+
+
+def process_bytes(kind):
+    return int(Path("/proc/self/status").read_text().partition(f"{kind}:")[2].split()[0]) * 1024
+
+
+@contextmanager
+def only_more_memory(count):
+    """The software device allocates from this process, so this is its limit too."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (process_bytes("VmSize") + count, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@contextmanager
+def reporting_free(count):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Device, "memory", lambda device: (count, count))
+        yield
+
+
+def test_by_default_as_many_layers_as_fit_go_to_the_gpu(software_gpu):
+    notices = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: notices.append(record.getMessage())
+    log.addHandler(handler)
+    # A layer with 4,096 tokens takes 200 MiB, and 552 MiB are kept for the driver and for scratch.
+    for free, context, expected in [(1200, None, 3), (1000, None, 2), (1000, 8192, 1)]:
+        with (
+            reporting_free(free * MiB),
+            software_gpu.open(heavy_graph(3), context=context) as backend,
+        ):
+            assert backend.gpu_layers == expected, (free, backend.gpu_layers)
+    log.removeHandler(handler)
+    assert len(notices) == 2 and "enough for 2 of 3 layers" in notices[0], notices
+    with reporting_free(600 * MiB), pytest.raises(Error, match="too little for one layer"):
+        software_gpu.open(heavy_graph(3))
+
+
+def test_a_full_gpu_suggests_a_layer_count(software_gpu):
+    graph = heavy_graph(6)
+    software_gpu.open(heavy_graph(1)).close()  # starts the driver
+    advice = "Vulkan0 is out of memory; try --gpu-layers {},"
+    with (
+        reporting_free(1000 * MiB),
+        only_more_memory(4 * LAYER_BYTES),
+        pytest.raises(Error, match=advice.format(2)),
+    ):
+        software_gpu.open(graph, gpu_layers=6)
+
+    graph = heavy_graph(2)
+    with software_gpu.open(graph) as backend:
+        with only_more_memory(100 * MiB), pytest.raises(Error, match=advice.format(1)):
+            backend.write_cache(0, empty_cache(graph, 2048))  # the second layer's is too much
+        backend.write_cache(0, empty_cache(graph, 512))
+        with only_more_memory(40 * MiB), pytest.raises(Error, match=advice.format(1)):
+            backend.step(Batch.whole([0] * 512))  # the cache has room, but scratch has none
+
+
+def test_running_out_on_the_cpu_device_is_survived(without_gpu):
+    graph = heavy_graph(1)
+    with without_gpu.open(graph) as backend:
+        with only_more_memory(100 * MiB), pytest.raises(Error, match="CPU is out of memory; use"):
+            backend.write_cache(0, empty_cache(graph, 65536))
+        assert not backend.step(Batch.whole([0]))[0].any()
+
+
+def assert_memory_comes_back(target):
+    graph = heavy_graph(2)
+    target.open(heavy_graph(1)).close()
+    for close in (True, False):
+        before = process_bytes("VmRSS")
+        backend = target.open(graph)
+        backend.write_cache(0, empty_cache(graph, 1024))
+        held = process_bytes("VmRSS") - before
+        assert 2 * LAYER_BYTES + 32 * MiB < held < 4 * LAYER_BYTES, held  # still quantized
+        if close:
+            backend.close()
+        else:
+            del backend
+            gc.collect()
+        assert (kept := process_bytes("VmRSS") - before) < held / 4, kept
+
+
+def test_closing_or_dropping_frees_the_cpu_device(without_gpu):
+    assert_memory_comes_back(without_gpu)
+
+
+def test_closing_or_dropping_frees_the_gpu(software_gpu):
+    assert_memory_comes_back(software_gpu)
