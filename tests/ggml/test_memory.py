@@ -4,6 +4,7 @@ import gc
 import logging
 import resource
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -100,8 +101,16 @@ def test_a_full_gpu_suggests_a_layer_count(software_gpu):
         with only_more_memory(100 * MiB), pytest.raises(Error, match=advice.format(1)):
             backend.write_cache(0, empty_cache(graph, 2048))  # the second layer's is too much
         backend.write_cache(0, empty_cache(graph, 512))
-        with only_more_memory(40 * MiB), pytest.raises(Error, match=advice.format(1)):
-            backend.step(Batch.whole([0] * 512))  # the cache has room, but scratch has none
+
+    g = Tracer({"token_embd.weight": zeros("token_embd", 1)})
+    x = g.embed("token_embd")
+    graph = g.finish(reduce(g.add, [g.scale(x, 2) for _ in range(40)]))  # 16 MiB each, all at once
+    with (
+        software_gpu.open(graph) as backend,
+        only_more_memory(200 * MiB),
+        pytest.raises(Error, match=advice.format(0)),
+    ):
+        backend.step(Batch.whole([0] * 512))
 
 
 def test_running_out_on_the_cpu_device_is_survived(without_gpu):

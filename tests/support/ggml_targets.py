@@ -3,6 +3,7 @@
 A process holds one version of ggml, and ggml ends it on a bad argument.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import runpy
@@ -82,6 +83,7 @@ def stop_workers():
 
 def _enter(environment):
     os.environ.update(environment)
+    faulthandler.enable()
 
 
 _globals_of = cache(runpy.run_path)
