@@ -14,7 +14,6 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.graph import ops
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch
-from ggufsmith.runtime.backends.ggml.layers import split_layers
 
 GPU_NAMES = ["gptj", "opt", "deci", "gemma2", "llama"]
 
@@ -65,15 +64,13 @@ def test_by_default_every_node_runs_on_the_gpu(gpu, path, truth):
 @pytest.mark.parametrize("name", GPU_NAMES)
 def test_one_layer_runs_on_the_gpu_and_the_rest_on_the_cpu(gpu, path, truth):
     graph = arch.trace(read_gguf(path)).selecting_outputs()
-    first, *rest = split_layers(graph)
-    assert len(rest) == len(graph.taps) - 2
+    names = [op.weight.name for op in graph.ops if isinstance(op, ops.Linear)]
     with gpu.open(graph, gpu_layers=1) as backend:
         assert_matches(truth, prompt_then_decode(backend))
         on_gpu = backend.device.name
-        assert devices_of(backend, "SET_ROWS") == 2 * [on_gpu] + 2 * len(rest) * ["CPU"]
-        matrices = [
-            on_gpu if op in first else "CPU" for op in graph.ops if isinstance(op, ops.Linear)
-        ]
+        stores = 2 * [on_gpu] + 2 * (len(graph.attentions) - 1) * ["CPU"]
+        assert devices_of(backend, "SET_ROWS") == stores
+        matrices = [on_gpu if name.startswith("blk.0.") else "CPU" for name in names]
         plain = devices_of(backend, "SOFT_MAX")  # plain attention multiplies twice more
         assert sorted(devices_of(backend, "MUL_MAT")) == sorted(matrices + 2 * plain)
 
