@@ -25,9 +25,10 @@ def ours(model):
 
 
 def theirs(path, threads):
-    work = ("-p", TOKENS["prompt"], "-n", TOKENS["decode"], "-r", 1)
+    """A short prompt comes first to warm it up, as on our side."""
+    work = ("-p", f"32,{TOKENS['prompt']}", "-n", TOKENS["decode"], "-r", 1, "--no-warmup")
     done = run(native_tool("llama-bench"), "-m", path, "-t", threads, *work, "-o", "json")
-    return [test["avg_ts"] for test in json.loads(done.stdout)]
+    return [test["avg_ts"] for test in json.loads(done.stdout)[1:]]
 
 
 def main():
