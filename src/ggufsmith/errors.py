@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -62,10 +63,13 @@ def warn(message: str) -> None:
 
 @contextmanager
 def notices() -> Iterator[list[str]]:
-    """Collect the warnings of a block, and show none of them."""
+    """Collect this thread's warnings in a block, and show none of them."""
     messages: list[str] = []
+    thread = threading.get_ident()
 
     def collect(record: logging.LogRecord) -> bool:
+        if threading.get_ident() != thread:
+            return True
         messages.append(record.getMessage())
         return False
 
@@ -74,6 +78,15 @@ def notices() -> Iterator[list[str]]:
         yield messages
     finally:
         log.removeFilter(collect)
+
+
+@contextmanager
+def held_notices() -> Iterator[None]:
+    """Show a block's warnings only if it succeeds, so that a refusal stands alone."""
+    with notices() as messages:
+        yield
+    for message in messages:
+        warn(message)
 
 
 def listed(items: Sequence[str], most: int = 4, separator: str = ", ") -> str:

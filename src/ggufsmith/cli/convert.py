@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import Force, Model, Source, SplitMaxSize, Threads, with_options
+from ggufsmith.cli.options import (
+    Backend,
+    Device,
+    Force,
+    Model,
+    Source,
+    SplitMaxSize,
+    Threads,
+    with_options,
+)
 from ggufsmith.cli.output import print_table, progress_bar
 from ggufsmith.errors import Error, printable
 from ggufsmith.files import human_bytes
@@ -21,6 +30,10 @@ def _shared_options(
     type: Annotated[
         str | None,
         Option("-t", "--type", metavar="TYPE[,TYPE...]", help="Such as F16, Q8_0 or Q4_K_M."),
+    ] = None,
+    size: Annotated[
+        str | None,
+        Option(metavar="SIZE[,SIZE...]", help="In place of -t: the best file within, say, 4.5GB."),
     ] = None,
     output: Annotated[
         str | None,
@@ -37,6 +50,15 @@ def _shared_options(
     imatrix: Annotated[
         Path | None, Option(metavar="FILE", help="An importance matrix, ours or llama.cpp's.")
     ] = None,
+    calibrate: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="Lose less, by running the model on a text file, or `self`."),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, Option(metavar="N", help="How much of that text; by default 16384.")
+    ] = None,
+    backend: Backend = None,
+    device: Device = None,
     strict: Annotated[
         bool, Option("--strict", help="Refuse where a row length would force a larger type.")
     ] = False,
@@ -85,8 +107,8 @@ def quantize(
     """Quantize a GGUF file of any architecture."""
     from ggufsmith.convert import quantize
 
-    if not (options["type"] or options["tensor_types"] or options.get("size")):
-        raise Error(f"{model}: name a type with -t, such as Q4_K_M")
+    if not (options["type"] or options["tensor_types"] or options["size"]):
+        raise Error(f"{model}: name a type with -t, such as Q4_K_M, or a --size")
     _run(quantize, model, allow_requantize=allow_requantize, **options)
 
 

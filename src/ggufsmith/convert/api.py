@@ -1,5 +1,6 @@
 """`convert` and `quantize`, which differ only in where their `Weights` come from."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -12,8 +13,9 @@ from ggufsmith.container.shards import whole_path
 from ggufsmith.container.weights import Weights
 from ggufsmith.convert.options import Options
 from ggufsmith.convert.plan import plan
+from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
-from ggufsmith.errors import warn
+from ggufsmith.errors import held_notices, warn
 from ggufsmith.files import StrPath
 from ggufsmith.text.check import check_token_ids
 
@@ -35,19 +37,23 @@ def convert(
     `name` replaces that of the folder or repo, in the files' names and in `general.name`.
     The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
-    checkpoint = replace(open_checkpoint(source, revision, lora), given_name=name)
-    weights = as_weights(checkpoint, layout)
-    if layout == "stock":
-        _warn_of_stock_limits(weights)
-    check_token_ids(checkpoint.tokenizer_folder, checkpoint.config.values, weights.metadata)
-    return _write(weights, checkpoint.name, output, options)
+    with held_notices():
+        checkpoint = replace(open_checkpoint(source, revision, lora), given_name=name)
+        weights = as_weights(checkpoint, layout)
+        if layout == "stock":
+            _warn_of_stock_limits(weights)
+        check_token_ids(checkpoint.tokenizer_folder, checkpoint.config.values, weights.metadata)
+        write = _prepare(weights, checkpoint.name, output, options)
+    return write()
 
 
 def quantize(
     model: StrPath, output: StrPath | None = None, **options: Unpack[Options]
 ) -> list[Path]:
     """Like `convert`, from a GGUF file of any architecture."""
-    return _write(read_gguf(model), whole_path(Path(model)).stem, output, options)
+    with held_notices():
+        write = _prepare(read_gguf(model), whole_path(Path(model)).stem, output, options)
+    return write()
 
 
 def _warn_of_stock_limits(weights: Weights) -> None:
@@ -58,13 +64,28 @@ def _warn_of_stock_limits(weights: Weights) -> None:
         warn(f"{weights.source}: llama.cpp {caveat}")
 
 
-def _write(weights: Weights, name: str, output: StrPath | None, options: Options) -> list[Path]:
+def _prepare(
+    weights: Weights, name: str, output: StrPath | None, options: Options
+) -> Callable[[], list[Path]]:
+    """Make every check, and return what does the work."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-    outputs = plan(weights, name, output, options)
-    for planned in outputs:
-        if on_plan := options.get("on_plan"):
-            on_plan(planned)
+    planned, calibration = plan(weights, name, output, options), None
+    if options.get("calibrate") is not None:
+        from ggufsmith.convert.calibration import Calibration
+
+        calibration = Calibration(weights, planned, options)
     if not options.get("dry_run"):
-        write_outputs(weights, outputs, options)
-    return [path for planned in outputs for path in planned.paths]
+        check_room(planned, options.get("force", False))
+
+    def write() -> list[Path]:
+        outputs = calibration.with_measured_types(planned) if calibration else planned
+        for each in outputs:
+            if on_plan := options.get("on_plan"):
+                on_plan(each)
+        if not options.get("dry_run"):
+            ready = calibration.encode(outputs) if calibration else ()
+            write_outputs(weights, outputs, options, ready)
+        return [path for each in outputs for path in each.paths]
+
+    return write

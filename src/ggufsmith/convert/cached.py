@@ -34,7 +34,7 @@ def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
     home = cache_folder() / "converted" / f"{identity.name[:60]}-{_digest(str(identity))}"
 
     def file_for_now() -> Path:
-        state = _downloaded_commit(repo) if repo else _listing(identity)
+        state = _downloaded_commit(repo) if repo else listing(identity)
         return home / f"v{VERSION}-{_digest(state)}.gguf"
 
     with explained(home, "read"):
@@ -58,7 +58,8 @@ def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
     return target
 
 
-def _listing(folder: Path) -> list[tuple[str, int, int]]:
+def listing(folder: Path) -> list[tuple[str, int, int]]:
+    """What changes when a checkpoint does, without reading it."""
     with explained(folder, "read"):
         files = [(file, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
     return [(f.name, s.st_size, s.st_mtime_ns) for f, s in files if f.suffix != ".gguf"]

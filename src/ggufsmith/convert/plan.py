@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ggufsmith.container.writer import FileLayout
 from ggufsmith.convert.options import Options
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath, byte_count
+from ggufsmith.quant.allocation import Losses, allocate, guess_losses
 from ggufsmith.quant.imatrix import Importance, check_importance, read_imatrix
 from ggufsmith.quant.mixes import (
     MIXES,
@@ -38,6 +40,8 @@ class Output:
     importance: Importance = field(default_factory=dict)
     keys: Metadata = field(default_factory=dict)  # that say how it was quantized
     shard_bytes: int | None = None  # the most that one file may have
+    most_bytes: int | None = None  # that the whole may have, where a size chooses the types
+    pinned: frozenset[str] = frozenset()  # the tensors whose type the user chose
 
     @cached_property
     def layout(self) -> FileLayout:
@@ -59,37 +63,80 @@ class Output:
         size = sum(t.rows * self.choices[t.name].type.row_bytes(t.width) for t in tensors)
         return 8 * size / sum(t.rows * t.width for t in tensors)
 
+    def fitted(self, losses: Losses) -> "Output":
+        """With the types that lose the least within `most_bytes`."""
+        assert self.most_bytes is not None
+        free = {name: by_type for name, by_type in losses.items() if name not in self.pinned}
+        current = {name: self.choices[name].type for name in free}
+        growth = self.most_bytes - self.layout.size
+        while True:
+            types = allocate(self.weights, free, current, growth)
+            choices = self.choices | {name: Choice(type, type) for name, type in types.items()}
+            commonest = mix_named(_commonest(self.weights, choices).name)
+            output = replace(self, choices=choices, mix=replace(commonest, name=self.mix.name))
+            excess = output.layout.size - self.most_bytes
+            if excess <= 0:
+                return output
+            if types == allocate(self.weights, free, current, -self.layout.size):
+                raise Error(
+                    f"{self.weights.source}: its smallest file has {output.layout.size:,} bytes, "
+                    f"more than {self.most_bytes:,}; allow a larger --size"
+                )
+            growth -= excess  # more shards have more headers
+
 
 def plan(weights: Weights, name: str, output: StrPath | None, options: Options) -> list[Output]:
     """`output` is a file for one type, and a folder of NAME-TYPE.gguf files for several."""
     if not any(map(quantizable, weights.tensors.values())):
         raise Error(f"{weights.source}: it holds no weight matrices; name a model")
-    asked = options.get("type") or []
-    mixes = list(
-        dict.fromkeys(map(mix_named, asked.split(",") if isinstance(asked, str) else asked))
-    )
+    mixes = list(dict.fromkeys(map(mix_named, _listed(options.get("type")))))
+    sizes = {size: byte_count(size, "--size") for size in _listed(options.get("size"))}
+    if mixes and sizes:
+        raise Error("--size chooses the types itself; give either it or -t")
     overrides = {
         pattern: tensor_type_named(type)
         for pattern, type in (options.get("tensor_types") or {}).items()
     }
-    importance, keys = _importance(weights, mixes, options.get("imatrix"))
-    recipes = [(mix, choose_types(weights, mix, has_importance=bool(importance))) for mix in mixes]
+    importance, keys = _importance(weights, mixes, options)
+    recipes = [(mix, choose_types(weights, mix, has_importance=bool(keys))) for mix in mixes]
+    if not mixes:
+        mix, choices = _lossless(weights)
+        recipes = [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
 
     target, stem = Path(output or "."), _TYPE_SUFFIX.sub("", name)
-    is_folder = len(mixes) > 1 or target.is_dir() or str(output).endswith("/")
+    is_folder = len(recipes) > 1 or target.is_dir() or str(output).endswith("/")
     if is_folder and target.is_file():
         raise Error(f"{target}: is a file; name a folder to write into")
     limit = options.get("split_max_size")
     shard_bytes = None if limit is None else byte_count(limit, "--split-max-size")
+    pinned = overridden({}, weights, overrides)
     outputs = []
-    for mix, choices in recipes or [_lossless(weights)]:
+    for mix, choices in recipes:
         path = target / f"{stem}-{mix.name}.gguf" if is_folder else target
-        choices = overridden(choices, weights, overrides)
-        outputs.append(Output(path, weights, mix, choices, importance, keys, shard_bytes))
-        _check_row_lengths(outputs[-1], options.get("strict", False))
+        planned = Output(path, weights, mix, choices | pinned, importance, keys, shard_bytes)
+        if sizes:
+            planned = replace(planned, most_bytes=sizes[mix.name], pinned=frozenset(pinned))
+            planned = planned.fitted(guess_losses(weights))
+        _check_row_lengths(planned, options.get("strict", False))
         if not options.get("allow_requantize"):
-            _refuse_to_requantize(outputs[-1])
+            _refuse_to_requantize(planned)
+        outputs.append(planned)
     return outputs
+
+
+def _listed(asked: int | str | Sequence[int | str] | None) -> list[str]:
+    """One, several with commas between them, or a list."""
+    if asked is None or asked == "":
+        return []
+    items = str(asked).split(",") if isinstance(asked, int | str) else asked
+    return [str(item).strip() for item in items]
+
+
+def _commonest(weights: Weights, choices: dict[str, Choice]) -> TensorType:
+    shares: Counter[TensorType] = Counter()
+    for name, choice in choices.items():
+        shares[choice.type] += weights.tensors[name].rows * weights.tensors[name].width
+    return shares.most_common(1)[0][0]
 
 
 def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
@@ -98,26 +145,31 @@ def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
         name: F32 if choice.type == F32 else weights.tensors[name].type
         for name, choice in choose_types(weights, mix_named("F16")).items()
     }
-    shares: Counter[TensorType] = Counter()
-    for name, type in types.items():
-        shares[type] += weights.tensors[name].rows * weights.tensors[name].width
-    commonest = shares.most_common(1)[0][0]
+    choices = {name: Choice(type, type) for name, type in types.items()}
+    commonest = _commonest(weights, choices)
     file_type = scalar(weights, "general.file_type", int)
     if commonest.quantized and file_type is not None:
         named = (mix.name for mix in MIXES if mix.file_type == file_type)
         mix = Mix(next(named, commonest.name), file_type, commonest)
     else:
         mix = mix_named(commonest.name)
-    return mix, {name: Choice(type, type) for name, type in types.items()}
+    return mix, choices
 
 
 def _importance(
-    weights: Weights, mixes: list[Mix], path: StrPath | None
+    weights: Weights, mixes: list[Mix], options: Options
 ) -> tuple[Importance, Metadata]:
+    path, text = options.get("imatrix"), options.get("calibrate")
+    if text is not None:
+        if path is not None:
+            raise Error("--calibrate measures all that --imatrix holds; give only one of them")
+        return {}, {"ggufsmith.calibration.text": Path(text).name}
     needy = [mix.name for mix in mixes if mix.needs_importance]
     if path is None:
         if needy:
-            raise Error(f"{weights.source}: {needy[0]} needs --imatrix; or choose Q2_K")
+            raise Error(
+                f"{weights.source}: {needy[0]} needs --imatrix or --calibrate; or choose Q2_K"
+            )
         return {}, {}
     importance = read_imatrix(path)
     check_importance(importance, weights, str(path), complete=bool(needy))

@@ -1,9 +1,9 @@
 """Writes all outputs in one pass: each block of rows is read once, and encoded once for a type."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from ggufsmith.container.types import FLOAT_TYPES, TensorType
@@ -11,7 +11,6 @@ from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
 from ggufsmith.container.writer import create_gguf
 from ggufsmith.convert.options import Options
 from ggufsmith.convert.plan import Output
-from ggufsmith.convert.room import check_room
 from ggufsmith.errors import Error
 from ggufsmith.machine import thread_count
 from ggufsmith.quant.codec import ROWS_AT_ONCE, OutOfRange, recode
@@ -38,10 +37,18 @@ class Block(NamedTuple):
         return part
 
 
-def write_outputs(weights: Weights, outputs: Sequence[Output], options: Options) -> None:
-    """`outputs` share one importance matrix."""
-    check_room(outputs, options.get("force", False))
+class Encoded(NamedTuple):
+    name: str
+    type: TensorType
+    stored: Bytes
+
+
+def write_outputs(
+    weights: Weights, outputs: Sequence[Output], options: Options, ready: Iterable[Encoded] = ()
+) -> None:
+    """`outputs` share one importance matrix. Whatever `ready` yields is written as it is."""
     importance = head_importance(weights) | outputs[0].importance
+    written: set[tuple[str, TensorType]] = set()
 
     def write_block(block: Block) -> None:
         tensor = block.tensor
@@ -50,12 +57,19 @@ def write_outputs(weights: Weights, outputs: Sequence[Output], options: Options)
         encoded: dict[TensorType, Bytes] = {}
         for output, writer in zip(outputs, writers, strict=True):
             type = output.choices[tensor.name].type
+            if (tensor.name, type) in written:
+                continue
             if type not in encoded:
                 encoded[type] = _encode(weights, tensor, stored, type, columns)
             writer.write_rows(tensor.name, block.start, encoded[type])
 
     with ExitStack() as stack:
         writers = [stack.enter_context(create_gguf(o.path, o.layout)) for o in outputs]
+        for name, type, stored in ready:
+            written.add((name, type))
+            for output, writer in zip(outputs, writers, strict=True):
+                if output.choices[name].type == type:
+                    writer.write_rows(name, 0, stored)
         _for_each_block(weights, write_block, options)
 
 
@@ -66,8 +80,14 @@ def _encode(
     learned = type in FLOAT_TYPES and tensor.name.endswith(("weight", "bias"))
     if type == tensor.type and not learned:
         return stored
-    try:
+    with refusing_out_of_range(weights, tensor):
         return recode(stored, tensor.type, type, importance)
+
+
+@contextmanager
+def refusing_out_of_range(weights: Weights, tensor: Tensor) -> Iterator[None]:
+    try:
+        yield
     except OutOfRange as error:
         raise Error(
             f"{weights.source}: {tensor.name}: {error}; BF16 holds any finite weight, and a model "

@@ -45,6 +45,6 @@ def read_chunks(
 def as_chunks(tokenizer: Tokenizer, ids: Sequence[int], length: int) -> Indices:
     """Whole chunks only. Where the model expects a BOS, it takes the place of each first token."""
     chunks = np.array(ids[: len(ids) // length * length], np.int32).reshape(-1, length)
-    if tokenizer.encode("")[:1] == [tokenizer.bos_id]:
+    if tokenizer.bos_id is not None and tokenizer.encode("")[:1] == [tokenizer.bos_id]:
         chunks[:, 0] = tokenizer.bos_id
     return chunks

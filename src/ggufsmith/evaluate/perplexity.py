@@ -57,7 +57,7 @@ def perplexity(
     models = [open_weights(source) for source in (model, base) if source is not None]
     ids = read_chunks(models[0], text, context, chunks)
     if base is not None:
-        _check_comparable(*models, ids.shape[1])
+        _check_comparable(models[0], models[1], ids.shape[1])
     graphs = [arch.trace(weights).selecting_outputs() for weights in models]
     columns: list[NDArray[Any]] = []
     with ExitStack() as stack:

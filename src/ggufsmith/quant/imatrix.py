@@ -121,7 +121,8 @@ def _read_gguf_format(path: StrPath) -> Importance:
         if sums.size % counts.size or not np.isfinite(counts).all():
             raise _damaged(path, f"the counts of {name} do not fit its sums")
         # An expert that no token reached has all zeros, which the encoders take as all equal.
-        importance[name] = (sums.reshape(len(counts), -1) / np.maximum(counts, 1)).ravel()
+        means = sums.reshape(len(counts), -1) / np.maximum(counts, 1)
+        importance[name] = means.astype(np.float32).ravel()
     if not importance:
         raise Error(f"{path}: this GGUF file is no importance matrix; {_MAKE_ONE}")
     return importance
@@ -146,7 +147,9 @@ def _read_legacy_format(file: SourceFile) -> Importance:
         name = take(number(), most=255).decode(errors="replace")
         calls = number()
         with np.errstate(invalid="ignore"):  # the caller refuses a NaN
-            importance[name] = np.frombuffer(take(4 * number()), np.float32) / max(calls, 1)
+            importance[name] = np.frombuffer(take(4 * number()), np.float32) / np.float32(
+                max(calls, 1)
+            )
     if not importance:
         raise Error(f"{file.path}: not an importance matrix, or an empty one; {_MAKE_ONE}")
     return importance

@@ -1,0 +1,132 @@
+"""`--calibrate`: measures a model on a text, to choose its tensors' types and to round them."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from ggufsmith import arch
+from ggufsmith.container.weights import Weights
+from ggufsmith.convert.options import SELF, Options
+from ggufsmith.convert.plan import Output
+from ggufsmith.convert.room import check_room
+from ggufsmith.convert.stream import Encoded, refusing_out_of_range
+from ggufsmith.errors import Error, notices, warn
+from ggufsmith.evaluate.chunks import chunk_length, read_chunks
+from ggufsmith.evaluate.own_text import write_chunks
+from ggufsmith.evaluate.stages import Stage, stages
+from ggufsmith.evaluate.sweep import sweep
+from ggufsmith.graph.ops import Linear
+from ggufsmith.machine import thread_count
+from ggufsmith.quant.allocation import Losses, smaller_types
+from ggufsmith.quant.curvature import Curvature
+from ggufsmith.quant.mixes import quantizable
+from ggufsmith.quant.rounding import Rounder
+from ggufsmith.runtime.backends import Placement
+from ggufsmith.runtime.backends.base import Indices
+
+DEFAULT_TOKENS = 16384
+# Choosing types takes one number for each type of a matrix, which this many tokens settle.
+_SIZING_TOKENS = 4096
+
+
+class Calibration:
+    """Making one checks the model and the text; its methods do the work."""
+
+    def __init__(self, weights: Weights, outputs: Sequence[Output], options: Options) -> None:
+        arch.trace(weights)
+        if not any(c.type.quantized or o.most_bytes for o in outputs for c in o.choices.values()):
+            raise Error(
+                "--calibrate has nothing to round; add a type, such as -t Q4_K_M, or --size"
+            )
+        self._weights, self._options = weights, options
+        self._progress = options.get("progress") or (lambda stage, done, total: None)
+        self._placement = Placement(
+            options.get("backend"), options.get("threads"), options.get("device")
+        )
+        folder = outputs[0].path.absolute().parent
+        self._scratch = next(path for path in (folder, *folder.parents) if path.is_dir())
+
+        text, tokens = options["calibrate"], options.get("calibration_tokens")
+        tokens = DEFAULT_TOKENS if tokens is None else tokens
+        length = chunk_length(weights)
+        if tokens < length:
+            raise Error(f"cannot calibrate on {tokens} tokens; choose {length} or more")
+        self._count = tokens // length
+        self._given = None if text is None or text == SELF else read_chunks(weights, text)
+        if self._given is not None and self._given.size < min(tokens, _SIZING_TOKENS):
+            warn(
+                f"{text}: it has only {self._given.size:,} tokens in whole chunks; "
+                f"{DEFAULT_TOKENS:,} or more of varied text make a better file"
+            )
+
+    def with_measured_types(self, outputs: list[Output]) -> list[Output]:
+        """`outputs`, whose types for a size were so far a guess."""
+        if outputs[0].most_bytes is None:
+            return outputs
+        if self._options.get("dry_run"):
+            warn("a dry run measures nothing, so --calibrate will choose other types than these")
+            return outputs
+        losses = self._measure_losses()
+        measured = [output.fitted(losses) for output in outputs]
+        with notices():  # other types may make other shards, whose names must be free too
+            check_room(measured, self._options.get("force", False))
+        return measured
+
+    def _measure_losses(self) -> Losses:
+        chunks = _spread(self._chunks, _SIZING_TOKENS // self._chunks.shape[1])
+        losses = {}
+        for curvature in self._curvatures(chunks, "Choosing types"):
+            tensor = curvature.tensor
+            with refusing_out_of_range(self._weights, tensor):
+                rounding = Rounder(curvature).losses(smaller_types(tensor))
+            losses[tensor.name] = {
+                type: loss + curvature.input_loss(type)
+                for type, loss in (rounding | {tensor.type: 0.0}).items()
+            }
+        return losses
+
+    def encode(self, outputs: Sequence[Output]) -> Iterator[Encoded]:
+        """Each matrix in every block type that an output wants for it, the last layer first."""
+        for curvature in self._curvatures(self._chunks, "Calibrating"):
+            tensor = curvature.tensor
+            wanted = {output.choices[tensor.name].type for output in outputs} - {tensor.type}
+            rounder = Rounder(curvature)
+            for type in sorted((type for type in wanted if type.quantized), key=str):
+                with refusing_out_of_range(self._weights, tensor):
+                    yield Encoded(tensor.name, type, rounder.encode(type))
+
+    @cached_property
+    def _chunks(self) -> Indices:
+        if self._given is not None:
+            return _spread(self._given, self._count)
+        progress = partial(self._progress, "Writing its own text")
+        return write_chunks(self._weights, self._count, self._placement, progress)
+
+    def _curvatures(self, chunks: Indices, stage: str) -> Iterator[Curvature]:
+        from threadpoolctl import threadpool_limits
+
+        with threadpool_limits(thread_count(self._placement.threads), "blas"):
+            progress = partial(self._progress, stage)
+            found = sweep(self._weights, chunks, self._placement, self._scratch, progress)
+            yield from (curvature for curvature in found if quantizable(curvature.tensor))
+
+
+def calibration_memory(weights: Weights, tokens: int | None = None) -> int:
+    """Bytes at the peak, roughly: the hidden states, and the costliest stage's matrices."""
+
+    def needs(stage: Stage) -> int:
+        linears = [op for op in stage.ops if isinstance(op, Linear)]
+        # H and G of each matrix, with its weights; then two factors of the widest, and scratch.
+        held = sum(8 * op.weight.width**2 + 2 * op.weight.nbytes for op in linears)
+        values = 8 * 1024 * sum(op.out.width for op in stage.ops)
+        return held + max(values, *(28 * op.weight.width**2 for op in linears), 0)
+
+    order = stages(arch.trace(weights))
+    return 12 * (tokens or DEFAULT_TOKENS) * order[0].end.width + max(map(needs, order))
+
+
+def _spread(chunks: Indices, most: int) -> Indices:
+    """From all parts of the text, which may be several texts end to end."""
+    count = min(most, len(chunks))
+    return chunks[(2 * np.arange(count) + 1) * len(chunks) // (2 * count)]

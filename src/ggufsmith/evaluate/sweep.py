@@ -1,0 +1,125 @@
+"""Measures every matrix's curvature: a pass up the layers, then one back down with gradients."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ggufsmith import arch
+from ggufsmith.container.types import BF16
+from ggufsmith.container.weights import Floats, Tensor, Weights
+from ggufsmith.errors import Error
+from ggufsmith.evaluate.gradients import Backward
+from ggufsmith.evaluate.stages import Stage, batches, stages
+from ggufsmith.files import explained
+from ggufsmith.graph.ops import Embed, Linear
+from ggufsmith.quant.codec import OutOfRange, decode, encode
+from ggufsmith.quant.curvature import Curvature
+from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.backends.base import Indices
+
+_HEAD_TOKENS = 256  # at once; a row of logits can take a megabyte
+
+
+def sweep(
+    weights: Weights,
+    chunks: Indices,
+    placement: Placement,
+    scratch: Path,
+    progress: Callable[[int, int], None],
+) -> Iterator[Curvature]:
+    """Each matrix once, from the last layer to the first.
+
+    Meanwhile the layers' inputs wait in a nameless file in the folder `scratch`, in BF16.
+    """
+    order = stages(arch.trace(weights))
+    uses = Counter(tensor for stage in order for tensor in _matrices(stage))
+    pending: dict[Tensor, Curvature] = {}  # a tied head waits for its use as the embedding
+    work = 4 * len(order)  # a stage takes three times as long on the way down
+    with explained(scratch, "write"), tempfile.TemporaryFile(dir=scratch) as file:
+        hidden = gradient = None
+        for done, stage in enumerate(order[:-1], 1):
+            hidden = _forward(stage, chunks, hidden, placement)
+            try:
+                file.write(encode(hidden, BF16).data)
+            except OutOfRange as error:
+                raise Error(
+                    f"{weights.source}: its activations are not finite; the model is damaged"
+                ) from error
+            progress(done, work)
+        for done, stage in enumerate(reversed(order), 1):
+            hidden = _pop(file, chunks.size, stage.start.width) if stage.start else None
+            for tensor in _matrices(stage):
+                pending.setdefault(tensor, Curvature(tensor, chunks.size))
+            gradient = _backward(stage, chunks, hidden, gradient, placement, pending)
+            uses.subtract(_matrices(stage))
+            for tensor in [tensor for tensor in pending if not uses[tensor]]:
+                yield pending.pop(tensor)
+            progress(len(order) + 3 * done, work)
+
+
+def _matrices(stage: Stage) -> list[Tensor]:
+    return [_matrix(op) for op in stage.ops if isinstance(op, Linear | Embed)]
+
+
+def _matrix(op: Linear | Embed) -> Tensor:
+    return op.weight if isinstance(op, Linear) else op.table
+
+
+def _pop(file: BinaryIO, tokens: int, width: int) -> Floats:
+    start = file.seek(-tokens * BF16.row_bytes(width), 2)
+    stored = np.frombuffer(file.read(), np.uint8)
+    file.truncate(start)
+    return decode(stored.reshape(tokens, -1), BF16)
+
+
+def _forward(stage: Stage, chunks: Indices, hidden: Floats | None, placement: Placement) -> Floats:
+    result = np.empty((chunks.size, stage.end.width), np.float32)
+    with open_backend(stage.returning([stage.end]), placement) as backend:
+        for rows, batch in batches(chunks, hidden):
+            (result[rows],) = backend.step(batch)
+    return result
+
+
+def _backward(
+    stage: Stage,
+    chunks: Indices,
+    hidden: Floats | None,
+    gradient: Floats | None,
+    placement: Placement,
+    curvatures: dict[Tensor, Curvature],
+) -> Floats | None:
+    """From the gradient at the stage's end, that at its start, written over `hidden`."""
+    graph = stage.returning([op.out for op in stage.ops])
+    backward, random = Backward(graph.ops), np.random.default_rng(0)
+    # The head treats each token alone, so its batches may be shorter than a chunk.
+    pieces = (chunks.reshape(-1, 1), hidden, _HEAD_TOKENS) if stage.is_head else (chunks, hidden)
+    with open_backend(graph, placement) as backend:
+        for rows, batch in batches(*pieces):
+            values = dict(zip(graph.results, backend.step(batch), strict=True))
+            last = _probe(values[stage.end], random) if gradient is None else gradient[rows]
+            for op, own, parts in backward.run(values, last, batch):
+                if isinstance(op, Linear):
+                    curvatures[op.weight].add_product(values[op.x], own, parts[0])
+                elif isinstance(op, Embed):
+                    curvatures[op.table].add_lookup(own)
+                elif hidden is not None and op.out is stage.start:
+                    hidden[rows] = own
+    return hidden
+
+
+def _probe(logits: Floats, random: np.random.Generator) -> Floats:
+    """A random gradient for each row of logits, whose covariance is the Hessian of KL there.
+
+    That is diag(p) - p p'. Sampling a token would do too, but with far more noise.
+    """
+    roots = np.exp(np.maximum(0.5 * (logits - logits.max(-1, keepdims=True)), -20))
+    roots /= np.sqrt(np.vecdot(roots, roots))[:, None]
+    bits = np.unpackbits(np.frombuffer(random.bytes(logits.size // 8 + 1), np.uint8))
+    signs = (2 * bits[: logits.size].view(np.int8) - 1).reshape(logits.shape).astype(np.float32)
+    signs -= roots * np.vecdot(roots, signs)[:, None]
+    probe: Floats = roots * signs
+    return probe

@@ -1,0 +1,86 @@
+"""Gives each matrix the type that makes the best file within a size."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+
+from ggufsmith.container.types import F16, FLOAT_TYPES, NATIVE_TYPES, TensorType
+from ggufsmith.container.values import ALIGNMENT, DEFAULT_ALIGNMENT, aligned
+from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.quant import knapsack
+from ggufsmith.quant.codec import decode, encode
+from ggufsmith.quant.mixes import quantizable
+
+# By matrix: the types that it may take, and the KL divergence that each would add.
+Losses = dict[str, dict[TensorType, float]]
+
+# What the same relative error costs in all the layers' matrices of one kind.
+_SENSITIVITY = {
+    "attn_q": 1.0,
+    "attn_k": 1.0,
+    "attn_v": 1.0,
+    "attn_qkv": 1.0,
+    "attn_output": 1.0,
+    "ffn_gate": 1.0,
+    "ffn_up": 1.0,
+    "ffn_down": 1.0,
+    "token_embd": 1.0,
+    "output": 1.0,
+}
+
+
+def smaller_types(tensor: Tensor) -> list[TensorType]:
+    """Those that fit its rows and take less room than it does now."""
+    return [
+        type
+        for type in NATIVE_TYPES
+        if type == F16 or type not in FLOAT_TYPES
+        if tensor.width % type.block_weights == 0
+        if type.row_bytes(tensor.width) < tensor.row_bytes
+    ]
+
+
+def guess_losses(weights: Weights) -> Losses:
+    """From names and shapes alone, for a model of any architecture."""
+    matrices = {tensor: _kind(tensor) for tensor in weights.tensors.values() if quantizable(tensor)}
+    counts = Counter(matrices.values())
+    losses = {}
+    for tensor, kind in matrices.items():
+        sensitivity = _SENSITIVITY.get(kind, max(_SENSITIVITY.values())) / counts[kind]
+        if kind == "token_embd" and "output" not in counts:
+            sensitivity += _SENSITIVITY["output"]
+        smaller = {type: sensitivity * _relative_error(type) for type in smaller_types(tensor)}
+        losses[tensor.name] = smaller | {tensor.type: 0.0}
+    return losses
+
+
+def allocate(
+    weights: Weights, losses: Losses, current: Mapping[str, TensorType], growth: int
+) -> dict[str, TensorType]:
+    """Types that take at most `growth` bytes more than the current ones; or else the smallest."""
+    alignment = int(weights.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
+
+    def size(name: str, type: TensorType) -> int:
+        tensor = weights.tensors[name]
+        return aligned(tensor.rows * type.row_bytes(tensor.width), alignment)
+
+    items = [
+        [knapsack.Option(size(name, type), loss) for type, loss in by_type.items()]
+        for name, by_type in losses.items()
+    ]
+    picks = knapsack.choose(items, growth + sum(size(name, current[name]) for name in losses))
+    return {name: list(losses[name])[pick] for name, pick in zip(losses, picks, strict=True)}
+
+
+def _kind(tensor: Tensor) -> str:
+    """Such as "ffn_up", also for a stack of experts."""
+    return tensor.name.removesuffix(".weight").rpartition(".")[2].removesuffix("_exps")
+
+
+@cache
+def _relative_error(type: TensorType) -> float:
+    """The squared error over the squared weight, for weights with tails like trained ones."""
+    values = np.random.default_rng(0).standard_t(10, (32, 1024)).astype(np.float32)
+    return float(np.square(decode(encode(values, type), type) - values).sum() / (values**2).sum())

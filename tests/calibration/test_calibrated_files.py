@@ -1,0 +1,78 @@
+"""`--calibrate` and `--size`, from end to end."""
+
+import numpy as np
+import pytest
+from support import peers
+from support import tiny as tiny_models
+from support.command import attempt, refusal
+from support.measures import mean_kl
+from support.running import file_logits
+from support.tiny import FIXTURES, IDS, tiny
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.convert import convert
+
+PROSE = FIXTURES / "prose.txt"
+UNSEEN = np.random.default_rng(1).integers(3, 512, (12, len(IDS))).tolist()
+SELF = {"calibrate": "self", "calibration_tokens": 4096}
+
+
+def loss(name, path):
+    """On random ids, which no calibration has seen."""
+    return np.mean([mean_kl(tiny(name).logits(ids), file_logits(path, ids)) for ids in UNSEEN])
+
+
+@pytest.mark.parametrize("name", tiny_models.NAMES)
+def test_calibration_lowers_the_divergence_of_every_architecture(name, tmp_path):
+    (path,) = convert(tiny(name).folder, tmp_path, type="Q4_1", **SELF)
+    assert loss(name, path) < 0.9 * loss(name, tiny(name).gguf("Q4_1"))
+
+
+def test_a_calibrated_file_is_the_same_alone_or_among_others_and_runs_in_llama_cpp(tmp_path):
+    among = convert(tiny().folder, tmp_path / "all", type="Q8_0,Q5_1,F16", calibrate=PROSE)[1]
+    (alone,) = convert(tiny().folder, tmp_path / "alone.gguf", type="Q5_1", calibrate=PROSE)
+    assert alone.read_bytes() == among.read_bytes()
+    ours = file_logits(alone, IDS)
+    assert mean_kl(ours, peers.stock_logits(alone, IDS)) < 0.2 * loss("llama", alone)
+
+
+@pytest.mark.parametrize("options", [{}, SELF], ids=["guessed", "measured"])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_size_is_filled_and_never_passed_and_more_room_loses_less(name, options, tmp_path):
+    least, most = (tiny(name).gguf(type).stat().st_size for type in ("Q4_1", "Q8_0"))
+    sizes = [least, (least + most) // 2]
+    paths = convert(tiny(name).folder, tmp_path, size=sizes, **options)
+    for path, size in zip(paths, sizes, strict=True):
+        assert 0.98 * size < path.stat().st_size <= size
+    assert loss(name, paths[1]) < loss(name, paths[0])
+
+
+def test_a_size_counts_every_shard_and_respects_pinned_types(tmp_path):
+    size, pinned = tiny().gguf("Q8_0").stat().st_size, {"blk.0.ffn_up": "F16"}
+    paths = convert(tiny().folder, tmp_path, size=size, tensor_types=pinned, split_max_size="50kB")
+    assert len(paths) > 1
+    assert sum(path.stat().st_size for path in paths) <= size
+    assert read_gguf(paths[0]).tensors["blk.0.ffn_up.weight"].type.name == "F16"
+
+
+def test_a_short_text_gets_a_warning(tmp_path):
+    outcome = attempt("convert", tiny().folder, "-t", "Q4_0", "--calibrate", PROSE, "-o", tmp_path)
+    assert outcome.status == 0
+    assert "make a better file" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--size", "1kB"], "its smallest file has"),
+        (["--size", "big"], "expected a size"),
+        (["--size", "1MB", "-t", "Q4_0"], "give either it or -t"),
+        (["--calibrate", PROSE], "nothing to round"),
+        (["--calibrate", "absent.txt", "-t", "Q4_0"], "absent.txt: cannot read"),
+        (["--calibrate", "self", "--imatrix", PROSE, "-t", "Q4_0"], "only one of them"),
+        (["--calibrate", "self", "--calibration-tokens", 3, "-t", "Q4_0"], "3 tokens"),
+    ],
+)
+def test_refuses_before_any_work(tmp_path, arguments, words):
+    assert words in refusal("convert", tiny().folder, "-o", tmp_path, *arguments)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,52 @@
+"""The backward pass, against torch's on transformers' own models."""
+
+import numpy as np
+import pytest
+from support import tiny as tiny_models
+from support.tiny import IDS, tiny
+
+from ggufsmith import arch
+from ggufsmith.evaluate.gradients import Backward
+from ggufsmith.evaluate.sources import open_weights
+from ggufsmith.evaluate.stages import batches
+from ggufsmith.graph.ops import Embed
+from ggufsmith.runtime.backends import Placement, open_backend
+
+
+def torch_gradient(model, chunks, probe):
+    """Of the sum of probe * logits, with respect to each token's embedding."""
+    import torch
+
+    looked_up = []
+
+    def keep(module, inputs, output):
+        output.retain_grad()
+        looked_up.append(output)
+
+    hook = model.get_input_embeddings().register_forward_hook(keep)
+    try:
+        logits = model(torch.tensor(chunks).long()).logits
+    finally:
+        hook.remove()
+    (logits.flatten(0, 1) * torch.tensor(probe)).sum().backward()
+    model.zero_grad()
+    return looked_up[0].grad.flatten(0, 1).numpy()
+
+
+@pytest.mark.parametrize("name", tiny_models.NAMES)
+def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
+    monkeypatch.setattr("ggufsmith.evaluate.gradients._QUERIES_AT_ONCE", 10)
+    whole = arch.trace(open_weights(tiny(name).folder))
+    graph = whole.cut([op.out for op in whole.ops])
+    chunks = np.array(IDS, np.int32).reshape(2, -1)
+    ((_, batch),) = batches(chunks)
+    with open_backend(graph, Placement("numpy")) as backend:
+        values = dict(zip(graph.results, backend.step(batch), strict=True))
+    probe = np.random.default_rng(0).standard_normal(values[whole.results[0]].shape, np.float32)
+    gradients = {op.out: own for op, own, _ in Backward(graph.ops).run(values, probe, batch)}
+
+    (lookup,) = (op for op in graph.ops if isinstance(op, Embed) and op.by == "token")
+    ours, expected = gradients[lookup.out], torch_gradient(tiny(name).model, chunks, probe)
+    if name == "gemma2":  # its embedding module scales what it looks up
+        expected = expected * lookup.out.width**0.5
+    assert np.linalg.norm(ours - expected) < 1e-3 * np.linalg.norm(expected)
