@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from ggufsmith.cli import (
+    batch,
     bench,
     calibrate,
     chat,
@@ -36,6 +37,7 @@ app = typer.Typer(
 COMMANDS = (
     convert.convert,
     convert.quantize,
+    batch.batch,
     verify.verify,
     inspect.inspect,
     upgrade.upgrade,

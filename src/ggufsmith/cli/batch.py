@@ -1,0 +1,113 @@
+"""`batch`."""
+
+import json as json_text
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from ggufsmith.cli.options import Json
+from ggufsmith.cli.output import print_json, print_table
+from ggufsmith.files import atomic_write, human_bytes
+
+if TYPE_CHECKING:
+    from ggufsmith.jobs.engine import Engine
+    from ggufsmith.jobs.runner import Result
+    from ggufsmith.jobs.spec import Batch
+
+
+def batch(
+    jobs: Annotated[Path, Argument(metavar="JOBS.toml", help="The models and their settings.")],
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, or auto.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List every output and the peak disk use; write nothing.")
+    ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Overwrite files in the output that no batch wrote.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Make many types of many models. Run again, it does only what is missing or stale."""
+    from ggufsmith.cli.batch_progress import watching
+    from ggufsmith.jobs.runner import report, run_batch, survey_all
+    from ggufsmith.jobs.spec import REPORT, read_batch
+
+    batch = read_batch(jobs)
+    if force:
+        batch = replace(batch, jobs=[job.model_copy(update={"force": True}) for job in batch.jobs])
+    # Ray prints its own notices, which must not end up in the report.
+    with watching(len(batch.jobs), quiet=dry_run) as watcher, redirect_stdout(sys.stderr):
+        if dry_run:
+            results = survey_all(batch, watcher)
+        else:
+            results = run_batch(batch, lambda: _engine(batch, ray), watcher)
+    if dry_run:
+        summary = _forecast(batch, results)
+        print_json(summary) if json else _print_forecast(summary)
+    else:
+        summary = report(results)
+        print_json(summary) if json else _print_results(results)
+        with atomic_write(batch.output / REPORT) as file:
+            file.write(json_text.dumps(summary, indent=2).encode() + b"\n")
+    if any(result.status == "failed" for result in results):
+        raise Exit(1)
+
+
+def _engine(batch: "Batch", ray: str | None) -> "Engine":
+    from ggufsmith.jobs.cluster import RayCluster
+    from ggufsmith.jobs.local import LocalPool
+
+    return LocalPool(batch.workers) if ray is None else RayCluster(ray, batch.jobs, batch.workers)
+
+
+def _print_results(results: list["Result"]) -> None:
+    rows: list[tuple[object, ...]] = [("Model", "Status", "Outputs", "Written", "Size", "Seconds")]
+    for result in results:
+        outputs, written = result.outcome.outputs, result.outcome.written
+        size = human_bytes(sum(made.size for made in outputs))
+        counts = len(outputs), len(written)
+        rows.append((result.job.name, result.status, *counts, size, f"{result.seconds:.1f}"))
+    print_table(rows)
+    for result in results:
+        if result.outcome.error:
+            print(f"{result.job.name} failed: {result.outcome.error}")
+
+
+def _forecast(batch: "Batch", results: list["Result"]) -> dict[str, Any]:
+    from ggufsmith.jobs.budget import peak_disk
+    from ggufsmith.jobs.local import default_workers
+
+    surveys = [result.survey for result in results if result.survey]
+    outputs = []
+    for found in surveys:
+        job = found.task.job
+        kept = [found.state.outputs[label] for label in job.labels if label not in found.stale]
+        sizes = {job.folder / file.name: file.size for made in kept for file in made.files}
+        outputs += [
+            {"path": str(path), "size": size, "up_to_date": path not in found.planned}
+            for path, size in (sizes | found.planned).items()
+        ]
+    return {
+        "outputs": outputs,
+        "download_bytes": sum({s.task.download: s.download_bytes for s in surveys}.values()),
+        "peak_disk_bytes": peak_disk(batch, surveys, batch.workers or default_workers()),
+        "errors": {r.job.name: r.outcome.error for r in results if r.outcome.error},
+    }
+
+
+def _print_forecast(forecast: dict[str, Any]) -> None:
+    print_table(
+        [
+            (o["path"], f"{o['size']:,} bytes", "up to date" if o["up_to_date"] else "to write")
+            for o in forecast["outputs"]
+        ]
+    )
+    peak, download = forecast["peak_disk_bytes"], human_bytes(forecast["download_bytes"])
+    print(f"Peak disk use: {human_bytes(peak)} more than now, with {download} to download")
+    for name, error in forecast["errors"].items():
+        print(f"{name} would fail: {error}")

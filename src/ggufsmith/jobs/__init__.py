@@ -1,0 +1,1 @@
+"""Batch jobs: many models and types, resumable, on a local pool or a Ray cluster."""

@@ -1,0 +1,118 @@
+"""The Ray engine. Jobs declare their CPUs and memory, and Ray places them."""
+
+import logging
+import secrets
+import socket
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ggufsmith.errors import Error, import_extra, listed
+from ggufsmith.files import explained
+from ggufsmith.jobs.spec import Job
+from ggufsmith.jobs.state import FOLDER
+from ggufsmith.jobs.survey import Survey
+from ggufsmith.jobs.work import Outcome, work
+
+_MOST_THREADS_UNASKED = 16
+_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 10, 120
+
+
+class RayCluster:
+    def __init__(self, address: str, jobs: list[Job], workers: int | None) -> None:
+        self._ray = ray = import_extra("ray", extra="ray", purpose="--ray")
+        self._address, self._workers = address, workers
+        self._futures: list[Future[Outcome]] = []
+        try:
+            _knock(address)
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
+        except Exception as error:  # Ray has no one class for these
+            raise Error(
+                f"{address}: cannot join a Ray cluster there ({error!s:.150}); start one with "
+                "`ray start --head`, and give --ray its HOST:PORT"
+            ) from error
+        try:
+            self._nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+            self._check_nodes(jobs)
+        except BaseException:
+            self.close()
+            raise
+        self._work = ray.remote(work)
+
+    def has_room(self, survey: Survey) -> bool:
+        self._futures = [future for future in self._futures if not future.done()]
+        return self._workers is None or len(self._futures) < self._workers
+
+    def start(self, survey: Survey, last_user: bool) -> Future[Outcome]:
+        sizes = [(int(n["Resources"]["CPU"]), n["Resources"]["memory"]) for n in self._nodes]
+        job = survey.task.job
+        threads = job.threads or max(1, min(_MOST_THREADS_UNASKED, min(sizes)[0]))
+        if not any(threads <= cpus and survey.memory <= memory for cpus, memory in sizes):
+            raise Error(  # Ray would wait for such a node for ever
+                f"{job.source}: it needs {threads} CPUs and {survey.memory:,} bytes of memory, "
+                f"which no node of {self._address} has; add a larger node, or ask for less"
+            )
+        declared = self._work.options(num_cpus=threads, memory=survey.memory, max_retries=0)
+        self._futures.append(declared.remote(survey.task, threads, last_user).future())
+        return self._futures[-1]
+
+    def close(self) -> None:
+        self._ray.shutdown()
+
+    def _check_nodes(self, jobs: list[Job]) -> None:
+        if not self._nodes:
+            raise Error(f"{self._address}: no node of this cluster has a CPU; add a worker node")
+        inputs = sorted({name for job in jobs for name in job.local_inputs if Path(name).exists()})
+        token = f"{secrets.token_hex(8)}.probe"
+        probes = sorted({Path(job.output, FOLDER, token) for job in jobs})
+        with ExitStack() as stack:
+            for path in probes:
+                with explained(path.parent, "write"):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.touch()
+                stack.callback(path.unlink, missing_ok=True)
+            asked = [self._ask(node, probes, inputs) for node in self._nodes]
+            for node, answer in zip(self._nodes, asked, strict=True):
+                try:
+                    fault = self._ray.get(answer, timeout=_SECONDS_TO_ANSWER)
+                except Exception as error:
+                    last_line = str(error).strip().rpartition("\n")[2]
+                    fault = f"cannot run ggufsmith ({last_line:.150}); install it there"
+                if fault:
+                    raise Error(f"{self._address}: the node {node['NodeManagerAddress']} {fault}")
+
+    def _ask(self, node: dict[str, Any], probes: list[Path], inputs: list[str]) -> Any:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        check = self._ray.remote(node_fault).options(num_cpus=0, scheduling_strategy=there)
+        return check.remote(probes, inputs, version("ggufsmith"))
+
+
+def node_fault(probes: list[Path], inputs: list[str], wanted_version: str) -> str | None:
+    """Runs on a node. `probes` are files that the batch has just made in its output folders."""
+    if version("ggufsmith") != wanted_version:
+        return f"has ggufsmith {version('ggufsmith')}; install {wanted_version} there"
+    for path in probes:
+        with suppress(OSError), path.open("r+b"):
+            continue
+        return (
+            f"does not share {path.parents[1]}, or may not write to it; put the output on storage "
+            "that every node mounts at the same path"
+        )
+    if missing := [name for name in inputs if not Path(name).exists()]:
+        return f"does not see {listed(missing)}; put the inputs on storage that every node mounts"
+    return None
+
+
+def _knock(address: str) -> None:
+    """Ray itself would go on trying a wrong address for many minutes."""
+    if address == "auto":
+        return
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not parts.hostname or not parts.port:
+        raise ValueError("it is not HOST:PORT")
+    socket.create_connection((parts.hostname, parts.port), _SECONDS_TO_CONNECT).close()

@@ -1,0 +1,86 @@
+"""The default engine: worker processes on this machine."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from ggufsmith.jobs.survey import Survey
+from ggufsmith.jobs.work import Outcome, work
+from ggufsmith.machine import available_memory, thread_count
+
+
+def default_workers() -> int:
+    """Each conversion uses all cores; a few at once hide each other's downloads and waits."""
+    return min(thread_count(), 4)
+
+
+class _Running(NamedTuple):
+    pool: ProcessPoolExecutor
+    survey: Survey
+
+
+class LocalPool:
+    """Each worker is a pool of its own, since one that dies takes its whole pool with it."""
+
+    def __init__(self, workers: int | None) -> None:
+        self._asked_workers, self._cores = workers, thread_count()
+        self._workers = workers or default_workers()
+        self._memory = available_memory()
+        self._context = multiprocessing.get_context("spawn")
+        self._lifeline, self._our_end = self._context.Pipe(duplex=False)
+        self._idle: list[ProcessPoolExecutor] = []
+        self._running: dict[Future[Outcome], _Running] = {}
+
+    def has_room(self, survey: Survey) -> bool:
+        together = [survey, *(running.survey for running in self._still_running())]
+        # Running a model keeps all cores in step, so it shares them only if it is told to.
+        alone = any(s.task.job.runs_the_model and not s.task.job.threads for s in together)
+        most = 1 if alone and not self._asked_workers else self._workers
+        fits = sum(each.memory for each in together) <= self._memory
+        return len(together) == 1 or (len(together) <= most and fits)
+
+    def start(self, survey: Survey, last_user: bool) -> Future[Outcome]:
+        self._still_running()
+        job = survey.task.job
+        sharing = self._asked_workers if job.runs_the_model and self._asked_workers else 1
+        threads = job.threads or max(1, self._cores // sharing)
+        while True:
+            pool = self._idle.pop() if self._idle else self._new_worker()
+            with suppress(BrokenProcessPool):
+                future = pool.submit(work, survey.task, threads, last_user)
+                self._running[future] = _Running(pool, survey)
+                return future
+
+    def close(self) -> None:
+        for pool in self._idle:
+            pool.shutdown()
+        self._our_end.close()
+        for running in self._running.values():
+            running.pool.shutdown()
+
+    def _still_running(self) -> list[_Running]:
+        for future in [future for future in self._running if future.done()]:
+            self._idle.append(self._running.pop(future).pool)
+        return list(self._running.values())
+
+    def _new_worker(self) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, self._context, _end_with_the_batch, (self._lifeline,))
+
+
+def _end_with_the_batch(lifeline: Connection) -> None:
+    """The pipe closes when the batch ends, even by a kill. No output is ever half there."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # they would run through the batch's own
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,89 @@
+"""An Ollama Modelfile: the file, its stop strings, and its chat template in Go's syntax.
+
+Ollama guesses at a Jinja template that it does not know. So the template is probed with sample
+chats for the text between messages, and written out only if that text explains a longer chat too.
+"""
+
+import json
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error, warn
+from ggufsmith.text.tokenizer import Tokenizer
+
+_SAMPLE = "Ggufsmith7sample"
+
+
+class Joints(NamedTuple):
+    """What a template writes around the messages."""
+
+    opening: str  # of a chat that has no system message
+    before_system: str
+    after_system: str
+    after_user: str  # up to where an earlier answer starts
+    after_assistant: str  # up to where the next question starts
+    ending: str  # after the last question
+
+
+def modelfile(file_name: str, weights: Weights) -> str:
+    tokenizer = Tokenizer(weights)
+    lines = [f"FROM ./{file_name}"]
+    if not tokenizer.has_chat_template:
+        lines.append("TEMPLATE {{ .Prompt }}")
+    elif joints := find_joints(tokenizer):
+        lines.append(f'TEMPLATE """{_go_template(joints)}"""')
+    else:
+        warn(f"{weights.source}: its chat template has no simple form, so Ollama will pick its own")
+    stops = [tokenizer.decode([id]) for id in sorted(tokenizer.stop_ids)]
+    # A Modelfile has no escapes. Ollama stops at the end token by its id in any case.
+    lines += [f'PARAMETER stop "{s}"' for s in stops if s and s.isprintable() and '"' not in s]
+    return "\n".join(lines) + "\n"
+
+
+def find_joints(tokenizer: Tokenizer) -> Joints | None:
+    adds_bos = tokenizer.bos_id is not None and tokenizer.encode("")[:1] == [tokenizer.bos_id]
+    bos = tokenizer.decode(tokenizer.encode("")[:1]) if adds_bos else ""  # Ollama adds it too
+
+    def between(*roles: str) -> list[str]:
+        chat = [{"role": role, "content": _SAMPLE} for role in roles]
+        return tokenizer.render_chat(chat).removeprefix(bos).split(_SAMPLE)
+
+    turn = ("user", "assistant")
+    with suppress(Error, ValueError):
+        opening, after_user, after_assistant, ending = between(*turn, "user")
+        later = [after_user, after_assistant] * 2 + [ending]
+        if between(*turn, *turn, "user") != [opening, *later]:
+            return None
+        try:
+            before_system, after_system, *rest = between("system", *turn, *turn, "user")
+        except Error:  # it refuses a system message, which then starts the first question
+            before_system, after_system, rest = opening, "\n\n", later
+        if rest == later:
+            return Joints(opening, before_system, after_system, after_user, after_assistant, ending)
+    return None
+
+
+def _go_template(joints: Joints) -> str:
+    go = Joints(*map(_constant, joints))
+    return "\n".join(
+        [
+            "{{- if .System }}" + go.before_system + "{{ .System }}" + go.after_system,
+            "{{- else }}" + go.opening + "{{ end }}",
+            "{{- range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}",
+            '{{- if eq .Role "user" }}{{ .Content }}',
+            "{{- if $last }}" + go.ending + "{{ else }}" + go.after_user + "{{ end }}",
+            '{{- else if eq .Role "assistant" }}{{ .Content }}',
+            "{{- if not $last }}" + go.after_assistant + "{{ end }}",
+            "{{- end }}{{ end }}",
+        ]
+    )
+
+
+def _constant(text: str) -> str:
+    """A Go string constant, in which nothing can end the TEMPLATE or start an action."""
+    escaped = re.sub(
+        r'\\"|\\\\', lambda m: f"\\u{ord(m[0][1]):04x}", json.dumps(text, ensure_ascii=False)
+    )
+    return "{{ " + escaped + " }}" if text else ""

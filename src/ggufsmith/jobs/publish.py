@@ -1,0 +1,121 @@
+"""The pages beside a model's files: its manifest, card, plot and Ollama Modelfile."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.container.weights import Weights
+from ggufsmith.errors import Error, listed, warn
+from ggufsmith.evaluate.describe import describe
+from ggufsmith.files import atomic_write, explained, read_json
+from ggufsmith.jobs.card import PLOT, card
+from ggufsmith.jobs.modelfile import modelfile
+from ggufsmith.jobs.plot import plot
+from ggufsmith.jobs.spec import Job
+from ggufsmith.jobs.state import Made, State, file_digest, side_file
+
+MANIFEST, CARD, MODELFILE = "manifest.json", "README.md", "Modelfile"
+PAGES = (MANIFEST, CARD, MODELFILE, PLOT)
+FORMAT, VERSION = "ggufsmith manifest", 1
+_EDITABLE = (CARD, MODELFILE)
+_USUAL_BITS = 4.85  # Q4_K_M's; Ollama gets the file that is nearest
+
+
+def publish(job: Job, state: State) -> None:
+    """The pages hold no time and no local path, so the same job always gives the same bytes."""
+    outputs = [state.outputs[label] for label in job.labels]
+    weights = read_gguf(job.folder / outputs[0].files[0].name)
+    manifest = _manifest(job, outputs, weights)
+    pages = {MANIFEST: json.dumps(manifest, indent=2) + "\n"}
+    if job.evaluation_text:
+        points = [(o["type"], o["size"], o["quality"]["kl"]) for o in manifest["outputs"]]
+        pages[PLOT] = plot(points)
+    whole = [o for o in manifest["outputs"] if len(o["files"]) == 1]  # Ollama takes no shards
+    if whole and manifest["runtimes"]["llama.cpp"]["runs"]:
+        chosen = min(whole, key=lambda output: abs(output["bits_per_weight"] - _USUAL_BITS))
+        pages[MODELFILE] = modelfile(chosen["files"][0]["name"], weights)
+    pages[CARD] = card(manifest, has_modelfile=MODELFILE in pages)
+    for name in PAGES:
+        _replace_page(job, state, name, pages[name].encode() if name in pages else None)
+
+    named = {file.name for made in outputs for file in made.files}
+    if others := sorted({path.name for path in job.folder.glob("*.gguf")} - named):
+        warn(f"{job.folder}: the card leaves out {listed(others)}; delete them before an upload")
+
+
+def pages_in_place(job: Job, state: State) -> bool:
+    """A card or a Modelfile may have been edited; any other page must be as it was written."""
+    return all(
+        (path := job.folder / name).is_file()
+        and (path.stat().st_size if name in _EDITABLE else file_digest(path) == sha256)
+        for name, sha256 in state.pages.items()
+    )
+
+
+def wrote_manifest(path: Path) -> bool:
+    with suppress(Error):
+        return bool(read_json(path).get("format") == FORMAT)
+    return False
+
+
+def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None:
+    """An edited page stays for as long as there is nothing new to say, and is then set aside."""
+    path, before = job.folder / name, state.pages.pop(name, None)
+    if data is not None:
+        state.pages[name] = hashlib.sha256(data).hexdigest()
+    with explained(path, "write"):
+        found = file_digest(path) if path.is_file() and path.stat().st_size else None
+        if found == state.pages.get(name) or (before is None and data is None):
+            return
+        if name in _EDITABLE and found not in (None, before):
+            if before == state.pages.get(name):
+                return
+            kept = side_file(job, f"{found[:8]}.{name}")
+            with atomic_write(kept) as file:
+                file.write(path.read_bytes())
+            warn(f"{path}: it was edited and is now out of date; your version is kept as {kept}")
+        if data is None:
+            path.unlink(missing_ok=True)
+            return
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def _manifest(job: Job, outputs: list[Made], weights: Weights) -> dict[str, Any]:
+    facts, keys = describe(weights), weights.metadata
+    repo = keys.get("general.source.huggingface.repository")
+
+    def entry(made: Made) -> dict[str, Any]:
+        quality = made.quality.figures if made.quality and job.evaluation_text else None
+        return {
+            "type": made.type,
+            "size": made.size,
+            "bits_per_weight": round(8 * made.size / facts["parameters"], 2),
+            "files": [file.model_dump(exclude={"stamp"}) for file in made.files],
+            "quality": quality,
+        }
+
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "name": job.name,
+        "source": repo or Path(job.lora or job.source).name,
+        "source_is_repo": bool(repo),
+        "revision": keys.get("ggufsmith.source.revision"),
+        "adapter_base": Path(job.source).name if job.lora else None,
+        "license": keys.get("general.license"),
+        "license_name": keys.get("general.license.name"),
+        "license_link": keys.get("general.license.link"),
+        "languages": keys.get("general.languages", []),
+        "architecture": facts["architecture"],
+        "parameters": facts["parameters"],
+        "context": facts["context"],
+        "runtimes": facts["runtimes"],
+        "imatrix": Path(job.imatrix).name or None,
+        "calibration_text": Path(job.calibrate).name or None,
+        "evaluation_text": Path(job.evaluation_text).name or None,
+        "outputs": sorted(map(entry, outputs), key=lambda output: output["size"]),
+    }

@@ -1,0 +1,245 @@
+"""The job file: its keys, and the `Job` that each of its models becomes."""
+
+import difflib
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ggufsmith.checkpoint.hub import repo_id
+from ggufsmith.convert.options import SELF, Options
+from ggufsmith.errors import Error, Problems
+from ggufsmith.files import StrPath, byte_count, read_text
+from ggufsmith.machine import MOST_THREADS
+from ggufsmith.quant.mixes import mix_named, tensor_type_named
+
+LOSSLESS = "lossless"  # the label of the one output of a job that names no type and no size
+REPORT = "report.json"
+_NAME = re.compile(r"[^\W_][\w.+()@= -]{0,150}")
+
+
+def _several(value: Any) -> Any:
+    """As on the command line, one value or a string with commas will do for a list."""
+    items = str(value).split(",") if type(value) in (int, str) else value
+    if not isinstance(items, list):
+        return value
+    return [str(item).strip() if type(item) in (int, str) else item for item in items]
+
+
+Several = Annotated[list[str], BeforeValidator(_several)]
+Count = Annotated[int, Field(ge=1)]
+Size = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+
+class Settings(BaseModel):
+    """What may stand at the top of the file, or in a model's table. "" unsets a path."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, protected_namespaces=())
+
+    output: str = "out"
+    types: Several = []
+    size: Several = []
+    tensor_types: dict[str, str] = {}
+    imatrix: str = ""
+    calibrate: str = ""
+    calibration_tokens: Count | None = None
+    strict: bool = False
+    split_max_size: Size = ""
+    layout: Literal["stock", "native"] = "stock"
+    lora: str = ""
+    revision: str = ""
+    backend: str = ""
+    device: str = ""
+    threads: Annotated[int, Field(ge=1, le=MOST_THREADS)] | None = None
+    evaluation_text: str = ""
+    evaluation_chunks: Count = 16
+    drop_downloads: bool = False
+    force: bool = False
+
+
+class Job(Settings):
+    """One model. After `read_batch` it has a name, and its paths are absolute."""
+
+    source: Annotated[str, Field(min_length=1)]
+    name: str = ""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output, self.name)
+
+    @property
+    def labels(self) -> list[str]:
+        """One for each output."""
+        return self.types or self.size or [LOSSLESS]
+
+    @property
+    def runs_the_model(self) -> bool:
+        return bool(self.calibrate or self.evaluation_text)
+
+    @property
+    def local_inputs(self) -> list[str]:
+        named = (self.source, self.lora, self.imatrix, self.calibrate, self.evaluation_text)
+        return [name for name in named if Path(name).is_absolute()]
+
+    def options(self, labels: list[str]) -> Options:
+        """For `convert`, to make these outputs."""
+        return {
+            "type": labels if self.types else None,
+            "size": labels if self.size else None,
+            "tensor_types": self.tensor_types,
+            "imatrix": self.imatrix or None,
+            "calibrate": self.calibrate or None,
+            "calibration_tokens": self.calibration_tokens,
+            "strict": self.strict,
+            "split_max_size": self.split_max_size or None,
+            "backend": self.backend or None,
+            "device": self.device or None,
+        }
+
+
+class _File(Settings):
+    model: list[Job] = []
+    workers: Count | None = None
+    memory: Size = ""
+    disk: Size = ""
+
+
+@dataclass(frozen=True)
+class Batch:
+    jobs: list[Job]
+    output: Path  # where the report goes
+    workers: int | None
+    memory: int | None  # bytes, for all workers together
+    disk: int | None  # bytes that this run may add
+
+
+def read_batch(path: StrPath) -> Batch:
+    """Reports all the file's faults together. Relative paths start from the file's folder."""
+    text, home = read_text(path), Path(path).absolute().parent
+    try:
+        file = _File.model_validate(tomllib.loads(text))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        way_out = "write a path with / or in 'single quotes'" if "\\" in text else "correct it"
+        raise Error(f"{path}: not valid TOML ({error}); {way_out}") from error
+    except ValidationError as error:
+        problems = Problems()
+        problems.errors += [_explained(path, text, fault) for fault in error.errors()]
+        problems.raise_any()
+        raise
+    if not file.model:
+        raise Error(f'{path}: it names no model; add a [[model]] table with source = "..."')
+
+    problems, jobs = Problems(), dict[str, Job]()
+    for number, own in enumerate(file.model):
+        with problems:
+            job = _completed(file, own, home, _Places(path, text, number, own.model_fields_set))
+            if jobs.setdefault(str(job.folder).casefold(), job) is not job:
+                raise Error(
+                    f"{path}: model {number + 1} is called {job.name}, as an earlier one is; "
+                    'give it a name = "..." of its own'
+                )
+    with problems:
+        memory, disk = (
+            byte_count(value, f"{_place(path, text, None, key)}: {key}") if value else None
+            for key, value in (("memory", file.memory), ("disk", file.disk))
+        )
+    problems.raise_any()
+    return Batch(list(jobs.values()), _path(home, file.output), file.workers, memory, disk)
+
+
+@dataclass(frozen=True)
+class _Places:
+    """Where each of one model's settings was written."""
+
+    path: StrPath
+    text: str
+    model: int
+    own_keys: set[str]
+
+    def of(self, key: str) -> str:
+        at_top = key not in self.own_keys and key in Settings.model_fields
+        return _place(self.path, self.text, None if at_top else self.model, key)
+
+
+def _completed(file: _File, own: Job, home: Path, places: _Places) -> Job:
+    values = file.model_dump(include=set(Settings.model_fields))
+    if own.types or own.size:  # either replaces both
+        values |= {"types": [], "size": []}
+    if own.imatrix or own.calibrate:
+        values |= {"imatrix": "", "calibrate": ""}
+    values |= {"name": ""} | own.model_dump(exclude_unset=True)
+    if values["types"] and values["size"]:
+        raise Error(f"{places.of('size')}: size chooses the types itself; give either it or types")
+    for key, value in values.items():
+        try:
+            values[key] = _checked(key, value, home) if value else value
+        except Error as error:
+            raise Error(f"{places.of(key)}: {error}") from error
+    values["output"] = values["output"] or str(home)
+    values["name"] = values["name"] or Path(values["lora"] or values["source"]).name
+    if not _NAME.fullmatch(values["name"]) or values["name"] == REPORT:
+        raise Error(
+            f"{places.of('name')}: {values['name']!r:.60} cannot name a model's folder; "
+            'give the model a name = "..." of letters, digits, dots and dashes'
+        )
+    return Job(**values)
+
+
+def _checked(key: str, value: Any, home: Path) -> Any:
+    match key:
+        case "types":
+            return list(dict.fromkeys(mix_named(name).name for name in value))
+        case "tensor_types":
+            return {pattern: tensor_type_named(name).name for pattern, name in value.items()}
+        case "size":
+            return list({byte_count(size, key): size for size in value}.values())
+        case "split_max_size":
+            return str(byte_count(value, key))
+        case "source" | "lora" if not _path(home, value).exists() and repo_id(value):
+            return repo_id(value)
+        case "calibrate" if value == SELF:
+            return value
+        case "output" | "source" | "lora" | "imatrix" | "calibrate" | "evaluation_text":
+            return str(_path(home, value))
+    return value
+
+
+def _path(home: Path, written: str) -> Path:
+    if "\0" in written or len(written) > 4000 or any(len(p) > 255 for p in written.split("/")):
+        raise Error(f"{written!r:.60} cannot be a path; correct it")
+    path = home / (Path.home() / written[2:] if written.startswith("~/") else written)
+    return path.resolve() if path.name == ".." else path
+
+
+def _explained(path: StrPath, text: str, fault: Any) -> Error:
+    steps = fault["loc"]
+    model = steps[1] if steps[0] == "model" and len(steps) > 2 else None
+    key = str(steps[0 if model is None else 2])
+    place = _place(path, text, model, key)
+    if fault["type"] == "missing":
+        return Error(f'{place}: it has no {key}; add {key} = "..."')
+    if key == "model" and model is None:
+        return Error(f"{place}: each model needs a table that starts with [[model]]")
+    if fault["type"] != "extra_forbidden":
+        return Error(f"{place}: {key}: {fault['msg'].lower()}, not {fault['input']!r:.40}")
+    here, there = (_File, Job) if model is None else (Job, _File)
+    if key in there.model_fields:
+        where = "into a [[model]] table" if model is None else "above the first [[model]]"
+        return Error(f"{place}: {key} does not belong here; move it {where}")
+    near = difflib.get_close_matches(key.lower().replace("-", "_"), here.model_fields, 1, 0.5)
+    way_out = f"did you mean {near[0]}?" if near else f"choose from {', '.join(here.model_fields)}"
+    return Error(f"{place}: there is no key {key!r:.60}; {way_out}")
+
+
+def _place(path: StrPath, text: str, model: int | None, key: str) -> str:
+    """tomllib keeps no positions, so the line is looked for."""
+    table, suffix = -1, "" if model is None else f", model {model + 1}"
+    for number, line in enumerate(text.split("\n"), 1):
+        starts = re.match(rf"\s*(\[*)\s*[\"']?{re.escape(key)}[\"']?\s*[=.\]]", line)
+        if starts and (table == model if model is not None else table < 0 or starts[1]):
+            return f"{path}, line {number}{suffix}"
+        table += bool(re.match(r"\s*\[\[\s*model\s*]]", line))
+    return f"{path}{suffix}"

@@ -1,0 +1,117 @@
+"""What a batch remembers of one model between runs, in OUTPUT/.ggufsmith/NAME.json."""
+
+import fcntl
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ggufsmith.errors import Error
+from ggufsmith.files import atomic_write, explained
+from ggufsmith.jobs.spec import Job
+
+VERSION = 1
+FOLDER = ".ggufsmith"
+
+
+class File(BaseModel):
+    name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*\.gguf$")]
+    size: int
+    sha256: str
+    # Its times and inode when it was last hashed. While they stay, it is not read again.
+    stamp: list[int] = []
+
+    @classmethod
+    def of(cls, path: Path) -> "File":
+        with explained(path, "read"):
+            stamp = _stamp(path)
+        return cls(name=path.name, size=stamp[0], sha256=file_digest(path), stamp=stamp)
+
+    def intact(self, folder: Path) -> bool:
+        try:
+            stamp = _stamp(folder / self.name)
+        except OSError:
+            return False
+        if stamp != self.stamp and stamp[0] == self.size:
+            self.stamp = stamp if file_digest(folder / self.name) == self.sha256 else []
+        return stamp == self.stamp
+
+
+class Quality(BaseModel):
+    recipe: str  # a digest of the text, and of how much of it was scored
+    figures: dict[str, int | float]
+
+
+class Made(BaseModel):
+    """One output: a file, or a set of shards."""
+
+    recipe: str  # a digest of all that decides its bytes
+    type: str
+    files: list[File]
+    quality: Quality | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class State(BaseModel):
+    version: int = VERSION
+    outputs: dict[str, Made] = {}  # by label
+    published: str = ""  # a digest of what the card and its companions describe
+    pages: dict[str, str] = {}  # the SHA-256 of each of those, as it was written
+
+
+def side_file(job: Job, suffix: str) -> Path:
+    return Path(job.output, FOLDER, f"{job.name}.{suffix}")
+
+
+def read_state(job: Job) -> State | None:
+    """None if no batch has worked on this model. A damaged state remembers nothing."""
+    path = side_file(job, "json")
+    with explained(path, "read"):
+        if not path.exists():
+            return None
+        data = path.read_bytes()
+    with suppress(ValueError, ValidationError, TypeError, KeyError, RecursionError):
+        content = json.loads(data)
+        if content["version"] > VERSION:
+            raise Error(f"{path}: a newer ggufsmith wrote this job state; upgrade ggufsmith")
+        return State.model_validate(content)
+    return State()
+
+
+def write_state(job: Job, state: State) -> None:
+    with atomic_write(side_file(job, "json")) as file:
+        file.write(state.model_dump_json(indent=2).encode())
+
+
+@contextmanager
+def locked(job: Job) -> Iterator[None]:
+    """Waits while another run works on this model. A lock ends with its process."""
+    path = side_file(job, "lock")
+    with explained(path, "write"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab")
+    with file:
+        with suppress(OSError):  # without locks, two runs repeat work but each file stays whole
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with explained(path, "read"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

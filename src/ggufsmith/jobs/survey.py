@@ -1,0 +1,152 @@
+"""Finds what a job still has to do, and what that will take. Fetches no weights."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint, open_settings
+from ggufsmith.checkpoint.hub import Origin, describe_repo, has_weights, origin
+from ggufsmith.checkpoint.view import as_outline, as_weights
+from ggufsmith.container.weights import Weights
+from ggufsmith.convert import cached
+from ggufsmith.convert.calibration import calibration_memory
+from ggufsmith.convert.options import SELF
+from ggufsmith.convert.plan import plan
+from ggufsmith.errors import Error, listed, notices
+from ggufsmith.evaluate.chunks import read_chunks
+from ggufsmith.files import explained, read_text
+from ggufsmith.jobs.publish import MANIFEST, PAGES, pages_in_place, wrote_manifest
+from ggufsmith.jobs.spec import Job
+from ggufsmith.jobs.state import State, digest, file_digest, read_state
+
+WORKER_BYTES = 500 << 20  # what a conversion may take, whatever the model's size
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job, with digests of what its files must have been made from."""
+
+    job: Job  # with a repo's revision pinned to a commit
+    recipe: str
+    evaluation: str  # empty without an evaluation text
+    download: Origin | None  # the repo that has its weights
+
+    def stale(self, state: State) -> list[str]:
+        """The labels of the outputs that are missing, out of date or damaged."""
+        return [
+            label
+            for label in self.job.labels
+            if not (made := state.outputs.get(label))
+            or made.recipe != self.recipe
+            or not all(file.intact(self.job.folder) for file in made.files)
+        ]
+
+    def unmeasured(self, state: State) -> list[str]:
+        qualities = {label: state.outputs[label].quality for label in self.job.labels}
+        measured = {label for label, q in qualities.items() if q and q.recipe == self.evaluation}
+        return [label for label in qualities if self.evaluation and label not in measured]
+
+    @property
+    def publication(self) -> str:
+        return digest(self.recipe, self.evaluation, self.job.labels)
+
+
+@dataclass(frozen=True)
+class Survey:
+    task: Task
+    state: State
+    finished: bool
+    stale: list[str] = field(default_factory=list)
+    planned: dict[Path, int] = field(default_factory=dict)  # the bytes of each file to write
+    replaced_bytes: int = 0  # of the files that those will take the place of
+    download_bytes: int = 0
+    memory: int = WORKER_BYTES
+
+
+def survey(job: Job) -> Survey:
+    with notices():  # the worker meets the same warnings, and reports them
+        settings = open_settings(job.source, job.revision or None, job.lora or None)
+        task, known = _task(job, settings), read_state(job)
+        state = known or State()
+        stale = task.stale(state)
+        needs_weights = bool(stale or task.unmeasured(state))
+        if not needs_weights:
+            finished = state.published == task.publication and pages_in_place(job, state)
+            return Survey(task, state, finished)
+        weights, download_bytes = _outline(task, settings)
+        planned: dict[Path, int] = {}
+        largest = max((made.size for made in state.outputs.values()), default=0)
+        for output in (
+            plan(weights, job.name, f"{job.folder}/", job.options(stale)) if stale else ()
+        ):
+            sizes = [shard.size for shard in output.layout.shards]
+            planned |= dict(zip(output.paths, sizes, strict=True))
+            largest = max(largest, output.layout.size)
+        if job.evaluation_text:
+            read_chunks(weights, job.evaluation_text)  # too short a text fails before the work
+    _protect_other_files(job, settings, known, list(planned))
+    replaced = sum(path.stat().st_size for path in planned if path.is_file())
+    memory = _memory(job, weights, largest)
+    return Survey(task, state, False, stale, planned, replaced, download_bytes, memory)
+
+
+def _task(job: Job, settings: Checkpoint) -> Task:
+    folders = [folder for folder in (settings.folder, settings.adapter) if folder]
+    recipe = digest(
+        cached.VERSION,
+        [origin(folder) or cached.listing(folder) for folder in folders],
+        [job.name, job.layout, job.tensor_types, job.split_max_size, job.strict],
+        job.imatrix and [Path(job.imatrix).name, file_digest(Path(job.imatrix))],
+        job.calibrate and [_text_digest(job.calibrate), job.calibration_tokens],
+    )
+    evaluation = job.evaluation_text
+    evaluation = evaluation and digest(_text_digest(evaluation), job.evaluation_chunks)
+    for found in filter(None, map(origin, folders)):
+        if found.repo == job.source:
+            job = job.model_copy(update={"revision": found.commit})
+    return Task(job, recipe, evaluation, origin(settings.folder))
+
+
+def _text_digest(text: str) -> str:
+    return text if text == SELF else digest(Path(text).name, read_text(text))
+
+
+def _outline(task: Task, settings: Checkpoint) -> tuple[Weights, int]:
+    """The model's shapes, from its headers if they are here, and the bytes left to download."""
+    job = task.job
+    if task.download and not has_weights(settings.folder):
+        sizes = describe_repo(*task.download)[1]
+        lacking = sum(size for name, size in sizes.items() if not (settings.folder / name).exists())
+        return as_outline(replace(settings, given_name=job.name), job.layout), lacking
+    return open_source(job), 0
+
+
+def open_source(job: Job) -> Weights:
+    checkpoint = open_checkpoint(job.source, job.revision or None, job.lora or None)
+    return as_weights(replace(checkpoint, given_name=job.name), job.layout)
+
+
+def _memory(job: Job, weights: Weights, largest_output: int) -> int:
+    whole = sum(tensor.nbytes for tensor in weights.tensors.values())
+    stages = [
+        calibration_memory(weights, job.calibration_tokens) if job.calibrate else 0,
+        whole if job.calibrate == SELF else 0,
+        whole + largest_output if job.evaluation_text else 0,
+    ]
+    return WORKER_BYTES + max(stages)
+
+
+def _protect_other_files(
+    job: Job, settings: Checkpoint, state: State | None, planned: list[Path]
+) -> None:
+    with explained(job.folder, "write"):
+        sources = [folder.resolve() for folder in (settings.folder, settings.adapter) if folder]
+        if job.folder.resolve() in sources:
+            raise Error(f"{job.folder}: this is the model's source; choose another output or name")
+        if state or job.force or wrote_manifest(job.folder / MANIFEST):
+            return
+        wanted = [*planned, *(job.folder / name for name in PAGES)]
+        if taken := [path.name for path in wanted if path.exists()]:
+            raise Error(
+                f"{job.folder}: it already has {listed(taken)}, which no batch wrote; "
+                "choose another output or name, or overwrite them with --force"
+            )

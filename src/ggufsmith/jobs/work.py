@@ -1,0 +1,147 @@
+"""One model's work, from its source to a folder that is ready to upload. Every engine runs this."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ggufsmith.convert import convert
+from ggufsmith.convert.options import Progress
+from ggufsmith.convert.plan import Output
+from ggufsmith.errors import Error, TransientError, notices
+from ggufsmith.evaluate.perplexity import perplexity
+from ggufsmith.jobs.downloads import borrowed
+from ggufsmith.jobs.publish import publish
+from ggufsmith.jobs.spec import Job
+from ggufsmith.jobs.state import (
+    File,
+    Made,
+    Quality,
+    State,
+    locked,
+    read_state,
+    side_file,
+    write_state,
+)
+from ggufsmith.jobs.survey import Task, open_source
+from ggufsmith.runtime.backends import Placement
+
+_SECONDS_BETWEEN_UPDATES = 0.2
+
+
+@dataclass
+class Outcome:
+    outputs: list[Made] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)  # the labels that this run made
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+    may_pass: bool = False
+
+
+def work(task: Task, threads: int, last_user: bool) -> Outcome:
+    """A failure is an outcome too. `last_user`: no job that is still waiting has this download."""
+    with notices() as warnings:
+        try:
+            outcome = _work(task, threads, last_user)
+        except Exception as error:
+            outcome = failure(task.job, error)
+    outcome.warnings = list(dict.fromkeys(warnings))
+    return outcome
+
+
+def failure(job: Job, error: Exception) -> Outcome:
+    if isinstance(error, MemoryError):
+        error = Error(f"{job.source}: out of memory; set a smaller `memory` or fewer `workers`")
+    if not isinstance(error, Error):  # a fault of ours must not stop the other models either
+        error = Error(f"{job.source}: ggufsmith itself failed ({error!r:.200}); please report this")
+    return Outcome(error=str(error), may_pass=isinstance(error, TransientError))
+
+
+def read_progress(job: Job) -> tuple[str, int, int] | None:
+    """Workers report through a file, which serves a pool and a cluster alike."""
+    with suppress(OSError, ValueError, TypeError):
+        stage, done, total = json.loads(side_file(job, "progress").read_bytes())
+        return str(stage), int(done), int(total)
+    return None
+
+
+def _work(task: Task, threads: int, last_user: bool) -> Outcome:
+    job = task.job
+    with locked(job), ExitStack() as stack:
+        stack.callback(side_file(job, "progress").unlink, missing_ok=True)
+        if job.drop_downloads and task.download:
+            stack.enter_context(borrowed(task.download, last_user))
+        state = read_state(job) or State()  # afresh: another run may have been here meanwhile
+        progress, stale = _reporter(job), task.stale(state)
+        if stale:
+            _convert(task, stale, state, threads, progress)
+        if unmeasured := task.unmeasured(state):
+            _measure(task, unmeasured, state, threads, progress)
+        publish(job, state)
+        state.published = task.publication
+        write_state(job, state)
+    return Outcome([state.outputs[label] for label in job.labels], stale)
+
+
+def _convert(task: Task, labels: list[str], state: State, threads: int, progress: Progress) -> None:
+    job, planned = task.job, list[Output]()
+    state.published = ""
+    for label in state.outputs.keys() & labels:
+        state.outputs[label].recipe = ""  # until it is whole again
+    write_state(job, state)  # from here on, the folder is the batch's
+    progress("Reading", 0, 1)
+    options = job.options(labels)
+    options |= {"force": True, "threads": threads, "progress": progress, "on_plan": planned.append}
+    paths = convert(
+        job.source,
+        f"{job.folder}/",
+        revision=job.revision or None,
+        layout=job.layout,
+        lora=job.lora or None,
+        name=job.name,
+        **options,
+    )
+    progress("Hashing", 0, 1)
+    with ThreadPoolExecutor(threads) as pool:
+        files = dict(zip(paths, pool.map(File.of, paths), strict=True))
+    for label, output in zip(labels, planned, strict=True):
+        for file in state.outputs[label].files if label in state.outputs else ():
+            if job.folder / file.name not in files:  # it was split in another way
+                (job.folder / file.name).unlink(missing_ok=True)
+        own = [files[path] for path in output.paths]
+        state.outputs[label] = Made(recipe=task.recipe, type=output.mix.name, files=own)
+    write_state(job, state)
+
+
+def _measure(task: Task, labels: list[str], state: State, threads: int, progress: Progress) -> None:
+    job = task.job
+    base = open_source(job)
+    for number, label in enumerate(labels):
+        progress("Measuring", number, len(labels))
+        made = state.outputs[label]
+        score = perplexity(
+            job.folder / made.files[0].name,
+            Path(job.evaluation_text),
+            base=base,
+            chunks=job.evaluation_chunks,
+            placement=Placement(job.backend or None, threads, job.device or None),
+        )
+        figures = asdict(score)
+        figures |= figures.pop("divergence")
+        made.quality = Quality(recipe=task.evaluation, figures=figures)
+        write_state(job, state)
+
+
+def _reporter(job: Job) -> Progress:
+    last = ("", 0.0)
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal last
+        if stage != last[0] or time.monotonic() > last[1] + _SECONDS_BETWEEN_UPDATES:
+            last = stage, time.monotonic()
+            with suppress(OSError):
+                side_file(job, "progress").write_text(json.dumps([stage, done, total]))
+
+    return report

@@ -1,0 +1,71 @@
+"""Repos as sources, on a stand-in Hub."""
+
+import json
+
+import pytest
+from support.batches import Here, job_file, run_here
+from support.command import succeed
+from support.mock_hub import mock_hub
+from support.tiny import tiny
+
+from ggufsmith.checkpoint.hub import has_weights, locate
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / "cache"))
+    with mock_hub(tmp_path / "hub") as hub:
+        for name in ("llama", "opt"):
+            hub.add(f"org/{name}", tiny(name).folder)
+        yield hub
+
+
+def cached(repo):
+    return has_weights(locate(repo, weights=False))
+
+
+def test_a_repo_is_fetched_once_dropped_and_not_fetched_again(tmp_path, hub):
+    locate("org/opt")
+    hub.downloads.clear()
+    twin = {"source": "org/llama", "name": "twin", "types": "F16"}
+    path = job_file(tmp_path, "org/llama", "org/opt", twin, drop_downloads=True)
+    assert {result.status for result in run_here(path).values()} == {"done"}
+    assert (cached("org/llama"), cached("org/opt")) == (False, True)  # the user had that one
+    assert {result.status for result in run_here(path).values()} == {"up to date"}
+    assert hub.downloads.count(WEIGHTS) == 1
+    manifest = json.loads((tmp_path / "out" / "twin" / "manifest.json").read_text())
+    assert (manifest["source"], manifest["revision"]) == ("org/llama", hub.commit("org/llama"))
+
+
+def test_a_new_commit_is_stale(tmp_path, hub):
+    run_here(path := job_file(tmp_path, "org/llama"))
+    hub.repos["org/llama"]["README.md"] = b"---\nlicense: mit\n---\n"
+    assert run_here(path)["llama"].outcome.written == ["Q4_0", "Q8_0"]
+    assert "license: mit" in (tmp_path / "out" / "llama" / "README.md").read_text()
+
+
+def test_a_dry_run_fetches_no_weights_and_counts_them(tmp_path, hub):
+    def peak(**settings):
+        path = job_file(tmp_path, "org/llama", "org/opt", workers=1, **settings)
+        return json.loads(succeed("batch", path, "--dry-run", "--json"))
+
+    kept, dropped = peak(), peak(drop_downloads=True)
+    assert WEIGHTS not in hub.downloads
+    run_here(job_file(tmp_path, "org/llama", "org/opt"))
+    sizes = {str(file): file.stat().st_size for file in tmp_path.glob("out/*/*.gguf")}
+    assert {output["path"]: output["size"] for output in kept["outputs"]} == sizes
+    weights = [len(files[WEIGHTS]) for files in hub.repos.values()]
+    assert kept["peak_disk_bytes"] == sum(sizes.values()) + sum(weights)
+    assert dropped["peak_disk_bytes"] < kept["peak_disk_bytes"]
+
+
+def test_a_broken_download_is_tried_again_and_a_missing_repo_is_not(tmp_path, hub):
+    class Mending(Here):
+        def will_retry(self, result):
+            hub.trouble = None
+
+    hub.trouble = WEIGHTS
+    results = run_here(job_file(tmp_path, "org/llama", "org/none"), Mending()).values()
+    assert [(result.status, result.tries) for result in results] == [("done", 2), ("failed", 1)]
