@@ -30,11 +30,17 @@ def run(*command, **options):
 
 
 def compiled(source, *flags):
-    """A C file of this folder, built into the peers' cache."""
-    code, built = Path(__file__).with_name(source), PEERS / Path(source).stem
+    """A C file, named from this folder, built into the peers' cache."""
+    code, built = Path(__file__).parent / source, PEERS / f"native-{Path(source).stem}"
     if not built.exists() or built.stat().st_mtime < code.stat().st_mtime:
         run("cc", "-O2", code, "-o", built, *flags)
     return built
+
+
+def compiled_with_llama(source):
+    libraries, headers = native_tool("libllama.so").parent, PEERS / "source"
+    includes = f"-I{headers}/include", f"-I{headers}/ggml/include"
+    return compiled(source, *includes, f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama")
 
 
 def seconds(*command):

@@ -15,12 +15,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import models
 import numpy as np
-from common import PEERS, compiled, native_tool, print_header, print_row, spread
+from common import compiled_with_llama, print_header, print_row, spread
 from roofline import Roofline
 from shapes import CONFIGS
 
-import models
 from ggufsmith import arch, machine
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.graph import ops
@@ -70,11 +70,8 @@ class Ours:
 
 class Theirs(contextlib.AbstractContextManager):
     def __init__(self, path, threads, flash, work):
-        libraries, source = native_tool("libllama.so").parent, PEERS / "source"
-        includes = f"-I{source}/include", f"-I{source}/ggml/include"
-        linking = f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"
         positions = work.depth + work.tokens * work.steps
-        command = compiled("llama_timer.c", *includes, *linking), path, threads, flash
+        command = compiled_with_llama("llama_timer.c"), path, threads, flash
         self.process = subprocess.Popen(
             [*map(str, command), str(work.sequences), str(positions)],
             stdin=subprocess.PIPE,

@@ -36,7 +36,8 @@ for fatal in itertools.count():
                     os.kill(os.getpid(), signal.SIGKILL)
                 return real(*arguments, **options)
             setattr(os, name, write)
-        quantize(model, f"{{home}}/{{fatal}}/m.gguf", type="F16", split_max_size="200kB", force=True, threads=1)
+        options = dict(type="F16", split_max_size="200kB", force=True, threads=1)
+        quantize(model, f"{{home}}/{{fatal}}/m.gguf", **options)
         os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):
         break
@@ -59,8 +60,9 @@ def test_a_fault_at_any_write_keeps_the_old_file(tmp_path, monkeypatch, temporar
         calls = itertools.count()
         with monkeypatch.context() as patch:
             for name in WRITES:
+                real = getattr(os, name)
 
-                def write(*arguments, real=getattr(os, name), calls=calls, fatal=fatal, **options):
+                def write(*arguments, real=real, calls=calls, fatal=fatal, **options):
                     if next(calls) == fatal:
                         raise fault
                     return real(*arguments, **options)

@@ -1,6 +1,5 @@
 """The C code built in ways that the extension is not: for Arm under qemu, and with sanitizers."""
 
-import os
 import platform
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -62,9 +61,6 @@ def test_neon_matches_scalar_under_qemu(tmp_path):
     assert_like_scalar(older, ["neon", "scalar"], tmp_path, NATIVE_TYPES[:1])
 
 
-@pytest.mark.skipif(
-    not os.environ.get("GGUFSMITH_SANITIZE"), reason="minutes: set GGUFSMITH_SANITIZE=1"
-)
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_sanitizers_find_nothing(tmp_path, sanitizers):
     flags = ["-O1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]

@@ -57,7 +57,7 @@ def test_damaged_files_give_an_error_and_nothing_else(tmp_path):
                 assert all(np.isfinite(v).all() for v in read_imatrix(path).values())
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
-        with pytest.raises(Error, match="ggufsmith calibrate"):
+        with pytest.raises(Error, match="ggufsmith calibrate" if length else "is empty"):
             read_imatrix(path)
 
 

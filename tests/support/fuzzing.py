@@ -98,10 +98,10 @@ class Targets:
 
     def mutated(self, name, data, random):
         """Damage that knows the format a little, which byte flips alone would seldom find."""
-        if name in ("config", "adapter", "safetensors") and random.random() < 0.9:
-            if found := list(_JSON_VALUE.finditer(data)):
-                start, end = random.choice(found).span()
-                return data[:start] + json.dumps(random.choice(ODD_JSON)).encode() + data[end:]
+        as_json = name in ("config", "adapter", "safetensors") and random.random() < 0.9
+        if as_json and (found := list(_JSON_VALUE.finditer(data))):
+            start, end = random.choice(found).span()
+            return data[:start] + json.dumps(random.choice(ODD_JSON)).encode() + data[end:]
         if data.startswith(b"GGUF") and random.random() < 0.6:
             with suppress(ggufsmith.Error):
                 weights = read_gguf(self._written(data + WEIGHTS))

@@ -57,10 +57,10 @@ def run(*command, **options):
     return done.stdout
 
 
-def stock_logits(model, ids):
-    """[len(ids), vocabulary] from stock llama.cpp, in one pass."""
+def stock_logits(model, ids, step=512):
+    """[len(ids), vocabulary]. From 32 tokens a step, this build multiplies in float32 with BLAS."""
     with tempfile.NamedTemporaryFile() as logits:
-        run(_logits_program(), model, logits.name, *ids)
+        run(_logits_program(), model, logits.name, step, *ids)
         return np.fromfile(logits.name, np.float32).reshape(len(ids), -1)
 
 

@@ -1,10 +1,10 @@
-/* stock_logits MODEL OUT ID...: writes llama.cpp's float32 logits for every position. */
+/* stock_logits MODEL OUT STEP ID...: llama.cpp's float32 logits, STEP tokens at a time. */
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 int main(int argc, char **argv) {
-    int count = argc - 3;
+    int count = argc - 4;
     llama_backend_init();
 
     ggml_backend_dev_t no_devices[] = {NULL};
@@ -15,6 +15,7 @@ int main(int argc, char **argv) {
 
     struct llama_context_params running = llama_context_default_params();
     running.n_ctx = running.n_batch = count;
+    running.n_ubatch = atoi(argv[3]);
     running.n_threads = running.n_threads_batch = 1;
     running.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED; /* which accumulates in f16 */
     struct llama_context *context = llama_init_from_model(model, running);
@@ -23,7 +24,7 @@ int main(int argc, char **argv) {
     struct llama_batch batch = llama_batch_init(count, 0, 1);
     batch.n_tokens = count;
     for (int i = 0; i < count; i++) {
-        batch.token[i] = atoi(argv[3 + i]);
+        batch.token[i] = atoi(argv[4 + i]);
         batch.pos[i] = i;
         batch.n_seq_id[i] = 1;
         batch.seq_id[i][0] = 0;

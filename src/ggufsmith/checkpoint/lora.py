@@ -179,7 +179,7 @@ def _merged_module(
     transposed = kind == "lora_embedding" or module.endswith(_CONV1D)
     outputs, inputs = weight.shape[::-1] if transposed else weight.shape
     rank = int(_setting(config, "r", "rank_pattern", module))
-    shapes = [(down, (rank, inputs)), (up, (outputs, rank))]
+    shapes: list[tuple[Tensor, tuple[int, ...]]] = [(down, (rank, inputs)), (up, (outputs, rank))]
     shapes += [(vector, (outputs,)) for vector in (magnitude, bias_change) if vector]
     for part, shape in shapes:
         if part.shape != shape:

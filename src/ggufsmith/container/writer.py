@@ -123,7 +123,7 @@ def create_gguf(path: Path, layout: FileLayout, flush: bool = False) -> Iterator
             (name, stack.enter_context(atomic_write(name)).fileno(), shard)
             for name, shard in zip(layout.paths(path), layout.shards, strict=True)
         ]
-        places = {}
+        places: dict[str, tuple[Path, int, int]] = {}
         for name, descriptor, shard in files:
             with explained(name, "write"):
                 os.ftruncate(descriptor, shard.size)

@@ -54,7 +54,7 @@ def read_old_file(file: SourceFile) -> OldFile:
     is_gptj = name == "ggml" and file.head[32:36] == file.head[4:8]
     cursor.position += 4 * is_gptj
 
-    tokens, scores = [], []
+    tokens, scores = list[bytes](), list[float]()
     for _ in range(vocabulary):
         tokens.append(cursor.take(cursor.unpack("<I")[0], MOST_TOKEN_BYTES))
         scores += cursor.unpack("<f") if version else ()

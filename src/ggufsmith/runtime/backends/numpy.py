@@ -1,7 +1,9 @@
 """The reference back end: every op in plain float32 numpy, written to be read."""
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.graph import ops
@@ -144,7 +146,7 @@ def _attend(op: ops.Attention, q: Floats, keys: Floats, values: Floats) -> Float
     return out
 
 
-def _activate(function: ops.Activation, x: Floats) -> ArrayLike:
+def _activate(function: ops.Activation, x: Floats) -> NDArray[Any]:
     match function:
         case "silu":  # sigmoid(x) = (1 + tanh(x / 2)) / 2, which cannot overflow
             return 0.5 * x * (1 + np.tanh(0.5 * x))

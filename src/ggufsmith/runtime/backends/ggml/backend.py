@@ -169,7 +169,7 @@ def _pieces(batch: Batch) -> Iterator[tuple[slice, slice, list[Run]]]:
         yield slice(first, first + MOST_TOKENS), slice(*outputs), runs
 
 
-def _open(device: Device, threads: int, owner: ExitStack[None]) -> Handle:
+def _open(device: Device, threads: int, owner: ExitStack) -> Handle:
     ggml = device.ggml
     stream = ggml.backend_dev_init(device.handle, None)
     if not stream:
@@ -180,6 +180,6 @@ def _open(device: Device, threads: int, owner: ExitStack[None]) -> Handle:
     return Handle(stream)
 
 
-def _free(owned: ExitStack[None], lock: threading.Lock) -> None:
+def _free(owned: ExitStack, lock: threading.Lock) -> None:
     with lock:
         owned.close()

@@ -25,7 +25,7 @@ _ALIGNMENT = 32  # of memory that ggml's CPU device borrows
 class LoadedWeights:
     """`weights[op, field]` is the ggml tensor for a field of an op, such as "bias"."""
 
-    def __init__(self, homes: Mapping[ops.Op, Device], cpu: Device, owner: ExitStack[None]) -> None:
+    def __init__(self, homes: Mapping[ops.Op, Device], cpu: Device, owner: ExitStack) -> None:
         """Whatever is allocated lives until `owner` closes."""
         self._cpu, self._owner, self._ggml = cpu, owner, cpu.ggml
         self._loaded: dict[tuple[ops.Op, str], Handle] = {}
