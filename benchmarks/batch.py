@@ -15,7 +15,6 @@ from pathlib import Path
 
 import models
 from common import GGUFSMITH, THEIR_CONVERTER, native_tool, print_header, print_row, seconds
-
 from ggufsmith.machine import thread_count
 
 TYPES = ["Q3_K_M", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"]

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import print_header, print_row, spread
 
+from common import print_header, print_row, spread
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.table import VOCABULARY

@@ -10,10 +10,9 @@ import json
 import os
 import statistics
 
+import ggufsmith
 import models
 from common import native_tool, print_header, print_row, run, spread
-
-import ggufsmith
 from ggufsmith.evaluate.speed import measure_speed
 
 TOKENS = {"prompt": 512, "decode": 64}

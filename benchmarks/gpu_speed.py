@@ -14,9 +14,8 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
-from common import print_header, print_row
-from models import ONE_B
 
+from common import print_header, print_row
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
 from ggufsmith.container.types import F32
@@ -27,6 +26,7 @@ from ggufsmith.quant.codec import encode
 from ggufsmith.quant.mixes import choose_types, mix_named
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Run
+from models import ONE_B
 
 SEVEN_B = ONE_B | {"hidden_size": 4096, "intermediate_size": 11008, "num_key_value_heads": 32}
 VOCABULARY = 32000

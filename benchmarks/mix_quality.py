@@ -9,11 +9,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import models
 import numpy as np
-from common import native_tool, print_header, print_row, run
 
 import ggufsmith
+import models
+from common import native_tool, print_header, print_row, run
 from ggufsmith.convert import quantize
 from ggufsmith.files import read_text
 from ggufsmith.quant.mixes import MIXES

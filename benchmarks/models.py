@@ -5,8 +5,8 @@ import math
 import shutil
 
 import numpy as np
-from common import PEERS
 
+from common import PEERS
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
 from ggufsmith.checkpoint.hub import locate

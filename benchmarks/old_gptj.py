@@ -4,17 +4,17 @@ import statistics
 import struct
 import time
 
+from ctransformers import LLM, Config
+
 import models
 from common import print_header, print_row, spread
-from ctransformers import LLM, Config
-from shapes import CONFIGS
-from speed import Ours, Work, timed_round, warm_up
-
 from ggufsmith import arch, machine
 from ggufsmith.arch.config import Config as ModelConfig
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from shapes import CONFIGS
+from speed import Ours, Work, timed_round, warm_up
 
 CONFIG, ROUNDS = CONFIGS["gptj-6b"], 5
 Q4_0_IN_TODAYS_BLOCKS = 2002

@@ -5,7 +5,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from common import compiled
-
 from ggufsmith.runtime.backends.cpu.memory import allocate
 
 

@@ -7,14 +7,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import models
 import numpy as np
-from common import compiled_with_llama, print_header, print_row, run
-from mix_quality import softmax
 
 import ggufsmith
+import models
+from common import compiled_with_llama, print_header, print_row, run
 from ggufsmith.container.types import NATIVE_TYPES
 from ggufsmith.files import read_text
+from mix_quality import softmax
 
 CHUNK = 256
 MIXES = [

@@ -4,11 +4,11 @@ import argparse
 import time
 from unittest import mock
 
-import models
 import numpy as np
-from common import print_header, print_row, spread
 
 import ggufsmith
+import models
+from common import print_header, print_row, spread
 from ggufsmith.runtime.backends.base import Batch, Run
 
 TOKENS = 8

@@ -15,10 +15,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import ggufsmith
 import models
 from common import GGUFSMITH, native_tool, print_header, print_row
-
-import ggufsmith
 from ggufsmith.machine import thread_count
 
 CLIENTS, HOST = 16, "127.0.0.1"

@@ -15,17 +15,17 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import models
 import numpy as np
-from common import compiled_with_llama, print_header, print_row, spread
-from roofline import Roofline
-from shapes import CONFIGS
 
+import models
+from common import compiled_with_llama, print_header, print_row, spread
 from ggufsmith import arch, machine
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.graph import ops
 from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from roofline import Roofline
+from shapes import CONFIGS
 
 PROMPT = 512
 DECODED_BYTES = 12e9  # how much of the weights one round of decoding reads, which sets its length

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 from common import PEERS, native_tool, print_header, print_row, run, seconds
-
 from ggufsmith.checkpoint.hub import locate
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.command import attempt, refusal
-from support.tiny import NAMES, tiny
 
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
@@ -15,6 +13,8 @@ from ggufsmith.container.types import F16, F32
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error
 from ggufsmith.quant.codec import floats
+from support.command import attempt, refusal
+from support.tiny import NAMES, tiny
 
 LLAMA3 = {
     "rope_type": "llama3",

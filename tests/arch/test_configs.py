@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.tiny import FIXTURES
 
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
@@ -15,6 +14,7 @@ from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.view import map_tensors
 from ggufsmith.container.types import F16, F32
 from ggufsmith.container.weights import Tensor, Weights
+from support.tiny import FIXTURES
 
 DECI_6B = [4, *[2] * 9, *[1] * 20, 4, 4]
 DECI_7B = [*[4] * 5, *[2] * 5, 4, *[2] * 9, *[1] * 11, 4]

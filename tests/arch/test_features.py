@@ -5,9 +5,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support.measures import mean_kl
-from support.running import MOST_KL, altered, graph_logits
-from support.tiny import IDS, NAMES, tiny
 
 from ggufsmith import arch
 from ggufsmith.checkpoint.folder import open_checkpoint
@@ -15,6 +12,9 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import floats
+from support.measures import mean_kl
+from support.running import MOST_KL, altered, graph_logits
+from support.tiny import IDS, NAMES, tiny
 
 
 @cache

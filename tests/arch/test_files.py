@@ -7,10 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.command import succeed
-from support.measures import mean_kl
-from support.running import MOST_KL, altered, altered_file, graph_logits
-from support.tiny import FIXTURES, IDS, NAMES, tiny
 
 from ggufsmith import arch
 from ggufsmith.arch.qwen3 import Qwen3
@@ -19,6 +15,10 @@ from ggufsmith.container.types import type_with_id
 from ggufsmith.container.weights import Tensor
 from ggufsmith.errors import Error
 from ggufsmith.graph import ops
+from support.command import succeed
+from support.measures import mean_kl
+from support.running import MOST_KL, altered, altered_file, graph_logits
+from support.tiny import FIXTURES, IDS, NAMES, tiny
 
 
 def weights_of(name, layout="stock"):

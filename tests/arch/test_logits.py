@@ -3,14 +3,14 @@
 import json
 
 import pytest
-from support import peers
-from support.measures import mean_kl
-from support.running import MOST_KL, file_logits
-from support.tiny import FIXTURES, IDS, NAMES, STOCK_NAMES, tiny
 
 from ggufsmith import arch
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.container.reader import read_gguf
+from support import peers
+from support.measures import mean_kl
+from support.running import MOST_KL, file_logits
+from support.tiny import FIXTURES, IDS, NAMES, STOCK_NAMES, tiny
 
 LLAMA3 = {
     "rope_type": "llama3",

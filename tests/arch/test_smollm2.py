@@ -3,11 +3,11 @@
 import sys
 
 import pytest
+
+import ggufsmith
 from support import peers, trained
 from support.measures import mean_kl
 from support.running import file_logits
-
-import ggufsmith
 
 PROMPT = "The capital of France is"
 

@@ -3,12 +3,11 @@
 import json
 import shutil
 
+from ggufsmith.convert import convert
 from support import peers, trained
 from support.measures import mean_kl
 from support.running import MOST_KL, file_logits
 from support.tiny import transformers_logits
-
-from ggufsmith.convert import convert
 
 TOKENS = 64
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.convert import convert
 from support import peers
 from support import tiny as tiny_models
 from support.command import attempt, refusal
 from support.measures import mean_kl
 from support.running import file_logits
 from support.tiny import FIXTURES, IDS, tiny
-
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.convert import convert
 
 PROSE = FIXTURES / "prose.txt"
 UNSEEN = np.random.default_rng(1).integers(3, 512, (12, len(IDS))).tolist()

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from support import tiny as tiny_models
-from support.tiny import IDS, tiny
 
 from ggufsmith import arch
 from ggufsmith.evaluate.gradients import Backward
@@ -11,6 +9,8 @@ from ggufsmith.evaluate.sources import open_weights
 from ggufsmith.evaluate.stages import batches
 from ggufsmith.graph.ops import Embed
 from ggufsmith.runtime.backends import Placement, open_backend
+from support import tiny as tiny_models
+from support.tiny import IDS, tiny
 
 
 def torch_gradient(model, chunks, probe):

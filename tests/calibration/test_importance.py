@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from support import peers
-from support.command import refusal, succeed
-from support.tiny import FIXTURES, tiny
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.evaluate import importance
 from ggufsmith.quant.imatrix import read_imatrix
+from support import peers
+from support.command import refusal, succeed
+from support.tiny import FIXTURES, tiny
 
 PROSE = FIXTURES / "prose.txt"
 

@@ -6,13 +6,13 @@ import subprocess
 
 import numpy as np
 import pytest
+
+from ggufsmith.container.reader import read_gguf
+from ggufsmith.text.tokenizer import Tokenizer
 from support import peers, trained
 from support.command import refusal, succeed
 from support.measures import log_softmax
 from support.tiny import FIXTURES, tiny, transformers_logits
-
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.text.tokenizer import Tokenizer
 
 PROSE = FIXTURES / "prose.txt"
 

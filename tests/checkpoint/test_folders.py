@@ -6,13 +6,13 @@ import re
 import pytest
 import torch
 import transformers
+
+import ggufsmith
+from ggufsmith.container.reader import read_gguf
 from support.command import attempt, refusal
 from support.edits import converted, load_state, same_model, save_state, with_state, without_weights
 from support.measures import mean_kl
 from support.tiny import IDS, tiny, transformers_logits
-
-import ggufsmith
-from ggufsmith.container.reader import read_gguf
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9976578928\n"

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
-from support.edits import same_model, without_weights
-from support.mock_hub import mock_hub
-from support.tiny import tiny
 
 from ggufsmith.checkpoint import hub as client
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error, TransientError
+from support.edits import same_model, without_weights
+from support.mock_hub import mock_hub
+from support.tiny import tiny
 
 REPO, WEIGHTS = "owner/name", "model.safetensors"
 

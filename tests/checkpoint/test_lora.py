@@ -8,14 +8,14 @@ import peft
 import pytest
 import torch
 import transformers
-from support.command import attempt, refusal, succeed
-from support.edits import converted, load_state, same_model, save_state, with_state
-from support.measures import mean_kl
-from support.tiny import IDS, tiny, transformers_logits
 
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor
+from support.command import attempt, refusal, succeed
+from support.edits import converted, load_state, same_model, save_state, with_state
+from support.measures import mean_kl
+from support.tiny import IDS, tiny, transformers_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TIED = {"tie_word_embeddings": True}

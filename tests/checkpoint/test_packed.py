@@ -6,11 +6,11 @@ import bitsandbytes.functional as bnb
 import numpy as np
 import pytest
 import torch
+
+from ggufsmith.container.weights import Tensor
 from support.command import refusal
 from support.edits import converted, load_state, same_model, with_state
 from support.tiny import tiny
-
-from ggufsmith.container.weights import Tensor
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 

@@ -8,13 +8,13 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from support.command import refusal
-from support.edits import converted, load_state, same_model, without_weights
-from support.tiny import tiny
 
 from ggufsmith.checkpoint.elements import numbers
 from ggufsmith.checkpoint.pickles import read_pickled
 from ggufsmith.errors import Error
+from support.command import refusal
+from support.edits import converted, load_state, same_model, without_weights
+from support.tiny import tiny
 
 FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "old"])
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support.command import refusal
 from support.tiny import tiny
 

@@ -10,14 +10,14 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support.command import attempt, refusal
-from support.edits import same_model
-from support.tiny import tiny
 
 from ggufsmith import files
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
+from support.command import attempt, refusal
+from support.edits import same_model
+from support.tiny import tiny
 
 WRITES = ("ftruncate", "pwrite", "link", "replace")
 # Forks once for each write, and kills the child there. Each run has a folder of its own.

@@ -6,7 +6,6 @@ import tracemalloc
 import gguf
 import numpy as np
 import pytest
-from support.command import refusal, succeed
 
 from ggufsmith.container import reader
 from ggufsmith.container.reader import read_gguf
@@ -14,6 +13,7 @@ from ggufsmith.container.types import F32
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import FileLayout, create_gguf, write_gguf
 from ggufsmith.errors import Error
+from support.command import refusal, succeed
 
 KINDS = gguf.GGUFValueType
 NUMBERS = {

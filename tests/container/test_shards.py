@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from support import peers
-from support.command import attempt, refusal, succeed
-from support.edits import same_model
-from support.tiny import IDS, tiny
 
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert, quantize
+from support import peers
+from support.command import attempt, refusal, succeed
+from support.edits import same_model
+from support.tiny import IDS, tiny
 
 
 @pytest.fixture

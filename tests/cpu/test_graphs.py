@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.graphs import random_graph, random_tokens
 
 from ggufsmith.container.types import BF16, F16, Q4_K, Q8_0
 from ggufsmith.graph import ops
 from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.cpu import CpuBackend
 from ggufsmith.runtime.backends.numpy import NumpyBackend
+from support.graphs import random_graph, random_tokens
 
 CACHE_ROUNDING = 2e-3  # of a value's typical size: keys and values are F16, and numpy's are not
 K_WIDTHS = {"width": 256, "head_width": 64, "heads": 4, "kv_heads": (1, 2), "hidden": 256}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import peers
 
 from ggufsmith.container.types import NATIVE_TYPES
 from ggufsmith.quant.codec import encode
 from ggufsmith.runtime.backends.cpu import instruction_sets
+from support import peers
 
 RUNNER = Path(__file__).parents[2] / "src/ggufsmith/native/runner"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

@@ -3,7 +3,6 @@
 import gguf
 import numpy as np
 import pytest
-from support.graphs import stored_tensor
 
 from ggufsmith import machine
 from ggufsmith.container.types import NATIVE_TYPES, Q4_0, Q8_0, type_with_id
@@ -11,6 +10,7 @@ from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from support.graphs import stored_tensor
 
 every_type = pytest.mark.parametrize("type", NATIVE_TYPES, ids=str)
 

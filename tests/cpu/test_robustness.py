@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.graphs import VOCABULARY, random_graph, random_tokens
 
 from ggufsmith import machine
 from ggufsmith.container.weights import Tensor
@@ -18,6 +17,7 @@ from ggufsmith.graph.graph import Graph
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.cpu import CpuBackend, cache, instruction_sets
+from support.graphs import VOCABULARY, random_graph, random_tokens
 
 GRAPH = random_graph()
 BATCH = Batch.whole(random_tokens(30))

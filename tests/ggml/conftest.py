@@ -6,6 +6,7 @@ Its other arguments are made here, where transformers is, and must pickle.
 import inspect
 
 import pytest
+
 from support import ggml_targets
 from support.ggml_targets import CHOSEN, SOFTWARE_GPU, VERSIONS
 from support.tiny import tiny

@@ -5,14 +5,14 @@ import os
 import sys
 
 import pytest
-from support import peers
-from support.command import refusal, succeed
-from support.graphs import random_graph
 
 from ggufsmith.errors import Error
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.ggml import devices, search
 from ggufsmith.runtime.backends.ggml.library import Library
+from support import peers
+from support.command import refusal, succeed
+from support.graphs import random_graph
 
 
 @pytest.fixture

@@ -4,9 +4,6 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support import tiny
-from support.graphs import random_graph, random_tokens
-from support.measures import mean_kl
 
 from ggufsmith import arch
 from ggufsmith.container import types
@@ -14,6 +11,9 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.graph import ops
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch
+from support import tiny
+from support.graphs import random_graph, random_tokens
+from support.measures import mean_kl
 
 GPU_NAMES = ["gptj", "opt", "deci", "gemma2", "llama"]
 

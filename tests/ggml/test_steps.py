@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.graphs import VOCABULARY, random_graph, random_tokens
 
 from ggufsmith.container.types import Q4_0
 from ggufsmith.errors import Error
@@ -13,6 +12,7 @@ from ggufsmith.graph.graph import Graph
 from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.ggml import plan
 from ggufsmith.runtime.backends.numpy import NumpyBackend
+from support.graphs import VOCABULARY, random_graph, random_tokens
 
 TOLERANCE = 0.01  # of values around 1, through an F16 cache
 

@@ -7,12 +7,12 @@ from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
-from support.command import succeed
-from support.measures import mean_kl
-from support.tiny import FIXTURES, IDS
 
 import ggufsmith
 from ggufsmith.quant.imatrix import read_imatrix
+from support.command import succeed
+from support.measures import mean_kl
+from support.tiny import FIXTURES, IDS
 
 PROMPTS = [IDS[:5], IDS[5:30], IDS[30:]]
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.batches import job_file, published, run_here
-from support.command import refusal
-from support.tiny import tiny
 
 from ggufsmith.jobs.cluster import node_fault
 from ggufsmith.jobs.spec import read_batch
 from ggufsmith.jobs.state import locked
+from support.batches import job_file, published, run_here
+from support.command import refusal
+from support.tiny import tiny
 
 HOST = "127.0.0.1"
 KEEPER = """

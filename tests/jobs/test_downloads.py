@@ -3,12 +3,12 @@
 import json
 
 import pytest
+
+from ggufsmith.checkpoint.hub import has_weights, locate
 from support.batches import Here, job_file, run_here
 from support.command import succeed
 from support.mock_hub import mock_hub
 from support.tiny import tiny
-
-from ggufsmith.checkpoint.hub import has_weights, locate
 
 WEIGHTS = "model.safetensors"
 

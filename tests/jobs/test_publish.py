@@ -7,16 +7,16 @@ from xml.etree import ElementTree
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
-from support import peers, trained
-from support.batches import job_file, run_here
-from support.command import succeed
-from support.running import altered
-from support.tiny import FIXTURES, tiny
 
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.jobs.modelfile import find_joints, modelfile
 from ggufsmith.text.tokenizer import Tokenizer
+from support import peers, trained
+from support.batches import job_file, run_here
+from support.command import succeed
+from support.running import altered
+from support.tiny import FIXTURES, tiny
 
 PROSE = FIXTURES / "prose.txt"
 

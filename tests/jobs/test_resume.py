@@ -9,12 +9,12 @@ import sys
 import time
 
 import pytest
-from support.batches import Here, job_file, published, run_here, stamps
-from support.edits import load_state, save_state
-from support.tiny import FIXTURES, tiny
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
+from support.batches import Here, job_file, published, run_here, stamps
+from support.edits import load_state, save_state
+from support.tiny import FIXTURES, tiny
 
 BOTH = ["Q4_0", "Q8_0"]
 

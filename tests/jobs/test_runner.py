@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from contextlib import closing
 
 import psutil
-from support.batches import Here, Lost, job_file, run_here
-from support.command import attempt, succeed
-from support.tiny import FIXTURES, tiny
 
 from ggufsmith.jobs.local import LocalPool
 from ggufsmith.jobs.runner import run_batch
 from ggufsmith.jobs.spec import read_batch
 from ggufsmith.jobs.work import Outcome
+from support.batches import Here, Lost, job_file, run_here
+from support.command import attempt, succeed
+from support.tiny import FIXTURES, tiny
 
 
 def copies(llama, count):

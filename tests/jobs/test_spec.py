@@ -3,11 +3,11 @@
 import inspect
 
 import pytest
-from support.command import refusal
 
 from ggufsmith.convert import convert
 from ggufsmith.convert.options import Options
 from ggufsmith.jobs.spec import Job, read_batch
+from support.command import refusal
 
 TEXT = """\
 output = "gguf"

@@ -7,7 +7,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from support import peers
 
 from ggufsmith.container import types
 from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, NATIVE_TYPES, Q4_K, Q8_0
@@ -15,6 +14,7 @@ from ggufsmith.errors import Error
 from ggufsmith.native.codec.blocks import ISAS
 from ggufsmith.quant.codec import OutOfRange, decode, encode, recode
 from ggufsmith.quant.feedback import encode_with_feedback
+from support import peers
 
 QUANTIZED = [type for type in NATIVE_TYPES if type.quantized]
 every_type = pytest.mark.parametrize("type", NATIVE_TYPES, ids=str)

@@ -7,9 +7,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import peers
-from support.command import attempt, refusal, succeed
-from support.skeleton import imatrix_file, random_importance, skeleton
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.types import BF16, F32, Q4_K, Q6_K
@@ -18,6 +15,9 @@ from ggufsmith.container.writer import write_gguf
 from ggufsmith.convert import quantize, stream
 from ggufsmith.convert.plan import plan
 from ggufsmith.quant.codec import encode, floats
+from support import peers
+from support.command import attempt, refusal, succeed
+from support.skeleton import imatrix_file, random_importance, skeleton
 
 
 @pytest.fixture

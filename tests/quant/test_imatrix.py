@@ -3,13 +3,13 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from support import peers
-from support.skeleton import imatrix_file, random_importance, skeleton
 
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.errors import Error
 from ggufsmith.quant.imatrix import check_importance, read_imatrix, write_imatrix
+from support import peers
+from support.skeleton import imatrix_file, random_importance, skeleton
 
 
 def legacy(*entries):

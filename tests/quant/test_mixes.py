@@ -2,10 +2,6 @@
 
 import numpy as np
 import pytest
-from support import peers
-from support.measures import mean_kl
-from support.skeleton import imatrix_file, random_importance, skeleton
-from support.tiny import IDS, tiny
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.types import F16, F32, NATIVE_TYPES, Q4_K, type_with_id
@@ -14,6 +10,10 @@ from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
 from ggufsmith.quant.codec import floats
 from ggufsmith.quant.mixes import MIXES, choose_types, mix_named
+from support import peers
+from support.measures import mean_kl
+from support.skeleton import imatrix_file, random_importance, skeleton
+from support.tiny import IDS, tiny
 
 EVERY = [mix.name for mix in MIXES if not mix.needs_importance]
 WITH_RULES = ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M"]

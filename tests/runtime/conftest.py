@@ -1,7 +1,7 @@
 import pytest
-from support.tiny import tiny
 
 import ggufsmith
+from support.tiny import tiny
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ import subprocess
 import sys
 
 import pytest
-from support import peers, trained
-from support.command import attempt, refusal, succeed
-from support.tiny import tiny
 
 import ggufsmith
 from ggufsmith.cli.running import print_piece
 from ggufsmith.convert import cached
 from ggufsmith.errors import TransientError
+from support import peers, trained
+from support.command import attempt, refusal, succeed
+from support.tiny import tiny
 
 
 def test_run_prints_the_completion_alone(model):

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+
 from support.command import attempt, refusal, succeed
 from support.measures import log_softmax
 from support.tiny import FIXTURES, tiny

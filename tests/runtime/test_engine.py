@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from support.tiny import IDS, tiny
 
 import ggufsmith
 from ggufsmith import Error
 from ggufsmith.runtime import engine
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from support.tiny import IDS, tiny
 
 TOKEN_BYTES = 2 * 2 * 32 * 2  # layers, keys and values, their width, float16
 ENDLESS = {"max_tokens": None, "ignore_eos": True}

@@ -4,13 +4,13 @@ import sys
 
 import numpy as np
 import pytest
-from support.measures import log_softmax, mean_kl
-from support.tiny import IDS, tiny
 
 import ggufsmith
 from ggufsmith import Error
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.checkpoint.view import as_weights
+from support.measures import log_softmax, mean_kl
+from support.tiny import IDS, tiny
 
 PROMPT = IDS[:10]
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.measures import log_softmax, mean_kl
-from support.tiny import IDS, NAMES, tiny
 
 import ggufsmith
+from support.measures import log_softmax, mean_kl
+from support.tiny import IDS, NAMES, tiny
 
 MOST_KL = 1e-4
 

@@ -1,8 +1,6 @@
 from dataclasses import replace
 
 import pytest
-from support.measures import mean_kl
-from support.tiny import IDS, tiny
 
 import ggufsmith
 from ggufsmith import Error
@@ -10,6 +8,8 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.quant.codec import floats
+from support.measures import mean_kl
+from support.tiny import IDS, tiny
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ from contextlib import contextmanager
 
 import openai
 import pytest
-from support.tiny import tiny
 
 import ggufsmith
 from ggufsmith.runtime.backends.cpu import CpuBackend
 from ggufsmith.serve.app import Terms
 from ggufsmith.serve.server import Server, base_url, listen
+from support.tiny import tiny
 
 
 @contextmanager

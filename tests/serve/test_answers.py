@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from support.measures import log_softmax
 from support.tiny import IDS, tiny
 

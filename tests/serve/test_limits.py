@@ -10,10 +10,10 @@ import sys
 
 import openai
 import pytest
-from support.command import refusal
-from support.tiny import IDS, tiny
 
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from support.command import refusal
+from support.tiny import IDS, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 

@@ -5,8 +5,6 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-from support import peers
-
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.container.writer import write_gguf
@@ -14,6 +12,7 @@ from ggufsmith.files import read_json
 from ggufsmith.text.check import check_token_ids
 from ggufsmith.text.tokenizer import Tokenizer
 from ggufsmith.text.vocabulary import read_vocabulary
+from support import peers
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "tokenizers"
 CORPUS = (FIXTURES / "corpus.txt").read_text(encoding="utf-8")

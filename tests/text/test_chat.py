@@ -4,11 +4,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import peers
-from text.folders import CHATML, Folder, tokenizer_of
 
 from ggufsmith.errors import Error
 from ggufsmith.text import keys
+from support import peers
+from text.folders import CHATML, Folder, tokenizer_of
 
 
 def chat(*contents):

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
-from support import peers
-from text.folders import CORPUS, FIXTURES, Folder, published, standard_keys, stock_ids, tokenizer_of
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.text.check import PROBE_TEXTS, probe_texts
 from ggufsmith.text.tokenizer import Tokenizer
+from support import peers
+from text.folders import CORPUS, FIXTURES, Folder, published, standard_keys, stock_ids, tokenizer_of
 
 GENERIC = "PreTrainedTokenizerFast"
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}

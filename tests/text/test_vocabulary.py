@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import peers
-from text.folders import CHATML, CORPUS, Folder, stock_ids, tokenizer_of
 
 from ggufsmith.errors import Error
 from ggufsmith.text import keys
 from ggufsmith.text.keys import TokenType
+from support import peers
+from text.folders import CHATML, CORPUS, Folder, stock_ids, tokenizer_of
 
 
 @pytest.mark.parametrize("family", ["gemma", "gpt2", peers.GPT2, peers.SMOLLM2])

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import peers
-from support.command import attempt, refusal, succeed
-from support.edits import same_model
-from support.skeleton import skeleton
-from support.tiny import IDS, tiny
 
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.convert import upgrade
+from support import peers
+from support.command import attempt, refusal, succeed
+from support.edits import same_model
+from support.skeleton import skeleton
+from support.tiny import IDS, tiny
 
 TEMPLATE = "{% for m in messages %}\n[{{ m.content }}]{% endfor %}"
 

@@ -8,12 +8,6 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
-from support import peers
-from support.command import attempt, refusal, succeed
-from support.edits import same_model
-from support.measures import mean_kl
-from support.old_formats import PREAMBLES, old_gptj, old_llama
-from support.tiny import FIXTURES, IDS, tiny
 
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
@@ -22,6 +16,12 @@ from ggufsmith.convert import upgrade
 from ggufsmith.legacy.old_file import OldFile
 from ggufsmith.legacy.vocabularies import byte_level_keys, sentencepiece_keys
 from ggufsmith.text.tokenizer import Tokenizer
+from support import peers
+from support.command import attempt, refusal, succeed
+from support.edits import same_model
+from support.measures import mean_kl
+from support.old_formats import PREAMBLES, old_gptj, old_llama
+from support.tiny import FIXTURES, IDS, tiny
 
 PROSE = (FIXTURES / "prose.txt").read_text()[:1500] + " naïve  🙂"
 BYTE_OF = {symbol: byte for byte, symbol in gguf.vocab.bytes_to_unicode().items()}

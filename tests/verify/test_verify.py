@@ -8,10 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import peers, trained
-from support.command import attempt, refusal, succeed
-from support.running import altered_file
-from support.tiny import IDS, NAMES, tiny
 
 from ggufsmith import arch
 from ggufsmith.checkpoint.folder import open_checkpoint
@@ -21,6 +17,10 @@ from ggufsmith.convert import convert
 from ggufsmith.evaluate.verify import verify
 from ggufsmith.quant.codec import floats
 from ggufsmith.text import keys
+from support import peers, trained
+from support.command import attempt, refusal, succeed
+from support.running import altered_file
+from support.tiny import IDS, NAMES, tiny
 
 
 def failures(path, model, **options):

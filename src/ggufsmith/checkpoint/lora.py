@@ -264,7 +264,7 @@ def _with_lengths(weight: Tensor, lengths: Tensor, transposed: bool) -> Tensor:
         with np.errstate(all="ignore"):
             if transposed:
                 return values * (wanted / column_lengths())
-            return values * (wanted[start:stop] / np.linalg.norm(values, axis=1))[:, None]  # type: ignore[no-any-return]
+            return values * (wanted[start:stop] / np.linalg.norm(values, axis=1))[:, None]
 
     return Tensor.computed(weight.name, weight.shape, rows)
 

@@ -151,7 +151,7 @@ def _fp8(parts: _Parts, settings: Config) -> Decoded:
     def rows(start: int, stop: int) -> Floats:
         by_row = _whole(scales).reshape(grid)[np.arange(start, stop) // height]
         values = _fp8_values(weight.type.name)[weight.read(start, stop)]
-        return values * by_row[:, np.arange(weight.width) // width]  # type: ignore[no-any-return]
+        return values * by_row[:, np.arange(weight.width) // width]
 
     return weight.shape, rows
 
@@ -222,7 +222,7 @@ def _gptq(parts: _Parts, settings: Config) -> Decoded:
 
     def unpacked(words: NDArray[Any]) -> NDArray[Any]:
         fields = words[..., None] >> np.arange(0, 32, bits, dtype=np.int32) & (1 << bits) - 1
-        return fields.reshape(len(words), -1)  # type: ignore[no-any-return]
+        return fields.reshape(len(words), -1)
 
     def rows(start: int, stop: int) -> NDArray[Any]:
         group = _whole(saved_groups).ravel() if saved_groups else np.arange(inputs) // size
@@ -231,7 +231,7 @@ def _gptq(parts: _Parts, settings: Config) -> Decoded:
         zero = zero[:, start % per_word :][:, : stop - start]
         zero = (zero + (form != "gptq_v2")) % (1 << bits)  # the first format stores one less
         levels = unpacked(_codes(codes)[:, start:stop].T) - zero.T[:, group]
-        return levels.astype(np.float32) * _whole(scales)[:, start:stop].T[:, group]  # type: ignore[no-any-return]
+        return levels.astype(np.float32) * _whole(scales)[:, start:stop].T[:, group]
 
     return (outputs, inputs), rows
 
