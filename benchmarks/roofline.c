@@ -42,15 +42,18 @@ int64_t multiply_bytes(int64_t turns) {
     return turns * 12 * BYTES;
 }
 
-// Returns how many bytes it read. With `ahead`, it prefetches that many bytes ahead.
-int64_t read_memory(const char *from, int64_t bytes, int64_t ahead) {
+// Returns how many bytes it read: `streams` equal parts side by side, prefetching `ahead` bytes ahead.
+int64_t read_memory(const char *from, int64_t bytes, int64_t streams, int64_t ahead) {
     typedef int64_t vector __attribute__((vector_size(BYTES)));
     static volatile vector sink;
     vector sum = {0};
-    for (int64_t i = 0; i < bytes; i += 64) {
-        if (ahead) __builtin_prefetch(from + i + ahead);
-        for (int j = 0; j < 64; j += BYTES) sum ^= *(const vector *)(from + i + j);
+    int64_t part = bytes / streams / 64 * 64;
+    for (const char *line = from; line < from + part; line += 64) {
+        for (int64_t i = 0; i < streams * part; i += part) {
+            __builtin_prefetch(line + i + ahead);
+            for (int j = 0; j < 64; j += BYTES) sum ^= *(const vector *)(line + i + j);
+        }
     }
     sink = sum;
-    return bytes;
+    return streams * part;
 }

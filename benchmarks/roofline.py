@@ -22,8 +22,8 @@ class Roofline:
         share = len(self.memory) // self.threads // 64 * 64
         starts = [self.memory.ctypes.data + thread * share for thread in range(self.threads)]
         return max(
-            self._rate("read_memory", [(start, share, ahead) for start in starts])
-            for ahead in (0, 2048)
+            self._rate("read_memory", [(start, share, *way) for start in starts])
+            for way in ((1, 0), (1, 1024), (4, 1024))  # streams, and bytes to prefetch ahead
         )
 
     def multiply_adds(self, quantized):

@@ -9,6 +9,13 @@
 #define EACH_STRIP UNROLLED (int s = 0; s < STRIPS; s++)
 #define EACH_SUM UNROLLED (int r = 0; r < rows; r++) EACH_STRIP
 
+// While a kernel computes, the processor's own prefetcher keeps too few lines on their way. Tiles of
+// more rows are slower, and gain from more. Past the end of a matrix, a prefetch does no harm.
+INLINE void fetch_ahead(const uint8_t *at, int bytes, int rows) {
+    uintptr_t ahead = (uintptr_t)at + (rows == 1 ? 1536 : 2560);
+    UNROLLED (int i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(ahead + i));
+}
+
 INLINE void clear_sums(floats *sums, int rows) {
     for (int r = 0; r < rows; r++) {
         EACH_STRIP sums[r * STRIPS + s] = splat(0);
@@ -23,6 +30,7 @@ INLINE void float_tile(int type, int rows, const uint8_t *panel, const uint8_t *
         const uint8_t *end = x + 4 * MIN(width, PANEL);
         LOOP (const uint8_t *column = x; column < end; column += 4) {
             floats weights[STRIPS];
+            fetch_ahead(panel, FORMATS[type].bytes * PANEL, rows);
             EACH_STRIP weights[s] = floats_at(type, (struct strip){panel, s});
             EACH_SUM {
                 floats value = (floats)load_repeated(column + r * record_bytes(type));
@@ -57,9 +65,11 @@ INLINE void widen(int type, const uint8_t *panel, int width, floats *out) {
         unpack_factors(type, panel, out);
         out += factor_count(type);
         panel += header_bytes(type) * PANEL;
-        LOOP (int i = 0; i < format.block; i += SLICE, panel += 4 * format.bits * PANEL)
+        LOOP (int i = 0; i < format.block; i += SLICE, panel += 4 * format.bits * PANEL) {
+            fetch_ahead(panel, 4 * format.bits * PANEL, CODE_TILE);
             UNROLLED (int step = 0; step < STEPS; step++)
                 EACH_STRIP *out++ = (floats)codes_at(type, (struct strip){panel, s}, step);
+        }
     }
 }
 
@@ -101,9 +111,11 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
         floats unpacked[2 * MOST_GROUPS * STRIPS];
         if (!wide) unpack_factors(type, panel, unpacked);
         const floats *factors = wide ? (const floats *)panel : unpacked;
+        if (!wide) fetch_ahead(panel, header, rows);
         panel += header;
         const uint8_t *terms = x + format.block, *scales = x + record - 4;
         LOOP (int column = 0; column < format.block; column += SLICE, panel += slice_bytes) {
+            if (!wide) fetch_ahead(panel, slice_bytes, rows);
             UNROLLED (int first = 0; first < STEPS; first += format.group / 4) {
                 ints dots[CODE_TILE][STRIPS];
                 group_dots(type, rows, wide, panel, x + column, first, terms, dots);
