@@ -62,6 +62,7 @@ def halved(tensors):
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"layer_types": ["full_attention", *["sliding_attention"] * 2]}, "layer_types"),
         ("gemma2", {"rope_scaling": LLAMA3}, "llama3"),
+        ("llama", {"rope_scaling": LLAMA3, "rope_theta": 1e-300}, "frequency infinite"),
         ("gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
         ("deci", {"num_key_value_heads_per_layer": [4, 2]}, "num_key_value_heads_per_layer"),
         ("deci", {"num_key_value_heads_per_layer": [4, "2", 1]}, "num_key_value_heads_per_layer"),

@@ -39,10 +39,10 @@ def multiply(weight, x, threads=2):
 
 
 def exactly_quantizable(rows, width):
-    """Whole numbers with a 127 in each block, times a scale that changes every 256 columns."""
+    """Whole numbers with a 127 in each group, times a scale that changes every 256 columns."""
     random = np.random.default_rng(0)
     x = random.integers(-127, 128, (rows, width)).astype(np.float32)
-    x[:, ::32] = 127
+    x[:, ::16] = 127
     return x * np.repeat(random.uniform(0.5, 2, (rows, width // 256 + 1)), 256, axis=1)[:, :width]
 
 

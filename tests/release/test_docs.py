@@ -14,13 +14,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import sentencepiece
 import typer
 
 from ggufsmith.cli import app
 from support.command import succeed
 from support.edits import load_state
-from support.old_formats import old_llama
+from support.old_formats import llama_pieces, old_llama
 from support.tiny import FIXTURES, tiny
 
 ROOT = FIXTURES.parent
@@ -43,10 +42,8 @@ def props(tmp_path_factory):
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny().copy(folder / "my-base"))
     adapter = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     peft.get_peft_model(base, adapter).save_pretrained(folder / "my-adapter")
-    pieces = sentencepiece.SentencePieceProcessor(str(tiny().folder / "tokenizer.model"))
-    tokens = [(pieces.id_to_piece(i).encode(), pieces.get_score(i)) for i in range(len(pieces))]
     state = {name: tensor.numpy() for name, tensor in load_state(tiny().folder).items()}
-    (folder / "old-llama.bin").write_bytes(old_llama(tiny().config, state, tokens))
+    (folder / "old-llama.bin").write_bytes(old_llama(tiny().config, state, llama_pieces()))
     shutil.copy(FIXTURES / "prose.txt", folder / "text.txt")
     (folder / "documents.jsonl").write_text('{"text": "One small document."}\n')
     (folder / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")

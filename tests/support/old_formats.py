@@ -4,6 +4,9 @@ import struct
 
 import gguf
 import numpy as np
+import sentencepiece
+
+from support.tiny import tiny
 
 TYPES = gguf.GGMLQuantizationType
 FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q4_1": 3, "Q8_0": 7, "Q5_0": 8, "Q5_1": 9}
@@ -26,6 +29,25 @@ META_NAMES = {
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
 }
+
+
+def printed(piece, type):
+    """A SentencePiece token as the old converter stored it."""
+    if type == gguf.TokenType.BYTE:
+        return bytes.fromhex(piece[3:5])
+    special = {gguf.TokenType.UNKNOWN: " ⁇ ", gguf.TokenType.CONTROL: ""}
+    return special.get(type, piece.replace("▁", " ")).encode()
+
+
+def llama_pieces():
+    model = sentencepiece.SentencePieceProcessor(str(tiny().folder / "tokenizer.model"))
+    tests = model.is_unknown, model.is_control, model.is_byte
+    kinds = gguf.TokenType.UNKNOWN, gguf.TokenType.CONTROL, gguf.TokenType.BYTE
+    pieces = []
+    for id in range(len(model)):
+        type = next((kind for kind, test in zip(kinds, tests, strict=True) if test(id)), None)
+        pieces.append((printed(model.id_to_piece(id), type), model.get_score(id)))
+    return pieces + [(b"<added %d>" % id, -1000) for id in range(len(pieces), 512)]
 
 
 def old_llama(config, state, pieces, format="ggjt3", type="F32"):

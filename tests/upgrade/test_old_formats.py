@@ -7,7 +7,6 @@ import sys
 import gguf
 import numpy as np
 import pytest
-import sentencepiece
 
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
@@ -20,7 +19,7 @@ from support import peers
 from support.command import attempt, refusal, succeed
 from support.edits import same_model
 from support.measures import mean_kl
-from support.old_formats import PREAMBLES, old_gptj, old_llama
+from support.old_formats import PREAMBLES, llama_pieces, old_gptj, old_llama, printed
 from support.tiny import FIXTURES, IDS, tiny
 
 PROSE = (FIXTURES / "prose.txt").read_text()[:1500] + " naïve  🙂"
@@ -37,25 +36,6 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def state_of(model):
     return {name: tensor.numpy() for name, tensor in model.model.state_dict().items()}
-
-
-def printed(piece, type):
-    """A SentencePiece token as the old converter stored it."""
-    if type == gguf.TokenType.BYTE:
-        return bytes.fromhex(piece[3:5])
-    special = {gguf.TokenType.UNKNOWN: " ⁇ ", gguf.TokenType.CONTROL: ""}
-    return special.get(type, piece.replace("▁", " ")).encode()
-
-
-def llama_pieces():
-    model = sentencepiece.SentencePieceProcessor(str(tiny().folder / "tokenizer.model"))
-    tests = model.is_unknown, model.is_control, model.is_byte
-    kinds = gguf.TokenType.UNKNOWN, gguf.TokenType.CONTROL, gguf.TokenType.BYTE
-    pieces = []
-    for id in range(len(model)):
-        type = next((kind for kind, test in zip(kinds, tests, strict=True) if test(id)), None)
-        pieces.append((printed(model.id_to_piece(id), type), model.get_score(id)))
-    return pieces + [(b"<added %d>" % id, -1000) for id in range(len(pieces), 512)]
 
 
 def llama_file(folder, format="ggjt3", type="F32", model=None, state=None):

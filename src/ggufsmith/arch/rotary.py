@@ -95,6 +95,9 @@ def _llama3_divisors(rope: Config, base: float, width: int) -> tuple[float, ...]
         raise ValueError(f"a head has {width} columns")
     low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
     context = rope.get("original_max_position_embeddings", int)
-    turns = context * _frequencies(base, width).astype(np.float64) / (2 * np.pi)
+    with np.errstate(all="ignore"):
+        turns = context * _frequencies(base, width).astype(np.float64) / (2 * np.pi)
+    if not np.isfinite(turns).all():
+        raise ValueError("the rope base makes a frequency infinite")
     unscaled = np.interp(turns, [low, high], [0, 1])
     return tuple(1 / ((1 - unscaled) / rope.get("factor", float) + unscaled))

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from huggingface_hub.utils import disable_progress_bars
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
@@ -62,6 +63,7 @@ class Bars(Log):
 
 @contextmanager
 def watching(count: int, quiet: bool) -> Iterator[Log]:
+    disable_progress_bars()  # the Hub client's would run through ours
     if not sys.stderr.isatty():
         yield Log(count, quiet)
         return

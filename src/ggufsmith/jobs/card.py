@@ -99,8 +99,8 @@ def _quality(manifest: dict[str, Any]) -> list[str]:
         return []
     return [
         f"KL divergence is from the source model, whose perplexity is {q['base_perplexity']:.3f}. "
-        f"Both were measured on {_text(manifest['evaluation_text'])}: the second halves of "
-        f"{q['chunks']} chunks of {q['context']} tokens. ± is a standard error.",
+        f"Both were measured on {_text(manifest['evaluation_text'])}: {q['tokens']:,} tokens, "
+        f"from the second halves of chunks of {q['context']}. ± is a standard error.",
         f"![Mean KL divergence against file size]({PLOT})",
     ]
 

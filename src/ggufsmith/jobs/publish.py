@@ -21,7 +21,7 @@ MANIFEST, CARD, MODELFILE = "manifest.json", "README.md", "Modelfile"
 PAGES = (MANIFEST, CARD, MODELFILE, PLOT)
 FORMAT, VERSION = "ggufsmith manifest", 1
 _EDITABLE = (CARD, MODELFILE)
-_USUAL_BITS = 4.85  # Q4_K_M's; Ollama gets the file that is nearest
+_USUAL_TYPE, _USUAL_BITS = "Q4_K_M", 4.85  # Ollama gets this one, or else the nearest
 
 
 def publish(job: Job, state: State) -> None:
@@ -35,7 +35,8 @@ def publish(job: Job, state: State) -> None:
         pages[PLOT] = plot(points)
     whole = [o for o in manifest["outputs"] if len(o["files"]) == 1]  # Ollama takes no shards
     if whole and manifest["runtimes"]["llama.cpp"]["runs"]:
-        chosen = min(whole, key=lambda output: abs(output["bits_per_weight"] - _USUAL_BITS))
+        usual = [output for output in whole if output["type"] == _USUAL_TYPE]
+        chosen = min(usual or whole, key=lambda o: abs(o["bits_per_weight"] - _USUAL_BITS))
         pages[MODELFILE] = modelfile(chosen["files"][0]["name"], weights)
     pages[CARD] = card(manifest, has_modelfile=MODELFILE in pages)
     for name in PAGES:
@@ -87,6 +88,7 @@ def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None
 def _manifest(job: Job, outputs: list[Made], weights: Weights) -> dict[str, Any]:
     facts, keys = describe(weights), weights.metadata
     repo = keys.get("general.source.huggingface.repository")
+    base = keys.get("general.base_model.0.repo_url", "").removeprefix("https://huggingface.co/")
 
     def entry(made: Made) -> dict[str, Any]:
         quality = made.quality.figures if made.quality and job.evaluation_text else None
@@ -105,7 +107,7 @@ def _manifest(job: Job, outputs: list[Made], weights: Weights) -> dict[str, Any]
         "source": repo or Path(job.lora or job.source).name,
         "source_is_repo": bool(repo),
         "revision": keys.get("ggufsmith.source.revision"),
-        "adapter_base": Path(job.source).name if job.lora else None,
+        "adapter_base": base or (Path(job.source).name if job.lora else None),
         "license": keys.get("general.license"),
         "license_name": keys.get("general.license.name"),
         "license_link": keys.get("general.license.link"),

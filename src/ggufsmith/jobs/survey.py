@@ -114,9 +114,10 @@ def _outline(task: Task, settings: Checkpoint) -> tuple[Weights, int]:
     """The model's shapes, from its headers if they are here, and the bytes left to download."""
     job = task.job
     if task.download and not has_weights(settings.folder):
+        outline = as_outline(replace(settings, given_name=job.name), job.layout)
         sizes = describe_repo(*task.download)[1]
         lacking = sum(size for name, size in sizes.items() if not (settings.folder / name).exists())
-        return as_outline(replace(settings, given_name=job.name), job.layout), lacking
+        return outline, lacking or _weight_bytes(outline)  # a mirror may give no sizes
     return open_source(job), 0
 
 
@@ -125,8 +126,12 @@ def open_source(job: Job) -> Weights:
     return as_weights(replace(checkpoint, given_name=job.name), job.layout)
 
 
+def _weight_bytes(weights: Weights) -> int:
+    return sum(tensor.nbytes for tensor in weights.tensors.values())
+
+
 def _memory(job: Job, weights: Weights, largest_output: int) -> int:
-    whole = sum(tensor.nbytes for tensor in weights.tensors.values())
+    whole = _weight_bytes(weights)
     stages = [
         calibration_memory(weights, job.calibration_tokens) if job.calibrate else 0,
         whole if job.calibrate == SELF else 0,

@@ -12,13 +12,15 @@
 #include "vector.h"
 
 // A quantized weight is scale * (code - offset) + minimum, with a scale and minimum for each group.
+// Q8_0 counts as two groups with one scale, which gives its activations two scales: with one, they
+// would lose more than its weights do.
 // name, GGUF's id, and then the fields of `struct format`
 #define QUANTIZED_TYPES(X)                                \
     X(Q4_0, 2, 32, 18, 32, 4, 8, false, 2)                \
     X(Q4_1, 3, 32, 20, 32, 4, 0, true, 4)                 \
     X(Q5_0, 6, 32, 22, 32, 5, 16, false, 2)               \
     X(Q5_1, 7, 32, 24, 32, 5, 0, true, 4)                 \
-    X(Q8_0, 8, 32, 34, 32, 8, BYTE_BIAS, false, 2)        \
+    X(Q8_0, 8, 32, 34, 16, 8, BYTE_BIAS, false, 2)        \
     X(Q2_K, 10, 256, 84, 16, 2, 0, true, 4)               \
     X(Q3_K, 11, 256, 110, 16, 3, 4, false, 2)             \
     X(Q4_K, 12, 256, 144, 32, 4, 0, true, 4)              \
@@ -54,6 +56,9 @@ INLINE bool quantized(int type) { return FORMATS[type].block > 1; }
 
 // Its codes are indices into a table of 8-bit levels.
 INLINE bool nonlinear(int type) { return type == IQ4_NL || type == IQ4_XS; }
+
+// In a block of one slice, each group of activations has its own scale. In a longer one all share it.
+INLINE bool short_blocks(int type) { return FORMATS[type].block == SLICE; }
 
 INLINE size_t stored_bytes(int type, int weights) {
     return (size_t)(weights / FORMATS[type].block) * FORMATS[type].bytes;
@@ -158,7 +163,7 @@ INLINE struct factors factors_at(int type, struct strip strip, int group) {
         scale = (ints)((word_at(strip, 4) >> 4 * group & 15) | high << 4) - 32;
         break;
     }
-    default:  // one group to a block
+    default:  // one scale to a block
         return (struct factors){from_f16(half_at(strip, 0)),
                                 FORMATS[type].has_minimum ? from_f16(half_at(strip, 2)) : splat(0)};
     }

@@ -3,7 +3,7 @@
 // Rows are cut into records, and the rows of a tile are interleaved record by record, so that a
 // kernel reads one stream. Only a batch's last tile may be short. For a float type, a record is
 // PANEL floats. For a quantized type it is one block: 8-bit codes, a 32-bit term for each group, and
-// a float scale. The term is the sum of the group's codes: as a float that multiplies the weights'
+// the float scales. The term is the sum of the group's codes: as a float that multiplies the weights'
 // minimum, or else times minus the weights' offset, as an integer that the dot product starts from.
 #pragma once
 
@@ -13,40 +13,53 @@ INLINE int tile_rows(int type) { return quantized(type) ? CODE_TILE : FLOAT_TILE
 
 INLINE int record_width(int type) { return quantized(type) ? FORMATS[type].block : PANEL; }
 
+// Activations that share a scale.
+INLINE int scale_span(int type) { return short_blocks(type) ? FORMATS[type].group : FORMATS[type].block; }
+
+INLINE int scales_start(int type) { return FORMATS[type].block + FORMATS[type].block / FORMATS[type].group * 4; }
+
 INLINE int record_bytes(int type) {
-    struct format format = FORMATS[type];
-    return quantized(type) ? format.block + format.block / format.group * 4 + 4 : PANEL * 4;
+    return quantized(type) ? scales_start(type) + FORMATS[type].block / scale_span(type) * 4 : PANEL * 4;
 }
 
 static size_t prepared_row_bytes(int type, int width) {
     return (size_t)ceil_div(width, record_width(type)) * record_bytes(type);
 }
 
-INLINE void quantize(int type, const float *x, int width, uint8_t *record, int stride) {
+// The columns from `first` of a block that share a scale, which is returned.
+INLINE float quantize_span(int type, const float *x, int first, uint8_t *record, floats *poison) {
     struct format format = FORMATS[type];
+    floats largest = {0}, sum = {0};
+    UNROLLED (int i = 0; i < scale_span(type); i += LANES) {
+        largest = larger(largest, (floats)((words)load(x + first + i) & 0x7fffffff));
+        sum += load(x + first + i) * 0;
+    }
+    *poison += sum;
+    float extreme = lane_max(largest), inverse = 127 / MAX(extreme, 1e-30f);
+    LOOP (int group = first; group < first + scale_span(type); group += format.group) {
+        floats codes = {0};
+        UNROLLED (int i = 0; i < format.group; i += LANES) {
+            floats shifted = multiply_add(load(x + group + i), splat(inverse), splat(ROUNDER));
+            store_bytes((int8_t *)record + group + i, (ints)((words)shifted - (words)splat(ROUNDER)));
+            codes += shifted - ROUNDER;
+        }
+        if (!format.has_minimum && !format.offset) continue;  // no kernel reads the term
+        float total = lane_sum(codes);
+        int32_t start = total == total ? -format.offset * (int32_t)total : 0;
+        memcpy(record + format.block + group / format.group * 4, format.has_minimum ? (void *)&total : &start, 4);
+    }
+    return extreme * (1 / 127.f);
+}
+
+INLINE void quantize(int type, const float *x, int width, uint8_t *record, int stride) {
+    int block = FORMATS[type].block, span = scale_span(type);
     floats poison = {0};  // NaN once a value is not finite, which must not vanish
-    for (; width > 0; width -= format.block, x += format.block, record += stride) {
-        floats largest = {0}, sum = {0};
-        UNROLLED (int i = 0; i < format.block; i += LANES) {
-            largest = larger(largest, (floats)((words)load(x + i) & 0x7fffffff));
-            sum += load(x + i) * 0;
+    for (; width > 0; width -= block, x += block, record += stride) {
+        UNROLLED (int first = 0; first < block; first += span) {
+            float scale = quantize_span(type, x, first, record, &poison);
+            if (first + span == width) scale += lane_sum(poison);
+            memcpy(record + scales_start(type) + first / span * 4, &scale, 4);
         }
-        poison += sum;
-        float extreme = lane_max(largest), inverse = 127 / MAX(extreme, 1e-30f);
-        uint8_t *term = record + format.block;
-        LOOP (int group = 0; group < format.block; group += format.group, term += 4) {
-            floats codes = {0};
-            UNROLLED (int i = 0; i < format.group; i += LANES) {
-                floats shifted = multiply_add(load(x + group + i), splat(inverse), splat(ROUNDER));
-                store_bytes((int8_t *)record + group + i, (ints)((words)shifted - (words)splat(ROUNDER)));
-                codes += shifted - ROUNDER;
-            }
-            float total = lane_sum(codes);
-            int32_t start = total == total ? -format.offset * (int32_t)total : 0;
-            memcpy(term, format.has_minimum ? (void *)&total : &start, 4);
-        }
-        float scale = extreme * (1 / 127.f) + (width == format.block ? lane_sum(poison) : 0);
-        memcpy(term, &scale, 4);
     }
 }
 

@@ -103,8 +103,8 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
     int record = record_bytes(type);
     int header = wide ? factor_count(type) * (int)sizeof(floats) : header_bytes(type) * PANEL;
     int slice_bytes = 4 * (wide ? 8 : format.bits) * PANEL;
-    // Registers hold the sums of the whole width if a block is one group, and else those of a block.
-    bool single = format.block == format.group;
+    // Registers hold the sums of the whole width if blocks are short, and else those of a block.
+    bool single = short_blocks(type);
     floats total[CODE_TILE][STRIPS];
     EACH_SUM total[r][s] = single ? sums[r * STRIPS + s] : splat(0);
     for (; width > 0; width -= format.block, x += rows * record) {
@@ -113,7 +113,7 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
         const floats *factors = wide ? (const floats *)panel : unpacked;
         if (!wide) fetch_ahead(panel, header, rows);
         panel += header;
-        const uint8_t *terms = x + format.block, *scales = x + record - 4;
+        const uint8_t *terms = x + format.block, *scales = x + scales_start(type);
         LOOP (int column = 0; column < format.block; column += SLICE, panel += slice_bytes) {
             if (!wide) fetch_ahead(panel, slice_bytes, rows);
             UNROLLED (int first = 0; first < STEPS; first += format.group / 4) {
@@ -128,6 +128,7 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
                 }
                 factors += (1 + format.has_minimum) * STRIPS;
                 terms += 4;
+                scales += 4 * single;
             }
         }
         if (single) continue;
