@@ -1,5 +1,7 @@
 """`--calibrate` and `--size`, from end to end."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,20 @@ def test_a_size_counts_every_shard_and_respects_pinned_types(tmp_path):
     assert len(paths) > 1
     assert sum(path.stat().st_size for path in paths) <= size
     assert read_gguf(paths[0]).tensors["blk.0.ffn_up.weight"].type.name == "F16"
+
+
+def test_memory_follows_a_layer_and_not_the_depth(tmp_path):
+    def peak(layers):
+        folder = tiny(num_hidden_layers=layers, intermediate_size=512).folder
+        tracemalloc.start()
+        try:
+            convert(folder, tmp_path, type="Q4_0", calibrate=PROSE, force=True, threads=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)  # imports, and what they cache
+    assert peak(12) < 1.2 * peak(2)
 
 
 def test_a_short_text_gets_a_warning(tmp_path):

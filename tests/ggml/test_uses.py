@@ -12,7 +12,8 @@ import ggufsmith
 from ggufsmith.quant.imatrix import read_imatrix
 from support.command import succeed
 from support.measures import mean_kl
-from support.tiny import FIXTURES, IDS
+from support.running import file_logits
+from support.tiny import FIXTURES, IDS, tiny
 
 PROMPTS = [IDS[:5], IDS[5:30], IDS[30:]]
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -46,6 +47,15 @@ def test_calibration_and_perplexity_agree_with_the_reference(one_target, path, t
     assert exact.keys() == ours.keys()
     for key, values in exact.items():
         np.testing.assert_allclose(ours[key], values, rtol=5e-3, atol=1e-4, err_msg=key)
+
+
+def test_error_feedback_gains_as_much_as_on_the_reference(one_target, tmp_path):
+    model, losses = tiny("opt"), []
+    for where in (("--backend", "numpy"), ("--backend", "ggml", "--device", one_target.device)):
+        options = "-t", "Q4_1", "--calibrate", FIXTURES / "prose.txt", "-o", tmp_path / where[1]
+        succeed("convert", model.folder, *options, *where)
+        losses.append(mean_kl(model.logits(), file_logits(tmp_path / where[1], IDS)))
+    assert losses[1] < 1.3 * losses[0]
 
 
 def test_the_server_answers_requests_that_share_steps(one_target, path):

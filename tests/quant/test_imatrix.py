@@ -4,6 +4,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.errors import Error
@@ -66,6 +67,15 @@ def test_refuses_values_that_are_no_mean_squares(bad, tmp_path):
     (tmp_path / "i").write_bytes(legacy((b"w", 1, [1, bad])))
     with pytest.raises(Error, match="w has a negative, infinite or NaN"):
         read_imatrix(tmp_path / "i")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_is_refused_without_a_word_from_numpy(tmp_path):
+    path = imatrix_file(tmp_path / "i", {"w": np.full(8, 3.0)})
+    stored = read_gguf(path).tensors["w.in_sum2"].read(0, 1)[0, :4].tobytes()
+    path.write_bytes(path.read_bytes().replace(stored, b"\x01\x00\x80\x7f", 1))
+    with pytest.raises(Error, match="NaN"):
+        read_imatrix(path)
 
 
 def test_checks_coverage_and_shapes(tmp_path, caplog):

@@ -16,18 +16,19 @@ from ggufsmith.quant.mixes import quantizable
 # By matrix: the types that it may take, and the KL divergence that each would add.
 Losses = dict[str, dict[TensorType, float]]
 
-# What the same relative error costs in all the layers' matrices of one kind.
+# What the same relative error costs in all the layers' matrices of one kind. These are rounded from
+# the curvatures of SmolLM2-135M and GPT-2; both tie their embedding, so its own share is a guess.
 _SENSITIVITY = {
     "attn_q": 1.0,
-    "attn_k": 1.0,
-    "attn_v": 1.0,
-    "attn_qkv": 1.0,
+    "attn_k": 1.5,
+    "attn_v": 3.5,
+    "attn_qkv": 6.0,
     "attn_output": 1.0,
-    "ffn_gate": 1.0,
-    "ffn_up": 1.0,
-    "ffn_down": 1.0,
+    "ffn_gate": 2.0,
+    "ffn_up": 3.5,
+    "ffn_down": 4.0,
     "token_embd": 1.0,
-    "output": 1.0,
+    "output": 7.0,
 }
 
 

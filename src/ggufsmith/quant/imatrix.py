@@ -30,7 +30,8 @@ _MAKE_ONE = "make one with `ggufsmith calibrate`"
 def read_imatrix(path: StrPath) -> Importance:
     file = SourceFile(Path(path))
     is_gguf = file.size >= len(MAGIC) and file.read(0, len(MAGIC)).tobytes() == MAGIC
-    importance = _read_gguf_format(path) if is_gguf else _read_legacy_format(file)
+    with np.errstate(invalid="ignore"):  # a NaN is refused below
+        importance = _read_gguf_format(path) if is_gguf else _read_legacy_format(file)
     for name, values in importance.items():
         if not ((values >= 0) & (values < np.inf)).all():
             raise _damaged(path, f"{name} has a negative, infinite or NaN value")
@@ -146,10 +147,8 @@ def _read_legacy_format(file: SourceFile) -> Importance:
     for _ in range(number()):
         name = take(number(), most=255).decode(errors="replace")
         calls = number()
-        with np.errstate(invalid="ignore"):  # the caller refuses a NaN
-            importance[name] = np.frombuffer(take(4 * number()), np.float32) / np.float32(
-                max(calls, 1)
-            )
+        sums = np.frombuffer(take(4 * number()), np.float32)
+        importance[name] = sums / np.float32(max(calls, 1))
     if not importance:
         raise Error(f"{file.path}: not an importance matrix, or an empty one; {_MAKE_ONE}")
     return importance
