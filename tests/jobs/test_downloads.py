@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from ggufsmith.checkpoint.hub import has_weights, locate
+from ggufsmith.checkpoint.hub import Origin, has_weights, locate
+from ggufsmith.jobs.downloads import borrowed
 from support.batches import Here, job_file, run_here
 from support.command import succeed
 from support.mock_hub import mock_hub
@@ -69,3 +70,12 @@ def test_a_broken_download_is_tried_again_and_a_missing_repo_is_not(tmp_path, hu
     hub.trouble = WEIGHTS
     results = run_here(job_file(tmp_path, "org/llama", "org/none"), Mending()).values()
     assert [(result.status, result.tries) for result in results] == [("done", 2), ("failed", 1)]
+
+
+def test_whoever_ends_last_drops_a_shared_download(hub):
+    download = Origin("org/llama", hub.commit("org/llama"))
+    with borrowed(download, last=False):
+        with borrowed(download, last=True):
+            locate("org/llama")
+        assert cached("org/llama")
+    assert not cached("org/llama")

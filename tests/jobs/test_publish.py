@@ -104,9 +104,8 @@ def test_the_modelfile_has_the_stop_strings_and_the_templates_joints(path, stop)
     joints = find_joints(tokenizer)
     prompt = f"{joints.opening}Hi{joints.after_user}Yes{joints.after_assistant}So{joints.ending}"
     said = zip(["user", "assistant", "user"], ["Hi", "Yes", "So"], strict=True)
-    assert tokenizer.encode(prompt) == tokenizer.encode_chat(
-        [{"role": role, "content": text} for role, text in said]
-    )
+    bos = tokenizer.decode(tokenizer.encode(""))  # which Ollama adds by itself
+    assert bos + prompt == tokenizer.render_chat([{"role": r, "content": c} for r, c in said])
 
 
 def with_template(template):

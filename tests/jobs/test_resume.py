@@ -13,6 +13,7 @@ import pytest
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from support.batches import Here, job_file, published, run_here, stamps
+from support.command import succeed
 from support.edits import load_state, save_state
 from support.tiny import FIXTURES, tiny
 
@@ -161,3 +162,26 @@ def test_two_runs_on_one_folder_share_the_work(tmp_path, three):
     assert [run.returncode for run in runs] == [0, 0]
     assert sum(len(model["written"]) for r in reports for model in r["models"]) == 6
     assert published(tmp_path / "out") == clean
+
+
+def test_a_calibrated_batch_can_make_its_float_type_alone(tmp_path, llama):
+    path = job_file(tmp_path, llama, types="Q4_0,F16", calibrate=FIXTURES / "prose.txt")
+    written(path)
+    clean = published(tmp_path / "out")
+    (tmp_path / "out" / "llama" / "llama-F16.gguf").unlink()
+    assert written(path) == ["F16"]
+    assert published(tmp_path / "out") == clean
+
+
+def test_a_touched_file_is_hashed_only_once(tmp_path, llama):
+    written(path := job_file(tmp_path, llama))
+    (tmp_path / "out" / "llama" / "llama-Q8_0.gguf").touch()
+    assert run_here(path)["llama"].status == "up to date"
+    run_here(path, engine := Here())
+    assert engine.started == []
+
+
+def test_logs_and_reports_beside_the_source_change_nothing(llama):
+    succeed("batch", path := job_file(llama, ".", output="."))
+    (llama / "batch.log").write_text("done")
+    assert written(path) == []

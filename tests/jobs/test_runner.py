@@ -13,7 +13,7 @@ from ggufsmith.jobs.runner import run_batch
 from ggufsmith.jobs.spec import read_batch
 from ggufsmith.jobs.work import Outcome
 from support.batches import Here, Lost, job_file, run_here
-from support.command import attempt, succeed
+from support.command import attempt, refusal, succeed
 from support.tiny import FIXTURES, tiny
 
 
@@ -114,7 +114,10 @@ def test_the_pool_runs_as_many_as_it_is_told(tmp_path, llama):
 def test_the_disk_budget_is_never_passed(tmp_path, llama):
     path = job_file(tmp_path, *copies(llama, 3))
     each = json.loads(succeed("batch", path, "--dry-run", "--json"))["peak_disk_bytes"] // 3
-    results = run_here(job_file(tmp_path, *copies(llama, 3), disk=2 * each + 100))
+    path = job_file(tmp_path, *copies(llama, 3), disk=2 * each + 100)
+    forecast = attempt("batch", path, "--dry-run")
+    assert (forecast.status, "copy2 would fail" in forecast.out) == (1, True)
+    results = run_here(path)
     assert [result.status for result in results.values()] == ["done", "done", "failed"]
     assert "raise `disk`" in results["copy2"].outcome.error
 
@@ -137,6 +140,11 @@ def test_files_that_no_batch_wrote_are_safe(tmp_path, llama):
     assert "which no batch wrote" in run_here(job_file(tmp_path, llama))["llama"].outcome.error
     assert card.read_text() == "mine"
     assert run_here(job_file(tmp_path, llama, force=True))["llama"].status == "done"
+    (mine := card.with_name("llama-F16.gguf")).write_text("mine")
+    assert run_here(job_file(tmp_path, llama, types="F16"))["llama"].status == "failed"
+    (report := tmp_path / "out" / "report.json").write_text("{}")
+    assert "report.json: already exists" in refusal("batch", job_file(tmp_path, llama))
+    assert (mine.read_text(), report.read_text()) == ("mine", "{}")
     error = run_here(job_file(tmp_path, llama, output=".", force=True))["llama"].outcome.error
     assert "this is the model's source" in error
 

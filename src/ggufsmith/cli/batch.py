@@ -1,6 +1,5 @@
 """`batch`."""
 
-import json as json_text
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from ggufsmith.cli.options import Json
 from ggufsmith.cli.output import print_json, print_table
-from ggufsmith.files import atomic_write, human_bytes
+from ggufsmith.files import human_bytes
 
 if TYPE_CHECKING:
     from ggufsmith.jobs.engine import Engine
@@ -34,12 +33,14 @@ def batch(
 ) -> None:
     """Make many types of many models. Run again, it does only what is missing or stale."""
     from ggufsmith.cli.batch_progress import watching
-    from ggufsmith.jobs.runner import report, run_batch, survey_all
-    from ggufsmith.jobs.spec import REPORT, read_batch
+    from ggufsmith.jobs.report import check_report_place, report, write_report
+    from ggufsmith.jobs.runner import run_batch, survey_all
+    from ggufsmith.jobs.spec import read_batch
 
     batch = read_batch(jobs)
     if force:
         batch = replace(batch, jobs=[job.model_copy(update={"force": True}) for job in batch.jobs])
+    check_report_place(batch)
     # Ray prints its own notices, which must not end up in the report.
     with watching(len(batch.jobs), quiet=dry_run) as watcher, redirect_stdout(sys.stderr):
         if dry_run:
@@ -52,9 +53,8 @@ def batch(
     else:
         summary = report(results)
         print_json(summary) if json else _print_results(results)
-        with atomic_write(batch.output / REPORT) as file:
-            file.write(json_text.dumps(summary, indent=2).encode() + b"\n")
-    if any(result.status == "failed" for result in results):
+        write_report(batch, summary)
+    if summary["errors" if dry_run else "failed"]:
         raise Exit(1)
 
 
@@ -79,7 +79,7 @@ def _print_results(results: list["Result"]) -> None:
 
 
 def _forecast(batch: "Batch", results: list["Result"]) -> dict[str, Any]:
-    from ggufsmith.jobs.budget import peak_disk
+    from ggufsmith.jobs.budget import rehearse
     from ggufsmith.jobs.local import default_workers
 
     surveys = [result.survey for result in results if result.survey]
@@ -92,11 +92,12 @@ def _forecast(batch: "Batch", results: list["Result"]) -> dict[str, Any]:
             {"path": str(path), "size": size, "up_to_date": path not in found.planned}
             for path, size in (sizes | found.planned).items()
         ]
+    peak, errors = rehearse(batch, surveys, batch.workers or default_workers())
     return {
         "outputs": outputs,
         "download_bytes": sum({s.task.download: s.download_bytes for s in surveys}.values()),
-        "peak_disk_bytes": peak_disk(batch, surveys, batch.workers or default_workers()),
-        "errors": {r.job.name: r.outcome.error for r in results if r.outcome.error},
+        "peak_disk_bytes": peak,
+        "errors": {r.job.name: r.outcome.error for r in results if r.outcome.error} | errors,
     }
 
 

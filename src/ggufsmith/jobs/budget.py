@@ -17,7 +17,7 @@ class Budget:
         self._most_disk = batch.disk or free_space(batch.output)
         self._outputs = self._memory = 0
         self._downloads: dict[Origin | None, int] = {}
-        self._users = Counter(survey.task.download for survey in surveys)
+        self._users = Counter(survey.task.download for survey in surveys if not survey.finished)
 
     @property
     def disk(self) -> int:
@@ -43,11 +43,12 @@ class Budget:
 
     def take(self, survey: Survey) -> None:
         self._memory += survey.memory
-        self._outputs += sum(survey.planned.values())
+        self._outputs += sum(survey.planned.values()) + survey.scratch_bytes
         self._downloads.setdefault(survey.task.download, survey.download_bytes)
 
     def give_back(self, survey: Survey, wrote: bool) -> None:
         self._memory -= survey.memory
+        self._outputs -= survey.scratch_bytes
         self._outputs -= survey.replaced_bytes if wrote else sum(survey.planned.values())
 
     def retire(self, survey: Survey) -> None:
@@ -58,17 +59,22 @@ class Budget:
 
     def _growth(self, survey: Survey) -> int:
         download = 0 if survey.task.download in self._downloads else survey.download_bytes
-        return download + sum(survey.planned.values())
+        return download + sum(survey.planned.values()) + survey.scratch_bytes
 
 
-def peak_disk(batch: Batch, surveys: list[Survey], workers: int) -> int:
-    """If `workers` jobs run at a time, and end in the order in which they start."""
-    budget, running, peak = Budget(batch, surveys), list[Survey](), 0
-    for survey in surveys:
+def rehearse(batch: Batch, surveys: list[Survey], workers: int) -> tuple[int, dict[str, str]]:
+    """The peak disk use if jobs end in the order in which they start, and who would not fit."""
+    budget, running, peak, errors = Budget(batch, surveys), list[Survey](), 0, {}
+    for survey in (survey for survey in surveys if not survey.finished):
         while running and (len(running) >= workers or not budget.fits(survey)):
             budget.give_back(running[0], wrote=True)
             budget.retire(running.pop(0))
+        try:
+            budget.refuse_if_too_large(survey)
+        except Error as error:
+            errors[survey.task.job.name] = str(error)
+            continue
         budget.take(survey)
         running.append(survey)
         peak = max(peak, budget.disk)
-    return peak
+    return peak, errors

@@ -35,7 +35,6 @@ class RayCluster:
                 "`ray start --head`, and give --ray its HOST:PORT"
             ) from error
         try:
-            self._nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
             self._check_nodes(jobs)
         except BaseException:
             self.close()
@@ -47,9 +46,9 @@ class RayCluster:
         return self._workers is None or len(self._futures) < self._workers
 
     def start(self, survey: Survey, last_user: bool) -> Future[Outcome]:
-        sizes = [(int(n["Resources"]["CPU"]), n["Resources"]["memory"]) for n in self._nodes]
+        sizes = [(int(n["Resources"]["CPU"]), n["Resources"]["memory"]) for n in self._live_nodes()]
         job = survey.task.job
-        threads = job.threads or max(1, min(_MOST_THREADS_UNASKED, min(sizes)[0]))
+        threads = job.threads or max(1, min(_MOST_THREADS_UNASKED, min(sizes, default=(1, 0))[0]))
         if not any(threads <= cpus and survey.memory <= memory for cpus, memory in sizes):
             raise Error(  # Ray would wait for such a node for ever
                 f"{job.source}: it needs {threads} CPUs and {survey.memory:,} bytes of memory, "
@@ -62,8 +61,11 @@ class RayCluster:
     def close(self) -> None:
         self._ray.shutdown()
 
+    def _live_nodes(self) -> list[dict[str, Any]]:
+        return [n for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+
     def _check_nodes(self, jobs: list[Job]) -> None:
-        if not self._nodes:
+        if not (nodes := self._live_nodes()):
             raise Error(f"{self._address}: no node of this cluster has a CPU; add a worker node")
         inputs = sorted({name for job in jobs for name in job.local_inputs if Path(name).exists()})
         token = f"{secrets.token_hex(8)}.probe"
@@ -74,8 +76,8 @@ class RayCluster:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.touch()
                 stack.callback(path.unlink, missing_ok=True)
-            asked = [self._ask(node, probes, inputs) for node in self._nodes]
-            for node, answer in zip(self._nodes, asked, strict=True):
+            asked = [self._ask(node, probes, inputs) for node in nodes]
+            for node, answer in zip(nodes, asked, strict=True):
                 try:
                     fault = self._ray.get(answer, timeout=_SECONDS_TO_ANSWER)
                 except Exception as error:

@@ -9,13 +9,15 @@ from ggufsmith.errors import TransientError
 from ggufsmith.files import explained
 from ggufsmith.machine import cache_folder
 
+_FETCHING, _LAST = b"f", b"l"
+
 
 @contextmanager
 def borrowed(download: Origin, last: bool) -> Iterator[None]:
     """`last` says that no job which has yet to start needs these weights.
 
-    Each user shares a lock on a marker file, which is not empty if a batch fetched the weights. So
-    the claim outlasts a killed run, and a job that is still reading keeps them from being deleted.
+    Each user shares a lock on a marker file, in which it notes that it is fetching the weights, and
+    that it is the last to start. So the claim outlasts a kill, and the last to end deletes them.
     """
     folder = locate(*download, weights=False)
     path = cache_folder() / "fetched" / f"{download.repo.replace('/', '--')}@{download.commit}"
@@ -24,17 +26,18 @@ def borrowed(download: Origin, last: bool) -> Iterator[None]:
         marker = path.open("ab", buffering=0)
     with marker:
         fcntl.flock(marker, fcntl.LOCK_SH)
-        if not has_weights(folder):
-            marker.write(b".")
+        marker.write(_FETCHING * (not has_weights(folder)) + _LAST * last)
+        will_retry = False  # and go on with what has arrived
         try:
             yield
         except (TransientError, KeyboardInterrupt):
-            last = False  # the next try goes on with what has arrived
+            will_retry = True
             raise
         finally:
             fcntl.flock(marker, fcntl.LOCK_UN)
             with suppress(BlockingIOError):
                 fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if last and path.stat().st_size:
-                    drop_weights(folder)
+                if _LAST in (notes := path.read_bytes()) and not will_retry:
+                    if _FETCHING in notes:
+                        drop_weights(folder)
                     marker.truncate(0)

@@ -56,10 +56,13 @@ def pages_in_place(job: Job, state: State) -> bool:
     )
 
 
-def wrote_manifest(path: Path) -> bool:
-    with suppress(Error):
-        return bool(read_json(path).get("format") == FORMAT)
-    return False
+def published_names(job: Job) -> set[str]:
+    """What the manifest of an earlier batch says is the batch's."""
+    with suppress(Error, LookupError, TypeError):
+        manifest = read_json(job.folder / MANIFEST)
+        if manifest["format"] == FORMAT:
+            return {*PAGES, *(f["name"] for output in manifest["outputs"] for f in output["files"])}
+    return set()
 
 
 def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None:

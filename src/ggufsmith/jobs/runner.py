@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from ggufsmith.errors import Error
 from ggufsmith.jobs.budget import Budget
@@ -15,7 +15,6 @@ from ggufsmith.jobs.spec import Batch, Job
 from ggufsmith.jobs.survey import Survey, survey
 from ggufsmith.jobs.work import Outcome, failure, read_progress
 
-REPORT_VERSION = 1
 RETRY_SECONDS = (2.0, 15.0)  # before each further try
 _SECONDS_BETWEEN_LOOKS = 0.25
 
@@ -65,32 +64,6 @@ def run_batch(batch: Batch, open_engine: Callable[[], Engine], watcher: Watcher)
         results = survey_all(batch, watcher)
         _Run(batch, results, engine, watcher).finish()
     return results
-
-
-def report(results: list[Result]) -> dict[str, Any]:
-    return {
-        "version": REPORT_VERSION,
-        "failed": sum(result.status == "failed" for result in results),
-        "models": [
-            {
-                "name": result.job.name,
-                "source": result.job.source,
-                "folder": str(result.job.folder),
-                "status": result.status,
-                "error": result.outcome.error,
-                "warnings": result.outcome.warnings,
-                "tries": result.tries,
-                "seconds": round(result.seconds, 2),
-                "written": result.outcome.written,
-                "files": [
-                    file.model_dump(exclude={"stamp"})
-                    for made in result.outcome.outputs
-                    for file in made.files
-                ],
-            }
-            for result in results
-        ],
-    }
 
 
 class _Run:
@@ -156,7 +129,7 @@ def _settle(result: Result, outcome: Outcome, watcher: Watcher) -> bool:
         result.not_before = time.monotonic() + RETRY_SECONDS[result.tries - 1]
         watcher.will_retry(result)
         return True
-    result.status = "failed" if outcome.error else "done" if result.tries else "up to date"
+    result.status = "failed" if outcome.error else "done" if outcome.changed else "up to date"
     watcher.ended(result)
     return False
 

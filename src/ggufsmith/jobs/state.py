@@ -62,6 +62,7 @@ class Made(BaseModel):
 class State(BaseModel):
     version: int = VERSION
     outputs: dict[str, Made] = {}  # by label
+    claimed: list[str] = []  # the names of all the outputs that a batch has begun to write
     published: str = ""  # a digest of what the card and its companions describe
     pages: dict[str, str] = {}  # the SHA-256 of each of those, as it was written
 

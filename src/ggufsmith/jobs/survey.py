@@ -8,13 +8,13 @@ from ggufsmith.checkpoint.hub import Origin, describe_repo, has_weights, origin
 from ggufsmith.checkpoint.view import as_outline, as_weights
 from ggufsmith.container.weights import Weights
 from ggufsmith.convert import cached
-from ggufsmith.convert.calibration import calibration_memory
+from ggufsmith.convert.calibration import Calibration, calibration_memory
 from ggufsmith.convert.options import SELF
 from ggufsmith.convert.plan import plan
 from ggufsmith.errors import Error, listed, notices
 from ggufsmith.evaluate.chunks import read_chunks
 from ggufsmith.files import explained, read_text
-from ggufsmith.jobs.publish import MANIFEST, PAGES, pages_in_place, wrote_manifest
+from ggufsmith.jobs.publish import PAGES, pages_in_place, published_names
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import State, digest, file_digest, read_state
 
@@ -47,7 +47,8 @@ class Task:
 
     @property
     def publication(self) -> str:
-        return digest(self.recipe, self.evaluation, self.job.labels)
+        names = [Path(name).name for name in (self.job.source, self.job.lora)]
+        return digest(self.recipe, self.evaluation, self.job.labels, names)
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Survey:
     stale: list[str] = field(default_factory=list)
     planned: dict[Path, int] = field(default_factory=dict)  # the bytes of each file to write
     replaced_bytes: int = 0  # of the files that those will take the place of
+    scratch_bytes: int = 0
     download_bytes: int = 0
     memory: int = WORKER_BYTES
 
@@ -65,28 +67,37 @@ class Survey:
 def survey(job: Job) -> Survey:
     with notices():  # the worker meets the same warnings, and reports them
         settings = open_settings(job.source, job.revision or None, job.lora or None)
-        task, known = _task(job, settings), read_state(job)
-        state = known or State()
-        stale = task.stale(state)
-        needs_weights = bool(stale or task.unmeasured(state))
-        if not needs_weights:
-            finished = state.published == task.publication and pages_in_place(job, state)
-            return Survey(task, state, finished)
+        task, state = _task(job, settings), read_state(job) or State()
+        recorded, stale = state.model_copy(deep=True), task.stale(state)
+        if not stale and not task.unmeasured(state):
+            published = state.published == task.publication and pages_in_place(job, state)
+            # Where a file had to be hashed again, a worker records that it need not be next time.
+            return Survey(task, state, finished=published and state == recorded)
         weights, download_bytes = _outline(task, settings)
-        planned: dict[Path, int] = {}
-        largest = max((made.size for made in state.outputs.values()), default=0)
-        for output in (
-            plan(weights, job.name, f"{job.folder}/", job.options(stale)) if stale else ()
-        ):
-            sizes = [shard.size for shard in output.layout.shards]
-            planned |= dict(zip(output.paths, sizes, strict=True))
-            largest = max(largest, output.layout.size)
+        outputs, calibration = [], None
+        if stale:
+            outputs = plan(weights, job.name, f"{job.folder}/", job.options(stale))
+            calibration = Calibration.of(weights, outputs, job.options(stale))
         if job.evaluation_text:
             read_chunks(weights, job.evaluation_text)  # too short a text fails before the work
-    _protect_other_files(job, settings, known, list(planned))
-    replaced = sum(path.stat().st_size for path in planned if path.is_file())
-    memory = _memory(job, weights, largest)
-    return Survey(task, state, False, stale, planned, replaced, download_bytes, memory)
+    planned = {
+        path: shard.size
+        for output in outputs
+        for path, shard in zip(output.paths, output.layout.shards, strict=True)
+    }
+    _protect_other_files(job, settings, list(planned))
+    sizes = [*(o.layout.size for o in outputs), *(made.size for made in state.outputs.values())]
+    return Survey(
+        task,
+        state,
+        finished=False,
+        stale=stale,
+        planned=planned,
+        replaced_bytes=sum(path.stat().st_size for path in planned if path.is_file()),
+        scratch_bytes=calibration.scratch_bytes if calibration else 0,
+        download_bytes=download_bytes,
+        memory=_memory(job, weights, max(sizes)),
+    )
 
 
 def _task(job: Job, settings: Checkpoint) -> Task:
@@ -94,9 +105,10 @@ def _task(job: Job, settings: Checkpoint) -> Task:
     recipe = digest(
         cached.VERSION,
         [origin(folder) or cached.listing(folder) for folder in folders],
-        [job.name, job.layout, job.tensor_types, job.split_max_size, job.strict],
+        [job.name, job.layout, job.tensor_types, job.split_max_size],
         job.imatrix and [Path(job.imatrix).name, file_digest(Path(job.imatrix))],
-        job.calibrate and [_text_digest(job.calibrate), job.calibration_tokens],
+        job.calibrate
+        and [_text_digest(job.calibrate), job.calibration_tokens, job.backend, job.device],
     )
     evaluation = job.evaluation_text
     evaluation = evaluation and digest(_text_digest(evaluation), job.evaluation_chunks)
@@ -140,18 +152,17 @@ def _memory(job: Job, weights: Weights, largest_output: int) -> int:
     return WORKER_BYTES + max(stages)
 
 
-def _protect_other_files(
-    job: Job, settings: Checkpoint, state: State | None, planned: list[Path]
-) -> None:
+def _protect_other_files(job: Job, settings: Checkpoint, planned: list[Path]) -> None:
     with explained(job.folder, "write"):
         sources = [folder.resolve() for folder in (settings.folder, settings.adapter) if folder]
         if job.folder.resolve() in sources:
             raise Error(f"{job.folder}: this is the model's source; choose another output or name")
-        if state or job.force or wrote_manifest(job.folder / MANIFEST):
-            return
         wanted = [*planned, *(job.folder / name for name in PAGES)]
-        if taken := [path.name for path in wanted if path.exists()]:
-            raise Error(
-                f"{job.folder}: it already has {listed(taken)}, which no batch wrote; "
-                "choose another output or name, or overwrite them with --force"
-            )
+        taken = {path.name for path in wanted if path.exists()}
+    state = read_state(job)  # only now, since another run claims a name before it writes the file
+    taken -= published_names(job) | ({*PAGES, *state.claimed} if state else set())
+    if taken and not job.force:
+        raise Error(
+            f"{job.folder}: it already has {listed(sorted(taken))}, which no batch wrote; "
+            "choose another output or name, or overwrite them with --force"
+        )

@@ -13,7 +13,7 @@ from ggufsmith.convert.plan import Output
 from ggufsmith.errors import Error, TransientError, notices
 from ggufsmith.evaluate.perplexity import perplexity
 from ggufsmith.jobs.downloads import borrowed
-from ggufsmith.jobs.publish import publish
+from ggufsmith.jobs.publish import pages_in_place, publish
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import (
     File,
@@ -35,6 +35,7 @@ _SECONDS_BETWEEN_UPDATES = 0.2
 class Outcome:
     outputs: list[Made] = field(default_factory=list)
     written: list[str] = field(default_factory=list)  # the labels that this run made
+    changed: bool = False  # anything in the model's folder
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     may_pass: bool = False
@@ -79,10 +80,12 @@ def _work(task: Task, threads: int, last_user: bool) -> Outcome:
             _convert(task, stale, state, threads, progress)
         if unmeasured := task.unmeasured(state):
             _measure(task, unmeasured, state, threads, progress)
-        publish(job, state)
+        changed = state.published != task.publication or not pages_in_place(job, state)
+        if changed or unmeasured:
+            publish(job, state)
         state.published = task.publication
         write_state(job, state)
-    return Outcome([state.outputs[label] for label in job.labels], stale)
+    return Outcome([state.outputs[label] for label in job.labels], stale, changed)
 
 
 def _convert(task: Task, labels: list[str], state: State, threads: int, progress: Progress) -> None:
@@ -90,10 +93,17 @@ def _convert(task: Task, labels: list[str], state: State, threads: int, progress
     state.published = ""
     for label in state.outputs.keys() & labels:
         state.outputs[label].recipe = ""  # until it is whole again
-    write_state(job, state)  # from here on, the folder is the batch's
+
+    def claim(output: Output) -> None:
+        planned.append(output)
+        if len(planned) == len(labels):  # nothing is written before the last is known
+            names = {path.name for each in planned for path in each.paths}
+            state.claimed = sorted(names.union(state.claimed))
+            write_state(job, state)
+
     progress("Reading", 0, 1)
     options = job.options(labels)
-    options |= {"force": True, "threads": threads, "progress": progress, "on_plan": planned.append}
+    options |= {"force": True, "threads": threads, "progress": progress, "on_plan": claim}
     paths = convert(
         job.source,
         f"{job.folder}/",

@@ -1,0 +1,52 @@
+"""OUTPUT/report.json: what the last run did."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from ggufsmith.errors import Error
+from ggufsmith.files import atomic_write, read_json, refuse_to_overwrite
+from ggufsmith.jobs.runner import Result
+from ggufsmith.jobs.spec import REPORT, Batch
+
+FORMAT, VERSION = "ggufsmith batch report", 1
+
+
+def report(results: list[Result]) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "failed": sum(result.status == "failed" for result in results),
+        "models": [
+            {
+                "name": result.job.name,
+                "source": result.job.source,
+                "folder": str(result.job.folder),
+                "status": result.status,
+                "error": result.outcome.error,
+                "warnings": result.outcome.warnings,
+                "tries": result.tries,
+                "seconds": round(result.seconds, 2),
+                "written": result.outcome.written,
+                "files": [
+                    file.model_dump(exclude={"stamp"})
+                    for made in result.outcome.outputs
+                    for file in made.files
+                ],
+            }
+            for result in results
+        ],
+    }
+
+
+def check_report_place(batch: Batch) -> None:
+    """Only an earlier report may be replaced unasked."""
+    path, replaceable = batch.output / REPORT, batch.jobs[0].force
+    with suppress(Error):
+        replaceable = replaceable or read_json(path).get("format") == FORMAT
+    refuse_to_overwrite(path, replaceable)
+
+
+def write_report(batch: Batch, content: dict[str, Any]) -> None:
+    with atomic_write(batch.output / REPORT) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
