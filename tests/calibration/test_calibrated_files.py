@@ -1,5 +1,6 @@
 """`--calibrate` and `--size`, from end to end."""
 
+import filecmp
 import tracemalloc
 
 import numpy as np
@@ -7,9 +8,11 @@ import pytest
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
+from ggufsmith.errors import Error
 from support import peers
 from support import tiny as tiny_models
 from support.command import attempt, refusal
+from support.edits import load_state, with_state
 from support.measures import mean_kl
 from support.running import file_logits
 from support.tiny import FIXTURES, IDS, tiny
@@ -33,7 +36,7 @@ def test_calibration_lowers_the_divergence_of_every_architecture(name, tmp_path)
 def test_a_calibrated_file_is_the_same_alone_or_among_others_and_runs_in_llama_cpp(tmp_path):
     among = convert(tiny().folder, tmp_path / "all", type="Q8_0,Q5_1,F16", calibrate=PROSE)[1]
     (alone,) = convert(tiny().folder, tmp_path / "alone.gguf", type="Q5_1", calibrate=PROSE)
-    assert alone.read_bytes() == among.read_bytes()
+    assert filecmp.cmp(alone, among, shallow=False)
     ours = file_logits(alone, IDS)
     assert mean_kl(ours, peers.stock_logits(alone, IDS)) < 0.2 * loss("llama", alone)
 
@@ -92,3 +95,21 @@ def test_a_short_text_gets_a_warning(tmp_path):
 def test_refuses_before_any_work(tmp_path, arguments, words):
     assert words in refusal("convert", tiny().folder, "-o", tmp_path, *arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_bytes_do_not_depend_on_threads(tmp_path):
+    folder = tiny(intermediate_size=768).folder
+    one, three = (
+        convert(folder, f"{tmp_path}/{threads}/", size="250kB", threads=threads, **SELF)[0]
+        for threads in (1, 3)
+    )
+    assert filecmp.cmp(one, three, shallow=False)
+
+
+@pytest.mark.parametrize("name", ["lm_head", "model.norm", "model.layers.0.mlp.up_proj"])
+def test_a_damaged_model_is_refused(tmp_path, name):
+    state = load_state(tiny().folder)
+    state[f"{name}.weight"].view(-1)[0] = np.nan
+    folder = with_state(tiny(), tmp_path / "damaged", state)
+    with pytest.raises(Error, match="the model is damaged"):
+        convert(folder, tmp_path / "out.gguf", type="Q4_0", calibrate=PROSE)

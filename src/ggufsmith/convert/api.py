@@ -74,9 +74,10 @@ def _prepare(
     if options.get("calibrate") is not None:
         from ggufsmith.convert.calibration import Calibration
 
-        calibration = Calibration(weights, planned, options)
+        calibration = Calibration.of(weights, planned, options)
     if not options.get("dry_run"):
-        check_room(planned, options.get("force", False))
+        scratch = calibration.scratch_bytes if calibration else 0
+        check_room(planned, options.get("force", False), scratch)
 
     def write() -> list[Path]:
         outputs = calibration.with_measured_types(planned) if calibration else planned

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
@@ -15,12 +16,13 @@ from ggufsmith.errors import Error, notices, warn
 from ggufsmith.evaluate.chunks import chunk_length, read_chunks
 from ggufsmith.evaluate.own_text import write_chunks
 from ggufsmith.evaluate.stages import Stage, stages
-from ggufsmith.evaluate.sweep import sweep
+from ggufsmith.evaluate.sweep import scratch_bytes, sweep
 from ggufsmith.graph.ops import Linear
 from ggufsmith.machine import thread_count
 from ggufsmith.quant.allocation import Losses, smaller_types
 from ggufsmith.quant.curvature import Curvature
 from ggufsmith.quant.mixes import quantizable
+from ggufsmith.quant.products import using_threads
 from ggufsmith.quant.rounding import Rounder
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.backends.base import Indices
@@ -35,10 +37,6 @@ class Calibration:
 
     def __init__(self, weights: Weights, outputs: Sequence[Output], options: Options) -> None:
         arch.trace(weights)
-        if not any(c.type.quantized or o.most_bytes for o in outputs for c in o.choices.values()):
-            raise Error(
-                "--calibrate has nothing to round; add a type, such as -t Q4_K_M, or --size"
-            )
         self._weights, self._options = weights, options
         self._progress = options.get("progress") or (lambda stage, done, total: None)
         self._placement = Placement(
@@ -59,6 +57,26 @@ class Calibration:
                 f"{text}: it has only {self._given.size:,} tokens in whole chunks; "
                 f"{DEFAULT_TOKENS:,} or more of varied text make a better file"
             )
+
+    @classmethod
+    def of(cls, weights: Weights, outputs: Sequence[Output], options: Options) -> Self | None:
+        """None if none was asked for, or if it would change nothing."""
+        if options.get("calibrate") is None:
+            return None
+        if any(output.quantized or output.most_bytes for output in outputs):
+            return cls(weights, outputs, options)
+        if not options.get("type"):
+            raise Error(
+                "--calibrate has nothing to round; add a type, such as -t Q4_K_M, or --size"
+            )
+        warn(f"{weights.source}: {outputs[0].mix.name} has nothing for --calibrate to round")
+        return None
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Of a nameless file beside the outputs."""
+        count = min(self._count, self._count if self._given is None else len(self._given))
+        return scratch_bytes(self._weights, count * chunk_length(self._weights))
 
     def with_measured_types(self, outputs: list[Output]) -> list[Output]:
         """`outputs`, whose types for a size were so far a guess."""
@@ -104,9 +122,7 @@ class Calibration:
         return write_chunks(self._weights, self._count, self._placement, progress)
 
     def _curvatures(self, chunks: Indices, stage: str) -> Iterator[Curvature]:
-        from threadpoolctl import threadpool_limits
-
-        with threadpool_limits(thread_count(self._placement.threads), "blas"):
+        with using_threads(thread_count(self._placement.threads)):
             progress = partial(self._progress, stage)
             found = sweep(self._weights, chunks, self._placement, self._scratch, progress)
             yield from (curvature for curvature in found if quantizable(curvature.tensor))

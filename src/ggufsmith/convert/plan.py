@@ -45,12 +45,16 @@ class Output:
 
     @cached_property
     def layout(self) -> FileLayout:
-        metadata = self.weights.metadata | self.keys
+        metadata = self.weights.metadata | (self.keys if self.quantized else {})
         metadata["general.file_type"] = self.mix.file_type
         metadata["general.quantization_version"] = QUANTIZATION_VERSION
         tensors = self.weights.tensors.values()
         entries = [(t, self.choices[t.name].type) for t in tensors]
         return FileLayout(metadata, entries, self.shard_bytes)
+
+    @property
+    def quantized(self) -> bool:
+        return any(choice.type.quantized for choice in self.choices.values())
 
     @property
     def paths(self) -> list[Path]:

@@ -9,7 +9,7 @@ from ggufsmith.errors import Error, Problems, warn
 from ggufsmith.files import check_free_space, refuse_to_overwrite
 
 
-def check_room(outputs: Sequence[Output], force: bool) -> None:
+def check_room(outputs: Sequence[Output], force: bool, scratch_bytes: int = 0) -> None:
     """A file that is overwritten frees its space only at the end, so that does not count."""
     problems = Problems()
     for output in outputs:
@@ -20,7 +20,7 @@ def check_room(outputs: Sequence[Output], force: bool) -> None:
                     raise Error(f"{path}: this is the input; name another output with -o")
                 refuse_to_overwrite(path, force)
     with problems:
-        needed = sum(output.layout.size for output in outputs)
+        needed = scratch_bytes + sum(output.layout.size for output in outputs)
         check_free_space(outputs[0].path.parent, needed, "the output")
     problems.raise_any()
     for output in outputs:

@@ -7,6 +7,7 @@ import numpy as np
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import decode, floats
+from ggufsmith.quant.products import each, multiply
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.numpy import rope
 
@@ -57,7 +58,7 @@ class Backward:
                 ends = np.cumsum([run.count for run in batch.runs])[:-1]
                 whole = values[op.q], values[op.k], values[op.v], g
                 sequences = zip(*(np.split(x, ends) for x in whole), strict=True)
-                parts = zip(*(_attention(op, *sequence) for sequence in sequences), strict=True)
+                parts = zip(*each(lambda one: _attention(op, *one), sequences), strict=True)
                 return [np.concatenate(part) for part in parts]
             case ops.Activate():
                 x = values[op.x]
@@ -75,8 +76,10 @@ class Backward:
 
     def _multiply(self, g: Floats, weight: Tensor) -> Floats:
         total = np.zeros((len(g), weight.width), np.float32)
-        for start, stop in weight.row_blocks(multiple=256):
-            total += g[:, start:stop] @ decode(self._stored[weight][start:stop], weight.type)
+        for start, stop in weight.row_blocks(1 << 22, 256):
+            total += multiply(
+                g[:, start:stop], decode(self._stored[weight][start:stop], weight.type)
+            )
         return total
 
 

@@ -39,6 +39,9 @@ def sweep(
     uses = Counter(tensor for stage in order for tensor in _matrices(stage))
     pending: dict[Tensor, Curvature] = {}  # a tied head waits for its use as the embedding
     work = 4 * len(order)  # a stage takes three times as long on the way down
+    damaged = Error(
+        f"{weights.source}: its activations are not finite; the model is damaged, so fetch it again"
+    )
     with explained(scratch, "write"), tempfile.TemporaryFile(dir=scratch) as file:
         hidden = gradient = None
         for done, stage in enumerate(order[:-1], 1):
@@ -46,19 +49,26 @@ def sweep(
             try:
                 file.write(encode(hidden, BF16).data)
             except OutOfRange as error:
-                raise Error(
-                    f"{weights.source}: its activations are not finite; the model is damaged"
-                ) from error
+                raise damaged from error
             progress(done, work)
         for done, stage in enumerate(reversed(order), 1):
             hidden = _pop(file, chunks.size, stage.start.width) if stage.start else None
             for tensor in _matrices(stage):
                 pending.setdefault(tensor, Curvature(tensor, chunks.size))
-            gradient = _backward(stage, chunks, hidden, gradient, placement, pending)
+            with np.errstate(all="ignore"):
+                gradient = _backward(stage, chunks, hidden, gradient, placement, pending)
+            if not all(curvature.finite for curvature in pending.values()):
+                raise damaged
             uses.subtract(_matrices(stage))
             for tensor in [tensor for tensor in pending if not uses[tensor]]:
                 yield pending.pop(tensor)
             progress(len(order) + 3 * done, work)
+
+
+def scratch_bytes(weights: Weights, tokens: int) -> int:
+    return tokens * sum(
+        BF16.row_bytes(stage.end.width) for stage in stages(arch.trace(weights))[:-1]
+    )
 
 
 def _matrices(stage: Stage) -> list[Tensor]:

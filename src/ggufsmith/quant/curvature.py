@@ -4,6 +4,7 @@ import numpy as np
 
 from ggufsmith.container.types import TensorType
 from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.quant.products import add_covariance
 
 # llama.cpp and the cpu back end round a product's inputs to these many levels on either side of
 # zero, in blocks as long as the matrix's own.
@@ -31,8 +32,9 @@ class Curvature:
         self._add_columns(x * np.sqrt(np.vecdot(gradient, gradient))[:, None])
         self.row_squares += np.einsum("ti,ti->i", gradient, gradient)
         if self.tensor.rows <= self.tensor.width:
-            covariance = gradient.T @ gradient
-            self.rows = covariance if self.rows is None else self.rows + covariance
+            if self.rows is None:
+                self.rows = np.zeros((self.tensor.rows, self.tensor.rows), np.float32)
+            add_covariance(self.rows, gradient)
         sample = np.s_[::8]  # a sum of so many terms needs few tokens
         for length in self._input_losses:
             steps = np.abs(x[sample]).reshape(-1, length).max(-1) / _INPUT_LEVELS
@@ -44,10 +46,13 @@ class Curvature:
         """The gradient of the rows that some tokens read from an embedding."""
         self._add_columns(gradient)
 
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(np.trace(self.columns) + self.row_squares.sum()))
+
     def input_loss(self, type: TensorType) -> float:
         """The divergence that comes from rounding the inputs when the matrix has this type."""
         return float(self._input_losses.get(type.block_weights, 0))
 
     def _add_columns(self, vectors: Floats) -> None:
-        scaled = vectors * self.tokens**-0.5
-        self.columns += scaled.T @ scaled
+        add_covariance(self.columns, vectors * self.tokens**-0.5)

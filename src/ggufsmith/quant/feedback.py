@@ -5,6 +5,7 @@ import numpy as np
 from ggufsmith.container.types import F32, TensorType
 from ggufsmith.container.weights import Bytes, Floats
 from ggufsmith.quant import codec
+from ggufsmith.quant.products import multiply
 
 
 def encode_with_feedback(
@@ -24,7 +25,7 @@ def encode_with_feedback(
     for start in range(0, width, codec.PANEL):
         columns = slice(start, start + codec.PANEL)
         # Native code feeds errors forward inside a panel; those of earlier panels arrive here.
-        panel = values[:, columns] - errors[:, :start] @ upper[:start, columns]
+        panel = values[:, columns] - multiply(errors[:, :start], upper[:start, columns])
         panel = np.ascontiguousarray(panel, np.float32)
         inside, panel_errors = np.ascontiguousarray(upper[columns, columns]), np.empty_like(panel)
         stored[:, type.row_bytes(start) : type.row_bytes(columns.stop)] = codec.recode(

@@ -10,6 +10,7 @@ from ggufsmith.container.weights import Bytes, Floats
 from ggufsmith.quant.codec import ROWS_AT_ONCE, decode, encode, floats
 from ggufsmith.quant.curvature import Curvature
 from ggufsmith.quant.feedback import encode_with_feedback
+from ggufsmith.quant.products import each, multiply, upper_factors
 
 # A covariance from a short text is believed only so far: these shares of its own diagonal, and of
 # a typical diagonal entry, are added to it. With less, the file fits that text and no other.
@@ -26,18 +27,19 @@ class Rounder:
 
     def encode(self, type: TensorType) -> Bytes:
         tensor = self._tensor
-        stored = np.empty((tensor.rows, type.row_bytes(tensor.width)), np.uint8)
         if self._curvature.rows is None:
-            for start, stop in tensor.row_blocks(1 << 22, ROWS_AT_ONCE):
-                stored[start:stop] = self._round(floats(tensor, start, stop), type)
-            return stored
+            factors, blocks = self._column_factors, tensor.row_blocks(1 << 19, 8 * ROWS_AT_ONCE)
+            return np.concatenate(
+                each(lambda at: _round(floats(tensor, *at), type, *factors), blocks)
+            )
+        stored = np.empty((tensor.rows, type.row_bytes(tensor.width)), np.uint8)
         # With G = U U', the loss is |U' E|^2, and each band aims at what cancels those before it.
-        order, factor = self._row_factor
+        order, factor, inverse = self._row_factors
         errors = floats(tensor)[order]  # a band's weights, until it is rounded
         for band in self._bands:
-            earlier = factor[: band.start, band].T @ errors[: band.start]
-            aim = errors[band] + _inverse_of_upper(factor[band, band]).T @ earlier
-            stored[order[band]] = rounded = self._round(aim, type)
+            earlier = multiply(factor[: band.start, band].T, errors[: band.start])
+            aim = errors[band] + inverse[band, band].T @ earlier
+            stored[order[band]] = rounded = _round(aim, type, *self._column_factors)
             errors[band] -= decode(rounded, type)
         return stored
 
@@ -47,16 +49,14 @@ class Rounder:
         marks = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * costs.sum()
         rows = np.searchsorted(np.cumsum(costs), marks).tolist()
         sample = np.concatenate([floats(self._tensor, row, row + 1) for row in rows])
-        losses = {}
-        for type in types:
-            rounded = self._round(sample, type) if type.quantized else encode(sample, type)
-            weighted = (sample - decode(rounded, type)) @ self._column_factor
-            losses[type] = float(np.square(weighted, dtype=np.float64).sum(-1).mean())
-        return {type: loss * float(costs.sum()) / 2 for type, loss in losses.items()}
+        factors = self._column_factors
 
-    def _round(self, values: Floats, type: TensorType) -> Bytes:
-        importance = np.square(np.diag(self._column_factor))  # once later columns have helped
-        return encode_with_feedback(values, type, self._column_inverse, importance)
+        def loss(type: TensorType) -> float:
+            rounded = _round(sample, type, *factors) if type.quantized else encode(sample, type)
+            weighted = (sample - decode(rounded, type)) @ factors[0]
+            return float(np.square(weighted, dtype=np.float64).sum(-1).mean() * costs.sum() / 2)
+
+        return dict(zip(types, each(loss, types), strict=True))
 
     def _row_costs(self) -> np.ndarray:
         """Each row's share of G's trace, less what later bands make up for."""
@@ -65,25 +65,21 @@ class Rounder:
             return np.full(len(costs), 1 / len(costs))
         if self._curvature.rows is None:
             return costs / costs.sum()
-        order, factor = self._row_factor
+        order, factor, _ = self._row_factors
         for band in self._bands:
             costs[order[band]] = np.square(factor[band, band], dtype=np.float64).sum(-1)
         return costs / np.square(factor, dtype=np.float64).sum()
 
     @cached_property
-    def _column_factor(self) -> Floats:
-        return _damped_factor(self._curvature.columns, *COLUMN_DAMPING)
+    def _column_factors(self) -> tuple[Floats, Floats]:
+        return _damped_factors(self._curvature.columns, *COLUMN_DAMPING)
 
     @cached_property
-    def _column_inverse(self) -> Floats:
-        return _inverse_of_upper(self._column_factor)
-
-    @cached_property
-    def _row_factor(self) -> tuple[np.ndarray, Floats]:
+    def _row_factors(self) -> tuple[np.ndarray, Floats, Floats]:
         """The costliest rows come first, so that all the others can make up for them."""
         assert self._curvature.rows is not None
         order = np.argsort(-self._curvature.row_squares, kind="stable")
-        return order, _damped_factor(self._curvature.rows[np.ix_(order, order)], *ROW_DAMPING)
+        return order, *_damped_factors(self._curvature.rows[np.ix_(order, order)], *ROW_DAMPING)
 
     @property
     def _bands(self) -> list[slice]:
@@ -92,23 +88,16 @@ class Rounder:
         return [slice(*ends) for ends in pairwise([*range(0, rows, step), rows])]
 
 
-def _damped_factor(covariance: Floats, own: float, typical: float) -> Floats:
-    """The upper triangle U with U U' = the damped covariance."""
+def _round(values: Floats, type: TensorType, factor: Floats, inverse: Floats) -> Bytes:
+    importance = np.square(np.diag(factor))  # what an error costs once later columns have helped
+    return encode_with_feedback(values, type, inverse, importance)
+
+
+def _damped_factors(covariance: Floats, own: float, typical: float) -> tuple[Floats, Floats]:
+    """The upper triangle U with U U' = the damped covariance, and its inverse."""
     diagonal = np.diag(covariance)
     # A few inputs can be thousands of times the rest, so the mean is not typical.
     level = max(float(np.median(diagonal)), 1e-4 * float(diagonal.mean()), 1e-24)
-    backwards = covariance[::-1, ::-1].copy()
-    backwards[np.diag_indices_from(backwards)] += own * diagonal[::-1] + typical * level
-    factor: Floats = np.linalg.cholesky(backwards)[::-1, ::-1].astype(np.float32, order="C")
-    return factor
-
-
-def _inverse_of_upper(upper: Floats) -> Floats:
-    """By halves, in matrix products: numpy's general inverse takes several times as long."""
-    if len(upper) <= 64:
-        return np.triu(np.linalg.inv(upper)).astype(np.float32)
-    inverse, half = np.zeros_like(upper), len(upper) // 2
-    inverse[:half, :half] = first = _inverse_of_upper(upper[:half, :half])
-    inverse[half:, half:] = second = _inverse_of_upper(upper[half:, half:])
-    inverse[:half, half:] = -(first @ upper[:half, half:]) @ second
-    return inverse
+    damped = covariance.copy()
+    damped[np.diag_indices_from(damped)] += own * diagonal + typical * level
+    return upper_factors(damped)
