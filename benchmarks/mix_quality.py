@@ -64,18 +64,21 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="gpt2", choices=models.TRAINED)
     parser.add_argument("--types", default=",".join(uncalibrated))
+    parser.add_argument("--head", help="a type for the tied head, on both sides")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     base, threads = models.gguf(arguments.model, "F32"), arguments.threads
     reference = Reference(base, read_text(arguments.text), arguments.tokens, threads)
 
+    pinned = {"token_embd": arguments.head} if arguments.head else {}
+    flags = ("--token-embedding-type", arguments.head) if arguments.head else ()
     print_header("Mix", "Bytes", "Less theirs", "Our KL", "Their KL", "Ratio")
     for type in arguments.types.upper().split(","):
         with tempfile.TemporaryDirectory() as folder:
             paths = Path(folder, "ours.gguf"), Path(folder, "theirs.gguf")
-            quantize(base, paths[0], type=type, threads=threads)
-            run(native_tool("llama-quantize"), base, paths[1], type, threads)
+            quantize(base, paths[0], type=type, tensor_types=pinned, threads=threads)
+            run(native_tool("llama-quantize"), *flags, base, paths[1], type, threads)
             size, their_size = (path.stat().st_size for path in paths)
             ours, theirs = map(reference.kl, paths)
         ratio = ours.mean() / theirs.mean()

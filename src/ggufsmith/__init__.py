@@ -48,7 +48,7 @@ def load(
     device: str | None = None,
     gpu_layers: int | None = None,
     context: int | None = None,
-    cache_bytes: int | None = None,
+    cache_bytes: int | str | None = None,
     parallel: int | None = None,
 ) -> "Model":
     """Load a GGUF file; or a checkpoint folder or repo id, which is converted once into the cache.

@@ -2,6 +2,7 @@
 
 import math
 import os
+from numbers import Integral
 from pathlib import Path
 
 from ggufsmith.errors import Error
@@ -13,8 +14,8 @@ def thread_count(requested: int | None = None) -> int:
     """`requested`, or else one thread for each physical core that affinity and quota allow."""
     if requested is None:
         return min(_physical_cores(), _quota_cores(), MOST_THREADS)
-    if not 1 <= requested <= MOST_THREADS:
-        raise Error(f"cannot use {requested} threads; choose from 1 to {MOST_THREADS}")
+    if not isinstance(requested, Integral) or not 1 <= requested <= MOST_THREADS:
+        raise Error(f"cannot use {requested!r} threads; choose from 1 to {MOST_THREADS}")
     return requested
 
 

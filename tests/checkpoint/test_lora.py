@@ -195,3 +195,17 @@ def test_an_untrained_adapter_gets_a_notice(adapter):
     path.unlink()
     save_state(state, adapter / "adapter_model.safetensors")
     assert "every lora_B is zero" in attempt("convert", adapter, "--dry-run").err
+
+
+def test_running_an_adapter_notices_that_its_base_has_changed(tmp_path):
+    trained(tiny(), tmp_path / "tuned")
+    base = tiny().copy(tmp_path / "base")
+    edit(tmp_path / "tuned" / "adapter_config.json", base_model_name_or_path=str(base))
+    before = ggufsmith.load(tmp_path / "tuned", backend="numpy").logits(IDS)
+    with_state(tiny(), base, {name: 2 * x for name, x in load_state(base).items()})
+    assert mean_kl(before, ggufsmith.load(tmp_path / "tuned", backend="numpy").logits(IDS)) > 0.1
+
+
+def test_a_number_too_large_for_a_float_is_refused(adapter):
+    edit(adapter / "adapter_config.json", lora_alpha=10**400)
+    assert "lora_alpha is 1000" in refusal("convert", adapter, "--dry-run")

@@ -1,7 +1,9 @@
 """The commonest mistakes get one line each, and leave nothing behind."""
 
+import io
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +54,18 @@ def test_help_loads_nothing_heavy():
     code = "import sys, ggufsmith.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "pydantic", "torch", "huggingface_hub", "gguf"} & set(loaded)
+
+
+@pytest.mark.parametrize("command", [["run", "-"], ["chat"]])
+def test_standard_input_that_is_no_text(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\n"), "utf-8"))
+    assert "standard input" in refusal(command[0], tiny().gguf(), *command[1:])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_standard_output_on_a_full_disk():
+    command = [sys.executable, "-m", "ggufsmith", "inspect", tiny().gguf()]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "error: standard output: No space left on device; check the disk\n"

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from ggufsmith.evaluate.documents import read_documents
 from support.command import attempt, refusal, succeed
 from support.measures import log_softmax
 from support.tiny import FIXTURES, tiny
@@ -61,3 +62,10 @@ def test_documents_that_are_too_short_or_too_long_are_named(tmp_path):
 def test_a_bad_file_is_refused(tmp_path, content, cause):
     (tmp_path / "bad.jsonl").write_text(content)
     assert cause in refusal("perplexity", tiny().gguf(), "--text", tmp_path / "bad.jsonl")
+
+
+def test_an_answer_is_never_dropped_in_silence(tmp_path, caplog):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text('{"prompt": "a", "completion": "b"}\n{"prompt": "c", "reply": "d"}')
+    assert [text for _, text in read_documents(path)] == ["ab", "c"]
+    assert "1 prompts have no" in caplog.text

@@ -202,3 +202,31 @@ def test_the_public_names_come_without_numpy_until_they_are_used():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
     assert all(callable(getattr(ggufsmith, name)) for name in ggufsmith.__all__)
     assert len(ggufsmith.load_tokenizer(tiny().gguf())) == 512
+
+
+def test_a_control_token_can_be_a_stop_string(model):
+    result = model.generate(PROMPT, max_tokens=5, stop="<s>", logit_bias={1: 100})
+    assert (result.tokens, result.finish_reason) == ([1], "stop")
+
+
+def test_asking_for_several_samples_overrules_a_greedy_config(tmp_path):
+    folder = tiny().copy(tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    with ggufsmith.load(folder) as model:
+        first, second = model.generate(PROMPT, n=2, max_tokens=12, seed=0)
+    assert first != second
+
+
+@pytest.mark.parametrize("option", [{"device": 0}, {"threads": "2"}, {"cache_bytes": "much"}])
+def test_a_loading_option_of_the_wrong_kind_is_an_error(option):
+    with pytest.raises(Error):
+        ggufsmith.load(tiny().gguf(), **option)
+
+
+def test_a_message_may_have_text_parts_and_no_others(model):
+    def render(content):
+        return model.tokenizer.render_chat([{"role": "user", "content": content}])
+
+    assert render([{"type": "text", "text": "Hi"}]) == render("Hi")
+    with pytest.raises(Error, match="image_url"):
+        render([{"type": "image_url", "image_url": {}}])

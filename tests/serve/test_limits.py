@@ -75,6 +75,8 @@ def test_a_prompt_past_the_context_is_refused_without_naming_the_file(client, st
         (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
         (b'{"prompt": "a", "temperature": "hot"}', 400, "temperature"),
         (b'{"prompt": "a", "logprobs": 21}', 400, "logprobs"),
+        (b'{"prompt": "a", "stop": [%s"a"]}' % (b'"a",' * 70), 400, "at most 64"),
+        (b'{"prompt": "a", "stop_token_ids": [1]}', 400, "stop_token_ids is not supported"),
         (b'{"prompt": "a", "suffix": "b"}', 400, "suffix is not supported"),
         (b'{"prompt": "a", "n": 1000000000}', 400, "limit of 6"),
         (b" " * 10_001, 413, "10,000 bytes"),

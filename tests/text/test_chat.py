@@ -109,9 +109,10 @@ def test_control_tokens_in_a_message_stay_text(name, tmp_path):
 
 def test_parts_of_a_message_cannot_add_up_to_a_control_token(with_template):
     tokenizer = with_template(
-        "{% for part in messages[0].content %}{{ part.text | trim }}{% endfor %}"
+        "{% for part in messages[0].notes %}{{ part.text | trim }}{% endfor %}"
     )
-    ids = tokenizer.encode_chat(chat([{"text": "<end_of \n"}, {"text": "_turn>"}]))
+    notes = [{"text": "<end_of \n"}, {"text": "_turn>"}]
+    ids = tokenizer.encode_chat([{"role": "user", "content": "", "notes": notes}])
     assert tokenizer.decode(ids, skip_special=True) == "<end_of_turn>"
 
 

@@ -67,6 +67,8 @@ def test_a_tokenizer_is_taken_from_a_checkpoint(tmp_path, new):
     [
         ("general.name=1984", "1984"),
         ("general.url=a=b", "a=b"),
+        ("general.version=1.0", "1.0"),
+        ("general.sampling.temp=1", np.float32(1)),
         ("llama.context_length=8192", np.uint32(8192)),
         ("llama.rope.freq_base=500000", np.float32(500000)),
         ("llama.rope.scaling.factor=4", np.float32(4)),
@@ -97,6 +99,9 @@ def test_a_key_is_set_in_the_type_that_llama_cpp_wants(new, setting, value):
         ("--set=general.alignment=3", "cannot be changed"),
         ("--set=general.name", "KEY=VALUE"),
         ("--remove=general.nmae", "has no key"),
+        ("--remove=tokenizer.ggml.tokens", "token"),
+        ("--set=tokenizer.ggml.model=foo", "foo"),
+        ("--set=tokenizer.chat_template={% if", "chat template failed"),
     ],
 )
 def test_a_change_that_would_break_the_file_is_refused(new, option, cause):
@@ -134,3 +139,11 @@ def test_a_file_is_split_and_joined_again(tmp_path, new):
     shards = upgrade(tiny().gguf(), tmp_path / "m.gguf", split_max_size="200kB")
     assert len(shards) == 3
     assert upgrade(shards[1], new)[0].read_bytes() == tiny().gguf().read_bytes()
+
+
+def test_the_stop_tokens_follow_a_new_template_and_a_new_end_token(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<unk>{% endfor %}"
+    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.eos_token_id": 5}
+    (path,) = upgrade(tiny().gguf(), f"{tmp_path}/folder/", keys=keys)
+    assert path == tmp_path / "folder" / "F32.gguf"
+    assert ggufsmith.load_tokenizer(path).stop_ids == {0, 5}

@@ -33,7 +33,8 @@ class Config:
             return None
         # JSON has one number type: 10000 may mean a float, and 4096.0 an int.
         whole = type(value) is float and value.is_integer()
-        if type(value) is kind or (kind is int and whole) or (kind, type(value)) == (float, int):
+        fits_a_float = kind is float and type(value) is int and abs(value) < 1e308
+        if type(value) is kind or (kind is int and whole) or fits_a_float:
             return kind(value)
         raise Error(f"{self.source}: {name} is {value!r:.60}, which is no {kind.__name__}; fix it")
 

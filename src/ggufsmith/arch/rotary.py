@@ -56,7 +56,9 @@ class Rotary(Architecture):
             case "default" | "dynamic":  # dynamic NTK changes nothing within the trained context
                 return fields
             case "linear":
-                return fields | {"rope_scaling": "linear", "rope_factor": rope.get("factor", float)}
+                if not (factor := rope.get("factor", float)) > 0:
+                    raise ValueError(f"the rope factor is {factor}")
+                return fields | {"rope_scaling": "linear", "rope_factor": factor}
             case "llama3":
                 return fields | {"rope_divisors": _llama3_divisors(rope, base, width)}
             case kind:

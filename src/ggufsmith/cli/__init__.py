@@ -6,6 +6,7 @@ A command imports what it needs in its body, so that `--help` loads neither nump
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -25,7 +26,7 @@ from ggufsmith.cli import (
     verify,
 )
 from ggufsmith.cli.output import NoticeHandler
-from ggufsmith.errors import Error, log
+from ggufsmith.errors import Error, log, printable
 
 app = typer.Typer(
     add_completion=False,
@@ -74,15 +75,22 @@ def main(arguments: list[str] | None = None) -> None:
     handler = NoticeHandler(logging.WARNING)
     log.addHandler(handler)
     try:
-        app(arguments, prog_name="ggufsmith")
+        try:
+            app(arguments, prog_name="ggufsmith")
+        finally:
+            sys.stdout.flush()
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
     except MemoryError:
         print("error: out of memory; use a smaller type or a shorter context", file=sys.stderr)
         sys.exit(1)
-    except BrokenPipeError:  # the reader has seen enough; keep the last flush quiet too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # a file's own errors have been explained where they arose
+        if not isinstance(error, BrokenPipeError):  # whose reader has merely seen enough
+            where = printable(str(error.filename or "standard output"))
+            print(f"error: {where}: {error.strerror or error}; check the disk", file=sys.stderr)
+        with suppress(OSError):  # keep the interpreter's last flush quiet too
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     finally:
         log.removeHandler(handler)

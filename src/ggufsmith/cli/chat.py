@@ -35,7 +35,7 @@ def chat(
             print(_HELP, file=sys.stderr)
         while True:
             try:
-                line = input("\n> " if interactive else "").strip()
+                line = _read_line("\n> " if interactive else "")
                 if line in ("/exit", "/quit"):
                     return
                 if line == "/clear":
@@ -99,6 +99,13 @@ class _Conversation:
                 break
             kept, most = kept[2:], context // 2
         return kept
+
+
+def _read_line(prompt: str) -> str:
+    try:
+        return input(prompt).lstrip("\ufeff").strip()
+    except UnicodeDecodeError as error:
+        raise Error("standard input: it is not Unicode text; send UTF-8") from error
 
 
 def _enable_line_editing() -> None:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from ggufsmith.cli.options import AnyModel, with_options
 from ggufsmith.cli.running import load, loading_options, print_piece, sampling_options
 from ggufsmith.errors import warn
+from ggufsmith.files import decode_text
 
 
 @with_options(sampling_options, loading_options)
@@ -25,7 +26,7 @@ def run(
 ) -> None:
     """Stream the completion of a prompt."""
     if prompt == "-":
-        prompt = sys.stdin.read()
+        prompt = decode_text(sys.stdin.buffer.read(), "standard input")
     if max_tokens is not None:
         options["max_tokens"] = max_tokens
     with load(model, options) as loaded:

@@ -10,7 +10,6 @@ import ggufsmith
 from ggufsmith.cli.options import Backend, Context, Device, GpuLayers, Threads
 from ggufsmith.cli.output import progress_bar
 from ggufsmith.errors import printable
-from ggufsmith.files import byte_count
 
 if TYPE_CHECKING:
     from ggufsmith.runtime.model import Model
@@ -46,6 +45,12 @@ def sampling_options(
     repetition_penalty: Annotated[
         float | None, Option(metavar="X", help="Above 1, discourages tokens already seen.")
     ] = None,
+    presence_penalty: Annotated[
+        float | None, Option(metavar="X", help="Lowers the logit of each token already written.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, Option(metavar="X", help="The same, for each time that it was written.")
+    ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Stop before this text. May be repeated.")
@@ -58,8 +63,6 @@ def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
     """Takes the loading options out of `options`."""
     from ggufsmith.convert.cached import runnable_file
 
-    if options["cache_bytes"] is not None:
-        options["cache_bytes"] = byte_count(options["cache_bytes"], "--cache-bytes")
     with progress_bar() as progress:
         runnable_file(model, progress)
     names = loading_options.__annotations__.keys() & options.keys()

@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
-from ggufsmith.checkpoint.hub import locate, repo_id
+from ggufsmith.checkpoint.folder import open_settings
+from ggufsmith.checkpoint.hub import locate, origin, repo_id
+from ggufsmith.checkpoint.lora import CONFIG_FILE as ADAPTER_CONFIG
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.convert.api import convert
@@ -17,6 +20,10 @@ from ggufsmith.machine import cache_folder
 
 # Raise this when a change to the converter should replace the files that it has already made.
 VERSION = 1
+# Logs, job files and outputs often lie beside a checkpoint, and are no part of it.
+_MAY_BE_READ = re.compile(
+    r"(?!report\.json$).*\.(safetensors|bin|pt|pth|json|model|jinja)|merges\.txt|README\.md"
+)
 
 
 def runnable_weights(model: StrPath) -> Weights:
@@ -34,7 +41,7 @@ def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
     home = cache_folder() / "converted" / f"{identity.name[:60]}-{_digest(str(identity))}"
 
     def file_for_now() -> Path:
-        state = _downloaded_commit(repo) if repo else listing(identity)
+        state = _downloaded_commit(repo) if repo else _local_state(identity)
         return home / f"v{VERSION}-{_digest(state)}.gguf"
 
     with explained(home, "read"):
@@ -58,11 +65,18 @@ def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
     return target
 
 
+def _local_state(folder: Path) -> object:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return listing(folder)
+    base = open_settings(folder).folder
+    return listing(folder), origin(base) or listing(base)
+
+
 def listing(folder: Path) -> list[tuple[str, int, int]]:
     """What changes when a checkpoint does, without reading it."""
     with explained(folder, "read"):
         files = [(file, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
-    return [(f.name, s.st_size, s.st_mtime_ns) for f, s in files if f.suffix != ".gguf"]
+    return [(f.name, s.st_size, s.st_mtime_ns) for f, s in files if _MAY_BE_READ.fullmatch(f.name)]
 
 
 def _downloaded_commit(repo: str) -> str | None:

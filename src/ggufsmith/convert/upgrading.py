@@ -9,7 +9,7 @@ from ggufsmith import arch
 from ggufsmith.arch.registry import departures
 from ggufsmith.checkpoint.hub import locate
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.shards import set_paths
+from ggufsmith.container.shards import set_paths, whole_path
 from ggufsmith.container.source import SourceFile
 from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.container.writer import FileLayout, create_gguf
@@ -23,7 +23,12 @@ from ggufsmith.files import (
     read_text,
     refuse_to_overwrite,
 )
-from ggufsmith.legacy.edits import known_architecture, with_current_keys, with_settings
+from ggufsmith.legacy.edits import (
+    known_architecture,
+    with_current_keys,
+    with_fitting_stops,
+    with_settings,
+)
 from ggufsmith.legacy.models import old_weights
 from ggufsmith.legacy.old_file import is_old_file, read_old_file
 from ggufsmith.legacy.vocabularies import byte_level_keys, sentencepiece_keys
@@ -63,9 +68,11 @@ def upgrade(
     settings = _number_keys(weights, given) | dict(keys or {})
     if chat_template is not None:
         settings[text_keys.CHAT_TEMPLATE] = _read_template(Path(chat_template))
-    edited = with_current_keys(with_settings(weights, settings))
+    edited = with_fitting_stops(weights, with_current_keys(with_settings(weights, settings)))
     if is_old_file(file) or (settings and _runs(weights)):
         arch.trace(edited)  # refuses keys that do not fit the tensors
+    if str(output).endswith("/"):
+        output = Path(output, whole_path(Path(old)).with_suffix(".gguf").name)
     return _write(edited, Path(output), split_max_size, force, progress)
 
 

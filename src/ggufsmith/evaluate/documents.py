@@ -15,6 +15,7 @@ from ggufsmith.files import StrPath, read_text
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.model import Model
 
+_ANSWER_KEYS = ("canonical_solution", "completion")  # the first is HumanEval's
 _AT_ONCE = 16  # documents between two reports of progress
 
 
@@ -67,8 +68,8 @@ def document_perplexity(
 
 
 def read_documents(path: StrPath) -> list[tuple[str, str]]:
-    """Names and texts. A line holds `text`, or HumanEval's `prompt` and `canonical_solution`."""
-    documents = []
+    """Names and texts. A line holds `text`, or a `prompt` and its answer."""
+    documents, unanswered = [], 0
     # Not splitlines(), which also splits at separators that JSON allows inside a string.
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
@@ -78,11 +79,14 @@ def read_documents(path: StrPath) -> list[tuple[str, str]]:
         except (ValueError, RecursionError) as error:
             raise Error(f"{path}: line {number} is not JSON; put one document on a line") from error
         row = row if isinstance(row, dict) else {"text": row}
-        human_eval = [row.get("prompt"), row.get("canonical_solution", "")]
-        parts: list[Any] = [row["text"]] if "text" in row else human_eval
+        answers = [row[key] for key in _ANSWER_KEYS if key in row][:1]
+        parts: list[Any] = [row["text"]] if "text" in row else [row.get("prompt"), *answers]
+        unanswered += "text" not in row and not answers
         if not all(isinstance(part, str) for part in parts):
             raise Error(f'{path}: line {number} has no "text" or "prompt" string; add one')
         documents.append((str(row.get("task_id", row.get("id", f"line {number}"))), "".join(parts)))
+    if unanswered:
+        warn(f"{path}: {unanswered} prompts have no {' or '.join(_ANSWER_KEYS)}, and count alone")
     return documents
 
 

@@ -1,6 +1,7 @@
 """Changes to a GGUF's keys: those that bring it up to date, and those that its user asks for."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,11 +14,20 @@ from ggufsmith.arch.base import Architecture
 from ggufsmith.arch.keys import assumed_keys
 from ggufsmith.container.values import ALIGNMENT
 from ggufsmith.container.weights import Metadata, Weights
-from ggufsmith.errors import Error, warn
+from ggufsmith.errors import Error, notices, warn
 from ggufsmith.text import keys
+from ggufsmith.text.stops import turn_end_id
 from ggufsmith.text.table import TokenTable
+from ggufsmith.text.template import render_template
 
 _STORED_AS = {bool: np.bool_, int: np.uint32, float: np.float32}
+# A value of the type that a standard key has, where its text would not tell: 1.0 may be a version.
+_STANDARD: dict[str, Any] = {
+    r"general\.sampling\.(top_k|penalty_last_n|mirostat)": np.int32(0),
+    r"general\.sampling\.(?!sequence).*": np.float32(0),
+    r"general\.(.*\.)?(name|author|version|organization|basename|finetune|description|license"
+    r"|size_label|quantized_by|uuid|doi)|tokenizer\.chat_template.*": "",
+}
 
 
 def known_architecture(weights: Weights) -> Architecture | None:
@@ -53,7 +63,8 @@ def with_settings(weights: Weights, settings: Mapping[str, Any]) -> Weights:
         if not key or len(key) > 255 or key == ALIGNMENT or key.startswith("split."):
             raise Error(f"{weights.source}: the key {key!r:.80} cannot be changed; name another")
         if value is not None:
-            metadata[key] = _typed(key, value, metadata.get(key))
+            standard = (like for form, like in _STANDARD.items() if re.fullmatch(form, key))
+            metadata[key] = _typed(key, value, metadata.get(key, next(standard, None)))
         elif metadata.pop(key, None) is None:
             raise Error(f"{weights.source}: has no key {key}; `ggufsmith inspect` lists them")
     edited = replace(weights, metadata=metadata)
@@ -63,6 +74,32 @@ def with_settings(weights: Weights, settings: Mapping[str, Any]) -> Weights:
         metadata[key] = declared[key]
     _check_tokenizer_keys(edited, settings)
     return edited
+
+
+def with_fitting_stops(before: Weights, edited: Weights) -> Weights:
+    """Refuses an edit that breaks the tokenizer, and lets the stop tokens follow a new template."""
+    try:
+        with notices():
+            old = TokenTable(before)
+    except Error:  # a tokenizer that we do not run is not ours to judge
+        return edited
+    with notices():
+        table = TokenTable(edited)
+    stops = None if table.recorded_stop_ids is None else set(table.recorded_stop_ids.tolist())
+    changes: Metadata = {}
+    if stops and old.named.get("eos_token") != table.named.get("eos_token"):
+        stops.discard(old.named.get("eos_token"))
+    if table.chat_template not in ("", old.chat_template):
+        named = {role: table.tokens[id] for role, id in table.named.items()}
+        question = [{"role": "user", "content": "Hello"}]
+        render_template(table.chat_template, question, named, True, edited.source)
+        added = {table.tokens[id]: id for id in table.ids_of_type(*keys.ADDED_TYPES)}
+        turn_end = turn_end_id(table.chat_template, named, added, edited.source)
+        if turn_end is not None and turn_end not in table.end_ids:
+            changes[keys.EOT_ID] = turn_end
+    if stops is not None:
+        changes[keys.OWN_STOP_IDS] = np.array(sorted(stops), np.uint32)
+    return replace(edited, metadata=edited.metadata | changes)
 
 
 def _typed(key: str, value: Any, old: Any) -> Any:

@@ -63,7 +63,15 @@ class Generation(Job):
         self._prompt_logits: list[Floats] = []
         room = context - len(prompt)
         self._limit = room if settings.max_tokens is None else min(room, settings.max_tokens)
-        self._end_ids = frozenset(() if settings.ignore_eos else tokenizer.stop_ids)
+        self._end_ids = set(() if settings.ignore_eos else tokenizer.stop_ids)
+        for text in settings.stop:  # a control token prints nothing, so only its id can be found
+            ids = tokenizer.encode(text, add_special=False)
+            if (
+                len(ids) == 1
+                and not text.isspace()
+                and not tokenizer.decode(ids, skip_special=True)
+            ):
+                self._end_ids.update(ids)
         self._sampler = Sampler(settings, prompt, chance)
         self._decoder = tokenizer.decoder(context=prompt if continues_prompt else [])
         self._stops = StopFinder(settings.stop)

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from ggufsmith import arch
 from ggufsmith.container.weights import Floats, Weights
 from ggufsmith.errors import Error, warn
-from ggufsmith.files import StrPath
+from ggufsmith.files import StrPath, byte_count
 from ggufsmith.graph.graph import Graph
 from ggufsmith.graph.ops import Embed
 from ggufsmith.machine import available_memory
@@ -37,17 +37,19 @@ class Model:
         placement: Placement | None = None,
         *,
         context: int | None = None,
-        cache_bytes: int | None = None,
+        cache_bytes: int | str | None = None,
         parallel: int | None = None,
     ) -> None:
         parallel = DEFAULT_PARALLEL if parallel is None else checked("parallel", parallel, int, 1)
-        if cache_bytes is not None:
+        if isinstance(cache_bytes, str):
+            cache_bytes = byte_count(cache_bytes, "the KV cache's budget")
+        elif cache_bytes is not None:
             cache_bytes = checked("cache_bytes", cache_bytes, int, 1)
         graph = arch.trace(weights).selecting_outputs()
         longest, way_to_more = _longest_sequence(weights, graph, context)
         backend = open_backend(graph, replace(placement or Placement(), context=context))
 
-        self.cache_bytes = cache_bytes or available_memory() // 2
+        self.cache_bytes = int(cache_bytes or 0) or available_memory() // 2
         token_bytes = max(1, backend.cache_bytes_per_token)
         budget = self.cache_bytes // token_bytes
         if budget < (context or 1):

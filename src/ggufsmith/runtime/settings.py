@@ -85,7 +85,10 @@ def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int, n: i
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     given: dict[str, Any] = dict(defaults)
-    given |= {name: value for name, value in options.items() if value is not None}
+    asked = {name: value for name, value in options.items() if value is not None}
+    if given.get("temperature") == 0 and (n > 1 or asked.keys() & {"top_k", "top_p", "min_p"}):
+        del given["temperature"]  # the file prefers greedy, but the caller does not
+    given |= asked
     # Greedy, as in transformers, unless something was asked for that only sampling gives.
     if n > 1 or given.keys() & {"top_k", "top_p", "min_p", "seed"}:
         given.setdefault("temperature", 1)
@@ -113,7 +116,8 @@ def checked(name: str, value: Any, kind: type, lowest: float, highest: float = m
     if not _within(value, kind, lowest, highest):
         noun = "a whole number" if kind is int else "a number"
         span = f"from {lowest:.10g} " + ("up" if highest == math.inf else f"to {highest:.10g}")
-        raise Error(f"{name} cannot be {value!r:.40}; give {noun} {span}")
+        span = "" if (lowest, highest) == (-math.inf, math.inf) else f" {span}"
+        raise Error(f"{name} cannot be {value!r:.40}; give {noun}{span}")
     return kind(value)
 
 

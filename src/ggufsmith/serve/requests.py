@@ -1,6 +1,6 @@
 """The bodies of requests. Fields that would change an answer, and that we lack, are refused."""
 
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,8 +15,11 @@ _Count = Annotated[int, Field(ge=0)]
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "best_of": (1,),
+    "chat_template_kwargs": ({},),
     "functions": ([],),
+    "modalities": (["text"],),
     "response_format": ({"type": "text"},),
+    "stop_token_ids": ([],),
     "suffix": ("",),
     "tools": ([],),
 }
@@ -53,9 +56,12 @@ class Body(_Strict):
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
-            first = error.errors()[0]
-            param = str(first["loc"][0]) if first["loc"] else None
-            raise Refusal(400, f"{param or 'the body'}: {first['msg']}", param=param) from error
+            # Each branch of a union fails; the one with the right kind of value says the most.
+            fault = min(error.errors(), key=lambda fault: fault["type"].endswith("_type"))
+            steps = [step for step in map(str, fault["loc"]) if "[" not in step]
+            steps = [step for step in steps if step not in ("str", "constrained-str")]
+            message = f"{'.'.join(steps) or 'the body'}: {fault['msg']}"
+            raise Refusal(400, message, param=steps[0] if steps else None) from error
         for name, neutral in _UNSUPPORTED.items():
             if getattr(body, name, None) not in (None, *neutral):
                 message = f"{name} is not supported; leave it out"
@@ -85,21 +91,14 @@ class CompletionBody(Body):
         )
 
 
-class _Part(_Strict):
-    type: Literal["text"]
-    text: str
-
-
 class _Message(_Strict):
     role: str
-    content: list[_Part] | str
+    content: list[dict[str, Any]] | str | None
 
     def plain(self) -> dict[str, Any]:
-        """As chat templates know it: the content is one string, and a developer is the system."""
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+        """As chat templates know it, where a developer is the system."""
         role = "system" if self.role == "developer" else self.role
-        return {**(self.model_extra or {}), "role": role, "content": text}
+        return {**(self.model_extra or {}), "role": role, "content": self.content or ""}
 
 
 class ChatBody(Body):
@@ -110,6 +109,8 @@ class ChatBody(Body):
     top_logprobs: _Alternatives | None = None
 
     def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         return super().options() | Options(max_tokens=most, logprobs=logprobs)

@@ -119,7 +119,7 @@ class Tokenizer:
         ):
             raise Error('a chat is a list of messages such as {"role": "user", "content": "Hi"}')
         try:
-            return json.loads(json.dumps([dict(message) for message in messages]))
+            return json.loads(json.dumps([_with_text(message) for message in messages]))
         except (TypeError, ValueError, RecursionError) as error:
             raise Error(f"a chat message may hold only what JSON can ({error})") from error
 
@@ -162,6 +162,18 @@ def _checked(text: str) -> str:
     except UnicodeEncodeError as error:
         raise Error(f"character {error.start} of the text is not Unicode; use UTF-8") from error
     return text
+
+
+def _with_text(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates take the content as one string, where OpenAI's clients may send parts."""
+    parts = message.get("content")
+    if not isinstance(parts, list | tuple):
+        return dict(message)
+    for part in parts:
+        kind = part.get("type", "text") if isinstance(part, Mapping) else part
+        if not (isinstance(part, Mapping) and kind == "text" and isinstance(part.get("text"), str)):
+            raise Error(f"a message has a part of the type {kind!r:.40}; send only text")
+    return {**message, "content": "\n".join(part["text"] for part in parts)}
 
 
 def _unused_character(text: str) -> str:

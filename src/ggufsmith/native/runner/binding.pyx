@@ -118,6 +118,9 @@ cdef class Kernels:
         return self.table.prepared_row_bytes(type_id, width)
 
     def pack(self, int type_id, int width, const uint8_t[:, ::1] stored, uint8_t[:, ::1] out):
+        panels = (stored.shape[0] + self.table.panel - 1) // self.table.panel
+        if out.shape[1] != stored.shape[1] or out.shape[0] < panels * self.table.panel:
+            raise ValueError("there is no room for these rows in whole panels")
         with nogil:
             self.table.pack(type_id, width, stored.shape[0], &stored[0, 0], &out[0, 0])
 

@@ -19,6 +19,8 @@ class Placement:
 
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:
+    if not isinstance(placement.device, str | None):
+        raise Error(f"device cannot be {placement.device!r:.40}; give a name such as 'cuda:0'")
     wants_gpu = bool(placement.gpu_layers) or (placement.device or "cpu").lower() != "cpu"
     name = placement.backend or ("ggml" if wants_gpu else "cpu")
     if name == "ggml":
