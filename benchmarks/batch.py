@@ -40,9 +40,11 @@ def peak_disk(folder):
             peak[0] = max(peak[0], shutil.disk_usage(folder).used - before)
 
     (watcher := threading.Thread(target=watch)).start()
-    yield peak
-    ended.set()
-    watcher.join()
+    try:
+        yield peak
+    finally:
+        ended.set()
+        watcher.join()
 
 
 def shell_loop(folder, sources):
@@ -61,10 +63,10 @@ def shell_loop(folder, sources):
 
 
 def race():
-    sources = [models.checkpoint("smollm2"), models.checkpoint("gpt2")]
+    sources = [models.checkpoint("smollm2")]
     sources += [
         models.checkpoint(f"1b-{layers}-layers", models.ONE_B | {"num_hidden_layers": layers})
-        for layers in (2, 4)
+        for layers in (1, 2, 3)
     ]
     for path in (path for source in sources for path in source.glob("*.safetensors")):
         path.read_bytes()  # both sides read from the page cache

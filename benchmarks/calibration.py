@@ -17,7 +17,7 @@ from charts import divergence_chart
 from common import GGUFSMITH, native_tool, print_header, print_row, run, seconds
 
 REPOS = {"GPT-2": "openai-community/gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-MIXES = {"GPT-2": ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"], "SmolLM2": ["Q4_0", "Q5_K_M"]}
+MIXES = {"GPT-2": ["Q2_K", "Q3_K_M", "Q4_K_M"], "SmolLM2": ["Q4_0", "Q5_K_M"]}
 WAYS = {
     "size": "--calibrate TEXT --size",
     "type": "--calibrate TEXT -t",

@@ -93,10 +93,10 @@ def timed_round(runner, work):
 
 
 def warm_up(runner, work):
-    """Fill the cache to the work's depth, and touch the memory that the work needs."""
+    """Fill the cache to the work's depth, and touch the weights."""
     for depth in range(0, work.depth, PROMPT):
         runner.seconds(depth, min(PROMPT, work.depth - depth), 1)
-    runner.seconds(work.depth, work.tokens, 1)
+    runner.seconds(work.depth, min(32, work.tokens), 1)
     return runner
 
 

@@ -12,6 +12,7 @@ import time
 
 import models
 from common import GGUFSMITH, print_header, print_row, seconds, spread
+from convert_speed import measure as measure_command
 
 
 def start(*arguments):
@@ -57,6 +58,11 @@ def main():
     for name, measure in measures.items():
         measure()  # warms the page cache, and converts the repo
         print_row(name, spread([measure() for _ in range(rounds)]))
+    _, mebibytes = measure_command(*GGUFSMITH, "run", large, "word " * 512, "-n", 16)
+    beyond = (mebibytes * 2**20 - large.stat().st_size) / 1e6
+    print(
+        f"\nAfter a 512-token prompt, {beyond:.0f} MB are resident beyond the 1B file, KV cache included"
+    )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 #define CODE_TILE 4
 #define FLOAT_TILE 6
 #define BYTE_BIAS 0
+#define HALF_SUMS 1
 #include "../kernels/vector.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -13,6 +13,10 @@ INLINE int tile_rows(int type) { return quantized(type) ? CODE_TILE : FLOAT_TILE
 
 INLINE int record_width(int type) { return quantized(type) ? FORMATS[type].block : PANEL; }
 
+// Sums of 5- and 6-bit codes overflow 16 bits within a group, but with the offset taken off they end
+// within 256 * 127. So here the term is two 16-bit sums to start from, one for each half of a lane.
+INLINE bool term_in_halves(int type) { return HALF_SUMS && (type == Q5_0 || type == Q6_K); }
+
 // Activations that share a scale.
 INLINE int scale_span(int type) { return short_blocks(type) ? FORMATS[type].group : FORMATS[type].block; }
 
@@ -46,6 +50,10 @@ INLINE float quantize_span(int type, const float *x, int first, uint8_t *record,
         if (!format.has_minimum && !format.offset) continue;  // no kernel reads the term
         float total = lane_sum(codes);
         int32_t start = total == total ? -format.offset * (int32_t)total : 0;
+        if (term_in_halves(type) && total == total) {
+            int32_t high = -format.offset * (int32_t)lane_sum(choose((lane_numbers() & 2) != 0, codes, splat(0)));
+            start = (int32_t)((uint32_t)high << 16 | (uint16_t)(start - high));
+        }
         memcpy(record + format.block + group / format.group * 4, format.has_minimum ? (void *)&total : &start, 4);
     }
     return extreme * (1 / 127.f);

@@ -78,9 +78,13 @@ INLINE void group_dots(int type, int rows, bool wide, const uint8_t *slice, cons
                        int first, const uint8_t *terms, ints dots[][STRIPS]) {
     struct format format = FORMATS[type];
     int bits = nonlinear(type) ? 8 : format.bits;
-    int steps = format.group / 4, span = MIN(steps, dot_steps(bits));
+    int steps = format.group / 4, span = term_in_halves(type) ? steps : MIN(steps, dot_steps(bits));
     ints partial[CODE_TILE][STRIPS];
-    EACH_SUM dots[r][s] = format.offset ? load_repeated(terms + r * record_bytes(type)) : (ints){0};
+    EACH_SUM {
+        ints term = format.offset ? load_repeated(terms + r * record_bytes(type)) : (ints){0};
+        partial[r][s] = term;
+        dots[r][s] = term_in_halves(type) ? (ints){0} : term;
+    }
     UNROLLED (int i = 0; i < steps; i++) {
         int step = first + i, column = 4 * step;
         words codes[STRIPS];
@@ -90,7 +94,7 @@ INLINE void group_dots(int type, int rows, bool wide, const uint8_t *slice, cons
         }
         EACH_SUM {
             ints values = load_repeated(x + r * record_bytes(type) + column);
-            if (i % span == 0) partial[r][s] = dot_begin(dots[r][s]);
+            if (i % span == 0 && !term_in_halves(type)) partial[r][s] = dot_begin(dots[r][s]);
             partial[r][s] = dot_step(partial[r][s], codes[s], values, bits);
             if ((i + 1) % span == 0) dots[r][s] = dot_end(dots[r][s], partial[r][s]);
         }

@@ -6,8 +6,13 @@
 //   CODE_TILE         tokens that meet a quantized panel at once: as many as the registers hold
 //   FLOAT_TILE        the same for a panel of floats
 //   BYTE_BIAS         128 if `dot_step` takes 8-bit codes unsigned, 0 if signed
+//   HALF_SUMS         optional: 1 if `dot_step` keeps two wrapping 16-bit sums in each lane
 // and then the functions declared below.
 #pragma once
+
+#ifndef HALF_SUMS
+#define HALF_SUMS 0
+#endif
 
 #include <stdbool.h>
 #include <stdint.h>
