@@ -1,7 +1,9 @@
 """What is built on a back end works on this one: generation, sessions, calibration, the server."""
 
 import json
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
@@ -83,3 +85,27 @@ def test_the_server_answers_requests_that_share_steps(one_target, path):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def test_ctrl_c_ends_a_long_step_on_the_cpu_and_harms_nothing(one_target, path, truth):
+    from ggufsmith.runtime.backends.ggml.plan import Plan
+
+    run, endings = Plan.run, []
+
+    def run_once_interrupted(plan, *arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        for _ in range(10_000):
+            if model._engine.backend._interrupter._flag.value:
+                break
+            time.sleep(0.001)
+        try:
+            run(plan, *arguments)
+        except ggufsmith.Error:
+            endings.append("aborted")
+
+    with ggufsmith.load(path, backend="ggml", device="cpu") as model:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Plan, "run", run_once_interrupted)
+            model.logits(IDS)
+        assert endings == ["aborted"]
+        assert mean_kl(truth, model.logits(IDS)) < 1e-4

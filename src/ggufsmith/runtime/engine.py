@@ -190,7 +190,8 @@ class Engine:
             if len(cache.tokens) + 1 == len(job.tokens)
         }
         work = self._pace.allowance - sum(self._pace.work(run.start, 1) for run in runs.values())
-        tokens, rows, least = MOST_TOKENS, self._most_rows, TILE
+        tokens, rows = MOST_TOKENS, self._most_rows
+        least = TILE if runs else max(TILE, self.backend.least_prompt_tokens)
         reading = (job for job in list(self._running) if job not in runs)
         while job := next(reading, None) or self._admit():
             cache = self._running[job]

@@ -56,6 +56,8 @@ class Backend(ABC):
     """
 
     cache_dtype: type[np.floating] = np.float16
+    # A prompt that holds nobody up gets steps this long. Ctrl-C must be able to end such a step.
+    least_prompt_tokens = 0
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

@@ -20,6 +20,7 @@ from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Run
 from ggufsmith.runtime.backends.checks import check_batch, check_shapes
 from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
+from ggufsmith.runtime.backends.ggml.interrupt import Interrupter
 from ggufsmith.runtime.backends.ggml.layers import MOST_TOKENS, layers_that_fit, split_layers
 from ggufsmith.runtime.backends.ggml.library import Handle
 from ggufsmith.runtime.backends.ggml.limits import check_contents, check_limits
@@ -30,6 +31,7 @@ from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
 from ggufsmith.runtime.backends.sources import source_rows
 
 _PLANNED_TOKENS = 4096  # the cache that "as many layers as fit" leaves room for by default
+_QUICK_TOKENS = 16  # a step of no more is over before anyone waits for Ctrl-C
 
 
 class GgmlBackend(Backend):
@@ -62,6 +64,9 @@ class GgmlBackend(Backend):
         with ExitStack() as owned:
             used = [self.device, cpu] if self.gpu_layers else [cpu]
             self._streams = {each: _open(each, threads, owned) for each in used}
+            self._interrupter = Interrupter(cpu, self._streams[cpu])
+            if self._interrupter.works and not self.gpu_layers:
+                self.least_prompt_tokens = MOST_TOKENS  # its kernels are much slower on fewer
             with self._explaining():
                 weights = LoadedWeights(homes, cpu, owned)
             self._program = Program(cpu.ggml, graph, homes, weights, self._cache, selected)
@@ -118,7 +123,11 @@ class GgmlBackend(Backend):
             spans[window], inputs["mask", window] = self._cache.mask(runs, window)
         outputs = len(inputs["outputs"]) if self._program.selected else 0
         shape = Shape(len(inputs["positions"]), outputs, tuple(spans.items()))
-        self._plans.get(self._program, shape, self._streams).run(inputs, results)
+        plan = self._plans.get(self._program, shape, self._streams)
+        if shape.tokens > _QUICK_TOKENS and not self.gpu_layers:
+            self._interrupter.run(lambda: plan.run(inputs, results))
+        else:
+            plan.run(inputs, results)
 
     def _count_gpu_layers(self, asked: int | None) -> int:
         name, layers = self.device.name, len(self._layers)
