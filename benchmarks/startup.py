@@ -60,9 +60,7 @@ def main():
         print_row(name, spread([measure() for _ in range(rounds)]))
     _, mebibytes = measure_command(*GGUFSMITH, "run", large, "word " * 512, "-n", 16)
     beyond = (mebibytes * 2**20 - large.stat().st_size) / 1e6
-    print(
-        f"\nAfter a 512-token prompt, {beyond:.0f} MB are resident beyond the 1B file, KV cache included"
-    )
+    print(f"\nResident beyond the 1B file, with the cache of a long prompt: {beyond:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Tensors in ggml's memory: who owns them, and copying bytes in and out."""
 
+import ctypes
+import mmap
 from contextlib import ExitStack
 from typing import Any
 
@@ -39,6 +41,16 @@ class Arena(ExitStack[None]):
             raise DeviceFull(device)
         self.callback(self.ggml.backend_buffer_free, buffer)
         return Handle(buffer)
+
+
+def ask_for_huge_pages(ggml: Library, buffer: Handle) -> None:
+    """For a host buffer that is still untouched. Only Linux has them on request."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ggml.backend_buffer_get_base(buffer)
+        skipped = -start % mmap.PAGESIZE
+        size = max(0, ggml.backend_buffer_get_size(buffer) - skipped)
+        pages = ctypes.c_void_p(start + skipped), ctypes.c_size_t(size)
+        ctypes.CDLL(None).madvise(*pages, mmap.MADV_HUGEPAGE)
 
 
 def upload(ggml: Library, tensor: Handle, array: NDArray[Any], offset: int = 0) -> None:

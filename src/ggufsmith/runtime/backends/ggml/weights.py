@@ -16,7 +16,7 @@ from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.layers import MOST_TOKENS
 from ggufsmith.runtime.backends.ggml.library import Handle
-from ggufsmith.runtime.backends.ggml.memory import Arena, upload
+from ggufsmith.runtime.backends.ggml.memory import Arena, ask_for_huge_pages, upload
 
 _USAGE_WEIGHTS = 1  # makes the scheduler run an op where its weights are
 _ALIGNMENT = 32  # of memory that ggml's CPU device borrows
@@ -76,6 +76,8 @@ class LoadedWeights:
         if copies:
             buffer = arena.allocate(device, buffer_type)
             self._ggml.backend_buffer_set_usage(buffer, _USAGE_WEIGHTS)
+            if not device.is_gpu:
+                ask_for_huge_pages(self._ggml, buffer)
         for handle, tensor in copies.items():
             for start, stop in [(0, tensor.rows)] if repacks else tensor.row_blocks(1 << 24):
                 upload(self._ggml, handle, tensor.read(start, stop), start * tensor.row_bytes)
