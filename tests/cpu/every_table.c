@@ -64,7 +64,7 @@ int main(int argc, char **argv) {
     rewind(file);
     if (fread(stored, 1, bytes, file) != bytes || fclose(file)) return 1;
     static float x[TOKENS * WIDTH];  // on the 8-bit grid, so that no table rounds it otherwise
-    for (int i = 0; i < TOKENS * WIDTH; i++) x[i] = (i % 32 ? rand() % 255 - 127 : 127) / 128.f;
+    for (int i = 0; i < TOKENS * WIDTH; i++) x[i] = (i % 16 ? rand() % 255 - 127 : 127) / 128.f;
 
     struct pool *pool = pool_create(3);
     while (usable_kernels(tables)) tables++;
