@@ -18,16 +18,22 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-class Error(Exception):
-    """Base of every error that bad input causes.
+def error_line(cause: str, way_out: str = "", file: object = None) -> str:
+    """`file: cause; way out`, which is safe to print."""
+    return printable(("" if file is None else f"{file}: ") + cause + (way_out and f"; {way_out}"))
 
-    The message is one line that names the file, the cause and the way out.
+
+class Error(Exception):
+    """Base of every error that bad input causes. As a string, it is its `error_line`.
+
+    `message` is the cause. `file` is whatever the user calls the input: a path, a repo, an address.
     """
 
     parts: Sequence["Error"] = ()  # where the message joins several
 
-    def __init__(self, message: str) -> None:
-        super().__init__(printable(message))
+    def __init__(self, message: str, way_out: str = "", *, file: object = None) -> None:
+        self.cause, self.way_out, self.file = message, way_out, file
+        super().__init__(error_line(message, way_out, file))
 
 
 class TransientError(Error):
@@ -112,7 +118,7 @@ def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise Error(f"{purpose} needs {module} ({error}); {way_to_install(extra)}") from error
+        raise Error(f"{purpose} needs {module} ({error})", way_to_install(extra)) from error
 
 
 def way_to_install(extra: str) -> str:

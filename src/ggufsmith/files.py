@@ -37,7 +37,7 @@ def explained(path: StrPath, action: str) -> Iterator[None]:
         advice = "check the path and its permissions"
         if action == "write":
             advice = "check the folder, its permissions and its free space"
-        raise Error(f"{path}: cannot {action} it ({error.strerror or error}); {advice}") from error
+        raise Error(f"cannot {action} it ({error.strerror or error})", advice, file=path) from error
 
 
 def refuse_lfs_pointer(path: StrPath, head: bytes) -> None:
@@ -45,15 +45,18 @@ def refuse_lfs_pointer(path: StrPath, head: bytes) -> None:
     if head.startswith(_LFS_POINTER):
         size = head[:200].partition(b"size ")[2].strip().decode(errors="replace")
         raise Error(
-            f"{path}: this is a Git LFS pointer to a file of {size or 'unknown'} bytes, "
-            "not the file; run `git lfs pull` in its folder"
+            f"this is a Git LFS pointer to a file of {size or 'unknown'} bytes, not the file",
+            "run `git lfs pull` in its folder",
+            file=path,
         )
 
 
 def read_bytes(path: StrPath) -> bytes:
     with explained(path, "read"):
         if Path(path).stat().st_size > MOST_TEXT_BYTES:
-            raise Error(f"{path}: is longer than {MOST_TEXT_BYTES:,} bytes; name a smaller file")
+            raise Error(
+                f"is longer than {MOST_TEXT_BYTES:,} bytes", "name a smaller file", file=path
+            )
         data = Path(path).read_bytes()
     refuse_lfs_pointer(path, data)
     return data
@@ -71,7 +74,9 @@ def decode_text(data: bytes, path: StrPath) -> str:
     try:
         text = data.decode(encoding or "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise Error(f"{path}: byte {error.start} is not Unicode text; save it as UTF-8") from error
+        raise Error(
+            f"byte {error.start} is not Unicode text", "save it as UTF-8", file=path
+        ) from error
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -84,21 +89,23 @@ def parse_json(text: str, path: StrPath) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Error(f"{path}: not valid JSON ({error}); correct it or fetch it again") from error
+        raise Error(
+            f"not valid JSON ({error})", "correct it or fetch it again", file=path
+        ) from error
     if not isinstance(content, dict):
-        raise Error(f"{path}: expected a JSON object in braces; correct it or fetch it again")
+        raise Error("expected a JSON object in braces", "correct it or fetch it again", file=path)
     return content
 
 
 def refuse_to_overwrite(path: Path, force: bool) -> None:
     with explained(path, "write"):
         if path.is_dir():
-            raise Error(f"{path}: is a folder; name a file to write")
+            raise Error("is a folder", "name a file to write", file=path)
         if path.exists() and not path.is_file():
-            raise Error(f"{path}: is a device or a pipe; name a file to write")
+            raise Error("is a device or a pipe", "name a file to write", file=path)
         if path.exists() and not force:
             raise Error(
-                f"{path}: already exists; choose another name, or overwrite it with --force"
+                "already exists", "choose another name, or overwrite it with --force", file=path
             )
 
 
@@ -119,8 +126,9 @@ def free_space(folder: Path) -> int:
 def check_free_space(folder: Path, needed: int, purpose: str) -> None:
     if needed > (free := free_space(folder)):
         raise Error(
-            f"{folder}: {purpose} needs {needed:,} bytes and {free:,} are free; "
-            "make room, or use another disk"
+            f"{purpose} needs {needed:,} bytes and {free:,} are free",
+            "make room, or use another disk",
+            file=folder,
         )
 
 

@@ -15,7 +15,7 @@ def thread_count(requested: int | None = None) -> int:
     if requested is None:
         return min(_physical_cores(), _quota_cores(), MOST_THREADS)
     if not isinstance(requested, Integral) or not 1 <= requested <= MOST_THREADS:
-        raise Error(f"cannot use {requested!r} threads; choose from 1 to {MOST_THREADS}")
+        raise Error(f"cannot use {requested!r} threads", f"choose from 1 to {MOST_THREADS}")
     return requested
 
 

@@ -37,7 +37,7 @@ def checked(name: str, value: Any, kind: type, lowest: float, highest: float = m
         noun = "a whole number" if kind is int else "a number"
         span = f"from {lowest:.10g} " + ("up" if highest == math.inf else f"to {highest:.10g}")
         span = "" if (lowest, highest) == (-math.inf, math.inf) else f" {span}"
-        raise Error(f"{name} cannot be {value!r:.40}; give {noun}{span}")
+        raise Error(f"{name} cannot be {value!r:.40}", f"give {noun}{span}")
     return kind(value)
 
 

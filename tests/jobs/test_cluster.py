@@ -115,11 +115,11 @@ def test_with_a_node_killed_mid_job_the_bytes_are_those_of_one_machine(tmp_path,
 
 def test_a_node_that_shares_no_storage_is_found(tmp_path):
     probe, ours = tmp_path / "out" / ".ggufsmith" / "x.probe", version("ggufsmith")
-    assert f"does not share {tmp_path / 'out'}" in node_fault([probe], [], ours)
+    assert f"does not share {tmp_path / 'out'}" in node_fault([probe], [], ours)[0]
     probe.parent.mkdir(parents=True)
     probe.touch()
     assert node_fault([probe], [str(tmp_path)], ours) is None
-    assert "does not see" in node_fault([probe], [str(tmp_path / "absent")], ours)
+    assert "does not see" in node_fault([probe], [str(tmp_path / "absent")], ours)[0]
     assert "install 99 there" in node_fault([probe], [], "99")
 
 

@@ -24,7 +24,9 @@ class Config:
         if value is not None:
             return value
         if default is None:
-            raise Error(f"{self.source}: {name} is missing; copy it from the base model's config")
+            raise Error(
+                f"{name} is missing", "copy it from the base model's config", file=self.source
+            )
         return default
 
     def optional(self, name: str, kind: type[T]) -> T | None:
@@ -36,20 +38,22 @@ class Config:
         fits_a_float = kind is float and type(value) is int and abs(value) < 1e308
         if type(value) is kind or (kind is int and whole) or fits_a_float:
             return kind(value)
-        raise Error(f"{self.source}: {name} is {value!r:.60}, which is no {kind.__name__}; fix it")
+        raise Error(
+            f"{name} is {value!r:.60}, which is no {kind.__name__}", "fix it", file=self.source
+        )
 
     def section(self, name: str) -> "Config":
         """A nested object, which is empty if absent."""
         values = self.values.get(name) or {}
         if not isinstance(values, dict):
-            raise Error(f"{self.source}: {name} is {values!r:.60}, not an object; fix it")
+            raise Error(f"{name} is {values!r:.60}, not an object", "fix it", file=self.source)
         return Config(self.source, values)
 
     def each(self, name: str, count: int) -> list["Config"]:
         """A list of `count` items, each as a config whose only setting is `name`."""
         items = self.values.get(name)
         if not isinstance(items, list) or len(items) != count:
-            raise Error(f"{self.source}: {name} is not a list of {count} items; fix it")
+            raise Error(f"{name} is not a list of {count} items", "fix it", file=self.source)
         return [Config(self.source, {name: item}) for item in items]
 
     def require(self, name: str, supported: Collection[Any]) -> None:
@@ -60,6 +64,7 @@ class Config:
 
     def unsupported(self, what: str, instead: str) -> Error:
         return Error(
-            f"{self.source}: {what} is not implemented, and ignoring it would change the model; "
-            f"use a checkpoint with {instead}"
+            f"{what} is not implemented, and ignoring it would change the model",
+            f"use a checkpoint with {instead}",
+            file=self.source,
         )

@@ -64,7 +64,9 @@ def read_keys(cls: type, prefix: str, weights: Weights) -> dict[str, Any]:
         if found:
             values[declared.name] = found.pop()
         elif absent is MISSING:
-            raise Error(f"{weights.source}: the key {names[0]} is missing; convert the model again")
+            raise Error(
+                f"the key {names[0]} is missing", "convert the model again", file=weights.source
+            )
         else:
             values[declared.name] = (
                 absent(SimpleNamespace(**values)) if callable(absent) else absent

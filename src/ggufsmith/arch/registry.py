@@ -36,7 +36,7 @@ def architectures() -> list[type[Architecture]]:
 
 def check_layout(layout: str) -> None:
     if layout not in LAYOUTS:
-        raise Error(f"there is no layout {layout!r}; choose {' or '.join(LAYOUTS)}")
+        raise Error(f"there is no layout {layout!r}", f"choose {' or '.join(LAYOUTS)}")
 
 
 def from_config(config: Config, layout: str = "stock") -> Architecture:
@@ -54,8 +54,9 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
     if not matches:
         known = sorted({c.checkpoint_classes[0] for c in architectures() if c.checkpoint_classes})
         raise Error(
-            f"{config.source}: unknown architecture {named or model_type}; "
-            f"the known ones are {', '.join(known)}"
+            f"unknown architecture {named or model_type}",
+            f"the known ones are {', '.join(known)}",
+            file=config.source,
         )
     config.require("is_causal", [True])
     with _sensible(config.source, "check the config against the base model's"):
@@ -78,8 +79,9 @@ def from_weights(weights: Weights) -> Architecture:
                 return cls(**read_keys(cls, cls.name, weights))
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
     raise Error(
-        f"{weights.source}: cannot run the architecture {true_name or name}; "
-        f"the known ones are {known}"
+        f"cannot run the architecture {true_name or name}",
+        f"the known ones are {known}",
+        file=weights.source,
     )
 
 
@@ -87,7 +89,7 @@ def trace(weights: Weights) -> Graph:
     """The forward pass over these weights, once they are known to fit the table."""
     architecture = from_weights(weights)
     if problems := list(departures(architecture, weights)):
-        raise Error(f"{weights.source}: {listed(problems, separator='; ')}; convert it again")
+        raise Error(listed(problems, separator="; "), "convert it again", file=weights.source)
     if assumed := [
         f"{k} = {v:g}" for k, v in assumed_keys(architecture, architecture.name, weights)
     ]:
@@ -123,4 +125,4 @@ def _sensible(source: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, ArithmeticError) as error:
-        raise Error(f"{source}: unusable hyperparameters: {error}; {way_out}") from error
+        raise Error(f"unusable hyperparameters: {error}", way_out, file=source) from error

@@ -83,7 +83,7 @@ def amplified(power_of_two: int) -> Transform:
                 return encode(floats(tensor, start, stop) * power_of_two, tensor.type)
             except OutOfRange as error:
                 raise Error(
-                    f"{tensor.name} times {power_of_two}: {error}; use --layout native"
+                    f"{tensor.name} times {power_of_two}: {error}", "use --layout native"
                 ) from error
 
         return Tensor(tensor.name, tensor.shape, tensor.type, read)

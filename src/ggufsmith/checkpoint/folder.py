@@ -23,7 +23,7 @@ from ggufsmith.checkpoint.weight_files import (
     read_tensors,
 )
 from ggufsmith.container.weights import Tensor
-from ggufsmith.errors import Error, Problems, listed, warn
+from ggufsmith.errors import Error, Problems, error_line, listed, warn
 from ggufsmith.files import StrPath, read_json
 from ggufsmith.text.source import read_source
 
@@ -94,7 +94,9 @@ def _find(
         folder = locate(source, revision)  # a cache may hold only the adapter of a merged model
     if _is_adapter(folder):
         if adapter:
-            raise Error(f"{source}: is an adapter itself; name the base model, with --lora ADAPTER")
+            raise Error(
+                "is an adapter itself", "name the base model, with --lora ADAPTER", file=source
+            )
         adapter = folder
         base, revision, folder = _locate_base(adapter)
     return Checkpoint(str(source), folder, _read_config(folder, base), {}, adapter), base, revision
@@ -116,11 +118,12 @@ def _read_config(folder: Path, source: StrPath) -> Config:
             way_out = "for Meta's own format, use the repo whose name ends in -hf"
         else:
             way_out = "name the folder that the model was saved in"
-        raise Error(f"{source}: has no config.json; {way_out}")
+        raise Error("has no config.json", way_out, file=source)
     if (folder / "hadamard_packing.json").exists():
         raise Error(
-            f"{source}: its weights expect the rotations in hadamard_packing.json, which are not "
-            "implemented; convert the model that it was made from"
+            "its weights expect the rotations in hadamard_packing.json, which are not implemented",
+            "convert the model that it was made from",
+            file=source,
         )
     values = read_json(path)
     if (
@@ -155,10 +158,11 @@ def _locate_base(adapter: Path) -> tuple[StrPath, str | None, Path]:
         revision = config.optional("revision", str) if repo_id(name) else None
         return name, revision, locate(name, revision, weights=False)
     except (Error, OSError) as error:
-        kind = type(error) if isinstance(error, Error) else Error
-        raise kind(
-            f"{adapter}: cannot open the adapter's base ({str(error).partition(';')[0]}); "
-            f"name it yourself: ggufsmith convert BASE --lora {adapter}"
+        inner = error if isinstance(error, Error) else Error(str(error))
+        raise type(inner)(
+            f"cannot open the adapter's base ({error_line(inner.cause, file=inner.file)})",
+            f"name it yourself: ggufsmith convert BASE --lora {adapter}",
+            file=adapter,
         ) from error
 
 
@@ -179,7 +183,7 @@ def _with_adapter(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Checkpo
         return checkpoint
     names = names_in(adapter)
     if not adapter_files(names):
-        raise Error(f"{adapter}: has no adapter_model.safetensors or .bin; name a PEFT adapter")
+        raise Error("has no adapter_model.safetensors or .bin", "name a PEFT adapter", file=adapter)
     if checkpoint.tokenizer_folder != adapter and (unused := sorted(names & _TOKENIZER_SETTINGS)):
         warn(f"{adapter}: has no tokenizer of its own, so its {listed(unused)} goes unused")
     saved = unwrapped(read_tensors(adapter / adapter_files(names)[0]), adapter)

@@ -16,7 +16,7 @@ from ggufsmith.checkpoint.weight_files import (
     model_files,
     names_in,
 )
-from ggufsmith.errors import Error, TransientError, warn
+from ggufsmith.errors import Error, TransientError, error_line, warn
 from ggufsmith.files import StrPath, atomic_write, check_free_space, explained, read_text
 from ggufsmith.machine import cache_folder
 
@@ -44,11 +44,11 @@ def locate(source: StrPath, revision: str | None = None, *, weights: bool = True
     folder = Path(source).expanduser()
     with explained(source, "read"):
         if not folder.exists():
-            raise Error(f"{source}: no such folder; name a checkpoint folder or a repo id")
+            raise Error("no such folder", "name a checkpoint folder or a repo id", file=source)
         if not folder.is_dir():
-            raise Error(f"{source}: is a file; name the checkpoint's folder")
+            raise Error("is a file", "name the checkpoint's folder", file=source)
         if revision:
-            raise Error(f"{source}: is a folder, which has no revisions; leave out --revision")
+            raise Error("is a folder, which has no revisions", "leave out --revision", file=source)
         if (folder / "snapshots").is_dir() and (folder / "refs" / "main").exists():
             return folder / "snapshots" / Path(read_text(folder / "refs" / "main").strip()).name
     return folder
@@ -122,7 +122,7 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
     except Error as error:
         if not cached:
             raise
-        warn(f"{str(error).partition(';')[0]}; using the cached copy")
+        warn(error_line(error.cause, "using the cached copy", error.file))
         return cached
     folder = _download(repo, revision, commit, _part(sizes, _small_files(sizes)))
     with suppress(Error), atomic_write(_receipt(folder)) as receipt:
@@ -168,7 +168,7 @@ def _listing(repo: str, revision: str | None, seconds: float) -> tuple[str, dict
     if not sizes.keys() & {"config.json", "adapter_config.json"}:
         holds_gguf = any(name.endswith(".gguf") for name in sizes)
         way_out = "download one of its GGUF files" if holds_gguf else "name a model's repo"
-        raise Error(f"{repo}: has no config.json; {way_out}")
+        raise Error("has no config.json", way_out, file=repo)
     return info.sha, sizes
 
 
@@ -195,7 +195,7 @@ def _download(repo: str, revision: str | None, commit: str, sizes: dict[str, int
                 force_download=any((folder / name).exists() for name in names),
             )
         if names := lacking():
-            raise TransientError(f"{repo}: {names[0]} did not arrive whole; run this again")
+            raise TransientError(f"{names[0]} did not arrive whole", "run this again", file=repo)
     return folder
 
 
@@ -208,40 +208,35 @@ def _hub_trouble(repo: str, revision: str | None) -> Iterator[None]:
     except Exception as error:  # the client raises its transport's errors as well as its own
         # A refusal during a download arrives as the cause of a file's absence.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        cause = cause or error
-        status = getattr(getattr(cause, "response", None), "status_code", 0)
-        if isinstance(cause, errors.GatedRepoError):
-            raise Error(
-                f"{repo}: this repo is gated; accept its terms at https://huggingface.co/{repo}, "
-                "then log in with `hf auth login` or set HF_TOKEN"
-            ) from error
-        if isinstance(cause, errors.RevisionNotFoundError):
-            raise Error(f"{repo}: has no revision {revision}; check --revision") from error
-        if status in (402, 403) and not isinstance(cause, errors.RepositoryNotFoundError):
-            said = str(getattr(cause, "server_message", None) or f"HTTP {status}").replace(";", ",")
-            raise Error(
-                f"{repo}: no such folder, and Hugging Face refuses it ({said:.300}); check the "
-                "name, and the permissions and limits of your account and token"
-            ) from error
-        if isinstance(cause, errors.HFValidationError) or status in (400, 401, 403, 404, 410):
-            raise Error(
-                f"{repo}: no such folder, and no such repo on Hugging Face; check the name, and "
-                "for a private repo log in with `hf auth login`"
-            ) from error
-        if isinstance(cause, errors.OfflineModeIsEnabled):
-            raise Error(
-                f"{repo}: no such folder and no complete cached copy; unset HF_HUB_OFFLINE"
-            ) from error
-        if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError):
-            raise Error(
-                f"{repo}: cannot write to the Hugging Face cache ({cause.strerror}); "
-                "make room there, or move it with HF_HOME"
-            ) from error
-        what = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause!s:.80}"
-        raise TransientError(
-            f"{repo}: Hugging Face could not be reached, or broke off ({what.replace(';', ',')}); "
-            "check the connection and run this again, which keeps the files that are complete"
-        ) from error
+        raise _hub_error(cause or error, repo, revision) from error
+
+
+def _hub_error(cause: BaseException, repo: str, revision: str | None) -> Error:
+    from huggingface_hub import errors
+
+    kind, status = Error, getattr(getattr(cause, "response", None), "status_code", 0)
+    if isinstance(cause, errors.GatedRepoError):
+        what, way_out = "this repo is gated", f"accept its terms at https://huggingface.co/{repo}"
+        way_out += ", then log in with `hf auth login` or set HF_TOKEN"
+    elif isinstance(cause, errors.RevisionNotFoundError):
+        what, way_out = f"has no revision {revision}", "check --revision"
+    elif status in (402, 403) and not isinstance(cause, errors.RepositoryNotFoundError):
+        said = getattr(cause, "server_message", None) or f"HTTP {status}"
+        what = f"no such folder, and Hugging Face refuses it ({said!s:.300})"
+        way_out = "check the name, and the permissions and limits of your account and token"
+    elif isinstance(cause, errors.HFValidationError) or status in (400, 401, 403, 404, 410):
+        what = "no such folder, and no such repo on Hugging Face"
+        way_out = "check the name, and for a private repo log in with `hf auth login`"
+    elif isinstance(cause, errors.OfflineModeIsEnabled):
+        what, way_out = "no such folder and no complete cached copy", "unset HF_HUB_OFFLINE"
+    elif isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError):
+        what = f"cannot write to the Hugging Face cache ({cause.strerror})"
+        way_out = "make room there, or move it with HF_HOME"
+    else:
+        said = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause!s:.80}"
+        kind, what = TransientError, f"Hugging Face could not be reached, or broke off ({said})"
+        way_out = "check the connection and run this again, which keeps the files that are complete"
+    return kind(what, way_out, file=repo)
 
 
 def _small_files(names: Collection[str]) -> list[str]:

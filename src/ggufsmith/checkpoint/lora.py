@@ -46,8 +46,9 @@ def read_adapter_config(folder: Path) -> Config:
     path = folder / CONFIG_FILE
     if not path.exists():
         raise Error(
-            f"{folder}: has no {CONFIG_FILE}, which holds the adapter's lora_alpha; "
-            "copy it there from the training run"
+            f"has no {CONFIG_FILE}, which holds the adapter's lora_alpha",
+            "copy it there from the training run",
+            file=folder,
         )
     config = Config(str(path), read_json(path))
     start = config.values.get("init_lora_weights", True)
@@ -58,8 +59,9 @@ def read_adapter_config(folder: Path) -> Config:
         obstacles.append(f"init_lora_weights {start!s:.40}")
     if obstacles:
         raise Error(
-            f"{path}: an adapter with {obstacles[0]} cannot be merged here; "
-            "merge it with PEFT's merge_and_unload(), and convert what that saves"
+            f"an adapter with {obstacles[0]} cannot be merged here",
+            "merge it with PEFT's merge_and_unload(), and convert what that saves",
+            file=path,
         )
     return config
 
@@ -88,7 +90,9 @@ def merged(
 ) -> dict[str, Tensor]:
     """`tied` names the embedding and the head where they are one tensor; both come back."""
     if not adapter:
-        raise Error(f"{Path(config.source).parent}: the adapter holds no tensors; save it again")
+        raise Error(
+            "the adapter holds no tensors", "save it again", file=Path(config.source).parent
+        )
     names = {bare(name): name for name in (*(tied or ()), *base)}
     tensors = {bare(name): tensor for name, tensor in base.items()}
     modules, originals, copies = _sorted_by_role(adapter, config)
@@ -131,8 +135,9 @@ def _sorted_by_role(
     for name, tensor in adapter.items():
         if tensor.type not in FLOAT_TYPES or 0 in tensor.shape:
             raise Error(
-                f"{Path(config.source).parent}: {name} is empty or no float; "
-                "save the adapter again, gathered from all the processes that trained it"
+                f"{name} is empty or no float",
+                "save the adapter again, gathered from all the processes that trained it",
+                file=Path(config.source).parent,
             )
         plain = _TRAINED_COPY.sub("", _ORIGINAL.sub("", name))
         if found := _PART.fullmatch(name):
@@ -146,8 +151,9 @@ def _sorted_by_role(
             copies[bare(plain)] = replace(tensor, name=plain)
     if len(adapter_names) > 1:
         raise Error(
-            f"{Path(config.source).parent}: holds several adapters at once; "
-            "save the one that you want with PEFT's save_pretrained"
+            "holds several adapters at once",
+            "save the one that you want with PEFT's save_pretrained",
+            file=Path(config.source).parent,
         )
     return modules, originals, copies
 
@@ -157,8 +163,9 @@ def _merged_module(
 ) -> dict[str, Tensor]:
     def misfit(cause: str) -> Error:
         return Error(
-            f"{Path(config.source).parent}: the adapter's {module} {cause}; "
-            "use the base model and the adapter_config.json that it was trained with"
+            f"the adapter's {module} {cause}",
+            "use the base model and the adapter_config.json that it was trained with",
+            file=Path(config.source).parent,
         )
 
     weight_key, bias_key = f"{bare(module)}.weight", f"{bare(module)}.bias"
@@ -216,12 +223,13 @@ def _setting(config: Config, name: str, patterns_name: str, module: str) -> floa
                 break
         except (re.error, RecursionError, OverflowError) as error:
             raise Error(
-                f"{config.source}: cannot use {pattern:.80} in {patterns_name} ({error}); "
-                "write the modules' names out"
+                f"cannot use {pattern:.80} in {patterns_name} ({error})",
+                "write the modules' names out",
+                file=config.source,
             ) from error
     value = config.get(name, float)
     if not abs(value) < 1e9:
-        raise Error(f"{config.source}: {name} is {value}; fix it")
+        raise Error(f"{name} is {value}", "fix it", file=config.source)
     return value
 
 

@@ -57,7 +57,7 @@ def check_quantization(config: Config) -> None:
         known_forms[method], form = (), "rotated"
     if method not in _METHODS or form not in known_forms.get(method, (form,)):
         name = f"{method} {form}".strip()
-        raise Error(f"{config.source}: cannot decode weights quantized as {name:.60}; {_WAY_OUT}")
+        raise Error(f"cannot decode weights quantized as {name:.60}", _WAY_OUT, file=config.source)
 
 
 def decoded(tensors: Mapping[str, Tensor], config: Config, source: object) -> dict[str, Tensor]:
@@ -76,8 +76,9 @@ def decoded(tensors: Mapping[str, Tensor], config: Config, source: object) -> di
                 shape, rows = decode(parts, settings)
             except (ValueError, TypeError, LookupError, RecursionError) as error:
                 raise Error(
-                    f"{source}: cannot decode {module}, which is quantized with {method} and "
-                    f"{error!s:.200}; {_WAY_OUT}"
+                    f"cannot decode {module}, which is quantized with {method} and {error!s:.200}",
+                    _WAY_OUT,
+                    file=source,
                 ) from error
             result[f"{module}.weight"] = Tensor.computed(f"{module}.weight", shape, rows)
             methods.add(method)

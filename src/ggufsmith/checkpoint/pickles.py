@@ -46,13 +46,14 @@ def read_pickled(path: Path) -> dict[str, Tensor]:
         raise
     except pickle.UnpicklingError as error:
         raise Error(
-            f"{path}: it is damaged, or holds objects that could be loaded only by running its "
-            "code; download it again, or save the model with save_pretrained"
+            "it is damaged, or holds objects that could be loaded only by running its code",
+            "download it again, or save the model with save_pretrained",
+            file=path,
         ) from error
     except Exception as error:  # torch raises whatever the damage trips over
         cause = f"{type(error).__name__}: {error!s:.120}".splitlines()[0]
         raise Error(
-            f"{path}: damaged or cut short, or no dict of tensors ({cause}); download it again"
+            f"damaged or cut short, or no dict of tensors ({cause})", "download it again", file=path
         ) from error
 
 

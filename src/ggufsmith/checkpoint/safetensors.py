@@ -29,7 +29,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         _check_tiling([entry["data_offsets"] for entry in header.values()], file.size - 8 - length)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise Error(
-            f"{path}: damaged safetensors file ({error!s:.200}); download it again"
+            f"damaged safetensors file ({error!s:.200})", "download it again", file=path
         ) from error
     return tensors
 

@@ -86,9 +86,10 @@ def map_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str,
             problems.append(f"{tensor.name} is no part of {architecture.name}")
     if problems:
         raise Error(
-            f"{checkpoint.source}: the tensors do not fit config.json: "
-            f"{listed(_one_of_each_kind_first(problems), 6, '; ')}; "
-            "use the config that they were saved with"
+            "the tensors do not fit config.json: "
+            f"{listed(_one_of_each_kind_first(problems), 6, '; ')}",
+            "use the config that they were saved with",
+            file=checkpoint.source,
         )
     return tensors
 

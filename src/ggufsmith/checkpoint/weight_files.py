@@ -24,11 +24,14 @@ INDEX_FILES = tuple(name for name in _MODEL_FORMS if name.endswith(".json"))
 MOST_SHARDS = 4096
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})(\.safetensors|\.bin)")
-_OTHER_FORMS = {
-    r"consolidated\.\d+\.pth": "Meta's own format; use the repo whose name ends in -hf",
-    r"tf_model.*\.h5|flax_model.*\.msgpack": "TensorFlow or Flax weights; save them from PyTorch",
-    r".*\.distcp|zero_to_fp32\.py": "a trainer's partitions; gather them with its own script",
-    r".*\.gguf": "GGUF files, which need no converting; name one of them instead",
+_OTHER_FORMS = {  # what each is, and the way out
+    r"consolidated\.\d+\.pth": ("Meta's own format", "use the repo whose name ends in -hf"),
+    r"tf_model.*\.h5|flax_model.*\.msgpack": (
+        "TensorFlow or Flax weights",
+        "save them from PyTorch",
+    ),
+    r".*\.distcp|zero_to_fp32\.py": ("a trainer's partitions", "gather them with its own script"),
+    r".*\.gguf": ("GGUF files, which need no converting", "name one of them instead"),
 }
 
 
@@ -58,9 +61,9 @@ def read_model_files(folder: Path) -> dict[str, Tensor]:
     names = names_in(folder)
     files = model_files(folder, names)
     if not files:
-        raise Error(f"{folder}: {_why_no_weights(names)}")
+        raise Error(*_why_no_weights(names), file=folder)
     if missing := [name for name in files if not (folder / name).exists()]:
-        raise Error(f"{folder}: {listed(missing)} is missing; download the whole model")
+        raise Error(f"{listed(missing)} is missing", "download the whole model", file=folder)
     form = _first_form(names)
     if form and f"{form}.index.json" in names and any(map(_SHARD.fullmatch, names)):
         warn(f"{folder}: has both {form} and shards; like transformers, using {form}")
@@ -71,7 +74,9 @@ def read_model_files(folder: Path) -> dict[str, Tensor]:
         with problems:
             for name, tensor in read_tensors(folder / file).items():
                 if name in tensors and name not in homes:
-                    raise Error(f"{folder / file}: {name} is in another shard too; save it again")
+                    raise Error(
+                        f"{name} is in another shard too", "save it again", file=folder / file
+                    )
                 if name not in tensors or homes[name] == file:
                     tensors[name] = tensor
     problems.raise_any()
@@ -106,10 +111,10 @@ def _read_index(path: Path) -> dict[str, str]:
     homes = Config(str(path), read_json(path)).section("weight_map").values
     shards = set(map(str, homes.values()))
     if not 1 <= len(shards) <= MOST_SHARDS:
-        raise Error(f"{path}: its weight_map names {len(shards)} files; download it again")
+        raise Error(f"its weight_map names {len(shards)} files", "download it again", file=path)
     for shard in shards:
         if not _stays_inside(shard):
-            raise Error(f"{path}: names {shard:.200}, outside its folder; download it again")
+            raise Error(f"names {shard:.200}, outside its folder", "download it again", file=path)
     return {name: str(shard) for name, shard in homes.items()}
 
 
@@ -128,10 +133,10 @@ def _siblings(name: str) -> list[str]:
     return [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count))]
 
 
-def _why_no_weights(names: Collection[str]) -> str:
+def _why_no_weights(names: Collection[str]) -> tuple[str, str]:
     if found := sorted(name for name in names if name.endswith(".safetensors")):
-        return f"cannot tell which of {listed(found)} are the model; move the others away"
-    for pattern, explanation in _OTHER_FORMS.items():
+        return f"cannot tell which of {listed(found)} are the model", "move the others away"
+    for pattern, (form, way_out) in _OTHER_FORMS.items():
         if any(re.fullmatch(pattern, name) for name in names):
-            return f"holds {explanation}"
-    return "has no model.safetensors, pytorch_model.bin or index of shards; download the weights"
+            return f"holds {form}", way_out
+    return "has no model.safetensors, pytorch_model.bin or index of shards", "download the weights"

@@ -27,7 +27,7 @@ from ggufsmith.cli import (
     verify,
 )
 from ggufsmith.cli.output import NoticeHandler
-from ggufsmith.errors import Error, log, printable
+from ggufsmith.errors import Error, log
 
 app = typer.Typer(
     add_completion=False,
@@ -72,6 +72,11 @@ def ggufsmith(
     """Convert Hugging Face checkpoints to GGUF, quantize them and run them."""
 
 
+def _fail(error: Error) -> None:
+    print(f"error: {error}", file=sys.stderr)
+    sys.exit(1)
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's text need not fit the locale
@@ -83,17 +88,15 @@ def main(arguments: list[str] | None = None) -> None:
         finally:
             sys.stdout.flush()
     except Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        _fail(error)
     except MemoryError:
-        print("error: out of memory; use a smaller type or a shorter context", file=sys.stderr)
-        sys.exit(1)
-    except OSError as error:  # a file's own errors have been explained where they arose
-        if not isinstance(error, BrokenPipeError):  # whose reader has merely seen enough
-            where = printable(str(error.filename or "standard output"))
-            print(f"error: {where}: {error.strerror or error}; check the disk", file=sys.stderr)
+        _fail(Error("out of memory", "use a smaller type or a shorter context"))
+    except OSError as error:  # a file's own errors have become an `Error` where they arose
         with suppress(OSError):  # keep the interpreter's last flush quiet too
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        if isinstance(error, BrokenPipeError):  # whose reader has merely seen enough
+            sys.exit(1)
+        where = error.filename or "standard output"
+        _fail(Error(str(error.strerror or error), "check the disk", file=where))
     finally:
         log.removeHandler(handler)

@@ -108,7 +108,7 @@ def quantize(
     from ggufsmith.convert import quantize
 
     if not (options["type"] or options["tensor_types"] or options["size"]):
-        raise Error(f"{model}: name a type with -t, such as Q4_K_M, or a --size")
+        raise Error("name a type with -t, such as Q4_K_M, or a --size", file=model)
     _run(quantize, model, allow_requantize=allow_requantize, **options)
 
 

@@ -51,9 +51,11 @@ def _print_modelfile(model: Path, weights: "Weights", in_llama_cpp: dict[str, An
     from ggufsmith.text.modelfile import modelfile
 
     if len(set_paths(model)) > 1:
-        raise Error(f"{model}: Ollama takes no shards; join them with `ggufsmith upgrade`")
+        raise Error("Ollama takes no shards", "join them with `ggufsmith upgrade`", file=model)
     if in_llama_cpp["runs"] is False:
-        raise Error(f"{model}: Ollama needs a file that llama.cpp runs, but {in_llama_cpp['note']}")
+        raise Error(
+            f"Ollama needs a file that llama.cpp runs, but {in_llama_cpp['note']}", file=model
+        )
     print(modelfile(str(model), weights), end="")
 
 

@@ -45,7 +45,7 @@ def perplexity(
     placement = Placement(backend, threads, device, gpu_layers)
     if holds_documents(text):
         if base is not None:
-            raise Error(f"{text}: --base takes a plain text, not separate documents; give one")
+            raise Error("--base takes a plain text, not separate documents", "give one", file=text)
         with progress_bar() as progress:
             scores = document_perplexity(
                 model, text, context=context, most=chunks, placement=placement, progress=progress

@@ -52,8 +52,9 @@ def _read_file(path: Path) -> Weights:
     except Error as error:
         if _BYTE_PART.search(path.name) and path.exists():
             raise Error(
-                f"{path}: this is one part of a file that was cut up by bytes, not a GGUF shard; "
-                "join the parts in order: cat PART... > model.gguf"
+                "this is one part of a file that was cut up by bytes, not a GGUF shard",
+                "join the parts in order: cat PART... > model.gguf",
+                file=path,
             ) from error
         raise
 
@@ -84,8 +85,9 @@ def _read_checked(file: SourceFile) -> Weights:
         type = type_with_id(type_id)
         if type is None:
             raise Error(
-                f"{path}: {name} has the unknown tensor type {type_id}; "
-                "use another quantization of this model"
+                f"{name} has the unknown tensor type {type_id}",
+                "use another quantization of this model",
+                file=path,
             )
         if name in tensors:
             raise header.damaged(f"the tensor {name} appears twice")
@@ -98,8 +100,10 @@ def _read_checked(file: SourceFile) -> Weights:
     end = data_start + round_up(free_from, alignment)
     if file.size >= end + len(MAGIC) and file.read(end, len(MAGIC)).tobytes() == MAGIC:
         raise Error(
-            f"{path}: this is several GGUF shards joined end to end; shards are not joined: keep "
-            "them in one folder under their own names, and name any one of them"
+            "this is several GGUF shards joined end to end",
+            "shards are not joined: keep them in one folder under their own names, and name any "
+            "one of them",
+            file=path,
         )
     return weights
 
@@ -115,24 +119,25 @@ class _Header:
         self.position = 0
 
     def damaged(self, cause: str) -> Error:
-        return Error(f"{self._file.path}: damaged GGUF: {cause}; download or convert it again")
+        return Error(f"damaged GGUF: {cause}", "download or convert it again", file=self._file.path)
 
     def preamble(self) -> tuple[int, int]:
         path, magic = self._file.path, self._file.head[: len(MAGIC)]
         if magic in OLD_MAGICS:
             raise Error(
-                f"{path}: this is the {OLD_MAGICS[magic]} format, from before GGUF; "
-                "convert it with `ggufsmith upgrade OLD -o NEW`"
+                f"this is the {OLD_MAGICS[magic]} format, from before GGUF",
+                "convert it with `ggufsmith upgrade OLD -o NEW`",
+                file=path,
             )
         if magic != MAGIC:
-            raise Error(f"{path}: not a GGUF file; make one with `ggufsmith convert FOLDER`")
+            raise Error("not a GGUF file", "make one with `ggufsmith convert FOLDER`", file=path)
         self.position = len(MAGIC)
         version = self._number(_U32)
         if version not in (1, 2, 3):
             found = (
                 "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
             )
-            raise Error(f"{path}: {found} is not supported; download or convert another copy")
+            raise Error(f"{found} is not supported", "download or convert another copy", file=path)
         self._length = _U32 if version == 1 else _U64
         counts = self._number(self._length), self._number(self._length)
         if max(counts) > MOST_ENTRIES:

@@ -52,12 +52,14 @@ def read_set(path: Path, read_file: Callable[[Path], Weights]) -> Weights:
         paths = set_paths(path)
         if len(paths) != count or path not in paths or count > MOST_SHARDS:
             raise Error(
-                f"{path}: this is one of {count} shards, of at most {MOST_SHARDS}, and its name "
-                f"does not lead to the others; name them NAME-00001-of-{count:05}.gguf and so on"
+                f"this is one of {count} shards, of at most {MOST_SHARDS}, and its name does not "
+                "lead to the others",
+                f"name them NAME-00001-of-{count:05}.gguf and so on",
+                file=path,
             )
         if missing := [other.name for other in paths if not other.exists()]:
             raise Error(
-                f"{path}: its shard {listed(missing)} is missing; put it in the same folder"
+                f"its shard {listed(missing)} is missing", "put it in the same folder", file=path
             )
         shards = [opened if other == path else read_file(other) for other in paths]
     metadata = {
@@ -75,8 +77,9 @@ def _joined(shards: list[Weights]) -> dict[str, Tensor]:
         found = [scalar(shard, key, int) for key in (NUMBER, COUNT, TENSOR_COUNT)]
         if found != [number, len(shards), total] or not tensors.keys().isdisjoint(shard.tensors):
             raise Error(
-                f"{shard.source}: does not fit the other shards as number {number + 1} of "
-                f"{len(shards)}; download them all again, from one place"
+                f"does not fit the other shards as number {number + 1} of {len(shards)}",
+                "download them all again, from one place",
+                file=shard.source,
             )
         tensors |= shard.tensors
     return tensors

@@ -27,11 +27,11 @@ class SourceFile:
             self.head = os.pread(self._descriptor, 200, 0)
         refuse_lfs_pointer(path, self.head)
         if self.head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise Error(f"{path}: this is a web page; download the file itself, not its page")
+            raise Error("this is a web page", "download the file itself, not its page", file=path)
         if not any(self.head):
-            raise Error(f"{path}: the file is empty or blank; download or convert it again")
+            raise Error("the file is empty or blank", "download or convert it again", file=path)
         if os.path.lexists(f"{path}.aria2"):  # it has its full size from the start
-            raise Error(f"{path}: aria2 has not finished downloading it; resume the download")
+            raise Error("aria2 has not finished downloading it", "resume the download", file=path)
 
     def read(self, offset: int, count: int) -> Bytes:
         data = np.empty(count, np.uint8)
@@ -40,7 +40,7 @@ class SourceFile:
             with explained(self.path, "read"):
                 got = os.preadv(self._descriptor, [data[done:].data], offset + done)
             if got == 0:
-                raise Error(f"{self.path}: the file ends early; download or convert it again")
+                raise Error("the file ends early", "download or convert it again", file=self.path)
             done += got
         return data
 
@@ -59,8 +59,9 @@ class SourceFile:
         end = offset + tensor.nbytes
         if end > self.size:
             raise Error(
-                f"{self.path}: the file is cut short: {name} ends at byte {end:,} of "
-                f"{self.size:,}; download or convert it again"
+                f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}",
+                "download or convert it again",
+                file=self.path,
             )
         return tensor
 

@@ -30,5 +30,5 @@ def scalar(weights: Weights, key: str, kind: type[T]) -> T | None:
     if value is None:
         return None
     if not isinstance(value, _ACCEPTED[kind]):  # type: ignore[arg-type]
-        raise Error(f"{weights.source}: the key {key} is no {kind.__name__}; convert it again")
+        raise Error(f"the key {key} is no {kind.__name__}", "convert it again", file=weights.source)
     return kind(value)

@@ -89,7 +89,7 @@ def _split(metadata: Metadata, tensors: Sequence[Entry], most_bytes: int) -> lis
         header, data = header + more_header, data + more_data
     if len(groups) > MOST_SHARDS:
         raise Error(
-            f"shards of {most_bytes:,} bytes would be more than {MOST_SHARDS}; allow larger ones"
+            f"shards of {most_bytes:,} bytes would be more than {MOST_SHARDS}", "allow larger ones"
         )
     return [_Shard(keys(number, len(groups)), group) for number, group in enumerate(groups)]
 
@@ -163,7 +163,7 @@ def _read_back(path: Path, descriptor: int, shard: _Shard, flush: bool) -> None:
             os.fsync(descriptor)
         size, header = os.fstat(descriptor).st_size, os.pread(descriptor, len(shard.header), 0)
     if size != shard.size or header != shard.header:
-        raise Error(f"{path}: it does not read back as it was written; check the disk")
+        raise Error("it does not read back as it was written", "check the disk", file=path)
 
 
 def _alignment(metadata: Metadata) -> int:

@@ -50,7 +50,7 @@ class Calibration:
         tokens = DEFAULT_TOKENS if tokens is None else tokens
         length = chunk_length(weights)
         if tokens < length:
-            raise Error(f"cannot calibrate on {tokens} tokens; choose {length} or more")
+            raise Error(f"cannot calibrate on {tokens} tokens", f"choose {length} or more")
         self._count, self._given = tokens // length, None
         if text is not None and text != SELF:
             self._given = _spread(read_chunks(weights, text), self._count)
@@ -71,7 +71,7 @@ class Calibration:
             return cls(weights, outputs, options)
         if not options.get("type"):
             raise Error(
-                "--calibrate has nothing to round; add a type, such as -t Q4_K_M, or --size"
+                "--calibrate has nothing to round", "add a type, such as -t Q4_K_M, or --size"
             )
         warn(f"{weights.source}: {outputs[0].mix.name} has nothing for --calibrate to round")
         return None

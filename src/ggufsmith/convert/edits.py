@@ -34,12 +34,14 @@ def with_settings(weights: Weights, settings: Mapping[str, Any]) -> Weights:
     metadata = dict(weights.metadata)
     for key, value in settings.items():
         if not key or len(key) > 255 or key == ALIGNMENT or key.startswith("split."):
-            raise Error(f"{weights.source}: the key {key!r:.80} cannot be changed; name another")
+            raise Error(
+                f"the key {key!r:.80} cannot be changed", "name another", file=weights.source
+            )
         if value is not None:
             standard = (like for form, like in _STANDARD.items() if re.fullmatch(form, key))
             metadata[key] = _typed(key, value, metadata.get(key, next(standard, None)))
         elif metadata.pop(key, None) is None:
-            raise Error(f"{weights.source}: has no key {key}; `ggufsmith inspect` lists them")
+            raise Error(f"has no key {key}", "`ggufsmith inspect` lists them", file=weights.source)
     edited = replace(weights, metadata=metadata)
     # llama.cpp wants each hyperparameter in exactly its type, and 10000 does not look like a float.
     declared = architecture.metadata() if (architecture := known_architecture(edited)) else {}
@@ -81,7 +83,7 @@ def _typed(key: str, value: Any, old: Any) -> Any:
     try:
         "".join([key, *(parsed if is_texts else [str(parsed)])]).encode(errors="surrogateescape")
     except UnicodeEncodeError:
-        raise Error(f"{key!a}: {value!a:.60} is not Unicode text; use UTF-8") from None
+        raise Error(f"{key!a}: {value!a:.60} is not Unicode text", "use UTF-8") from None
     if is_texts and isinstance(old, list | None):
         return parsed
     if not isinstance(old, str | list):
@@ -90,7 +92,7 @@ def _typed(key: str, value: Any, old: Any) -> Any:
     if isinstance(value, str) and isinstance(old, str | None):
         return value
     kind = type(old).__name__ if isinstance(old, str | list | None) else _dtype(old).name
-    raise Error(f"{key}: {value!r:.60} does not fit the key's type ({kind}); give one that does")
+    raise Error(f"{key}: {value!r:.60} does not fit the key's type ({kind})", "give one that does")
 
 
 def _parsed(text: str) -> Any:
@@ -131,4 +133,4 @@ def _check_tokenizer_keys(weights: Weights, changed: Mapping[str, Any]) -> None:
         if key.startswith("tokenizer.ggml.") and key.endswith("_token_id"):
             id = metadata[key]
             if not (isinstance(id, np.integer) and 0 <= id < len(tokens)):
-                raise Error(f"{key}: {id} is no token's id; ids are 0 to {len(tokens) - 1}")
+                raise Error(f"{key}: {id} is no token's id", f"ids are 0 to {len(tokens) - 1}")

@@ -96,8 +96,9 @@ class Output:
                 return output
             if types == allocate(self.weights, free, current, -self.layout.size):
                 raise Error(
-                    f"{self.weights.source}: its smallest file has {output.size:,} bytes, "
-                    f"more than {self.most_bytes:,}; allow a larger --size"
+                    f"its smallest file has {output.size:,} bytes, more than {self.most_bytes:,}",
+                    "allow a larger --size",
+                    file=self.weights.source,
                 )
             growth -= excess  # more shards have more headers
 
@@ -107,7 +108,7 @@ def plan(
 ) -> list[Output]:
     """`output` is a file for one type, and a folder of NAME-TYPE.gguf files for several."""
     if not any(map(quantizable, weights.tensors.values())):
-        raise Error(f"{weights.source}: it holds no weight matrices; name a model")
+        raise Error("it holds no weight matrices", "name a model", file=weights.source)
     mixes, sizes, overrides, shard_bytes = request
     importance, keys = _importance(weights, mixes, options)
     recipes = [(mix, choose_types(weights, mix, has_importance=bool(keys))) for mix in mixes]
@@ -118,7 +119,7 @@ def plan(
     target, stem = Path(output or "."), _TYPE_SUFFIX.sub("", name).replace("/", "-")
     is_folder = len(recipes) > 1 or target.is_dir() or str(output).endswith("/")
     if is_folder and target.is_file():
-        raise Error(f"{target}: is a file; name a folder to write into")
+        raise Error("is a file", "name a folder to write into", file=target)
     pinned = overridden(weights, overrides)
     outputs = []
     for mix, choices in recipes:
@@ -171,13 +172,13 @@ def _importance(
     path, text = options.get("imatrix"), options.get("calibrate")
     if text is not None:
         if path is not None:
-            raise Error("--calibrate measures all that --imatrix holds; give only one of them")
+            raise Error("--calibrate measures all that --imatrix holds", "give only one of them")
         return {}, {"ggufsmith.calibration.text": Path(text).name}
     needy = [mix.name for mix in mixes if mix.needs_importance]
     if path is None:
         if needy:
             raise Error(
-                f"{weights.source}: {needy[0]} needs --imatrix or --calibrate; or choose Q2_K"
+                f"{needy[0]} needs --imatrix or --calibrate", "or choose Q2_K", file=weights.source
             )
         return {}, {}
     importance = read_imatrix(path)
@@ -194,13 +195,14 @@ def _check_row_lengths(output: Output, strict: bool) -> None:
         return
     widths = sorted({output.weights.tensors[name].width for name in forced})
     cause = (
-        f"{output.weights.source}: rows of {listed(list(map(str, widths)))} do not divide into "
+        f"rows of {listed(list(map(str, widths)))} do not divide into "
         f"the blocks of {listed(sorted({c.wanted.name for c in forced.values()}))}, so "
         f"{output.mix.name} takes a larger type for {len(forced)} of its tensors"
     )
     if strict:
-        raise Error(f"{cause}; choose types that fit, with -t or --tensor-type, or drop --strict")
-    warn(f"{cause}, and {output.bits_per_weight:.2f} bits a weight in all")
+        way_out = "choose types that fit, with -t or --tensor-type, or drop --strict"
+        raise Error(cause, way_out, file=output.weights.source)
+    warn(f"{output.weights.source}: {cause}, and {output.bits_per_weight:.2f} bits a weight in all")
 
 
 def _refuse_to_requantize(output: Output) -> None:
@@ -208,6 +210,7 @@ def _refuse_to_requantize(output: Output) -> None:
         type = output.choices[name].type
         if tensor.type.quantized and type.quantized and type != tensor.type:
             raise Error(
-                f"{output.weights.source}: {name} is already {tensor.type}, and quantizing twice "
-                "loses more; start from the checkpoint or a 16-bit file, or add --allow-requantize"
+                f"{name} is already {tensor.type}, and quantizing twice loses more",
+                "start from the checkpoint or a 16-bit file, or add --allow-requantize",
+                file=output.weights.source,
             )

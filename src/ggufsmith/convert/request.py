@@ -24,7 +24,7 @@ class Request(NamedTuple):
         mixes = list(dict.fromkeys(map(mix_named, _listed(options.get("type")))))
         sizes = {size: byte_count(size, "--size") for size in _listed(options.get("size"))}
         if mixes and sizes:
-            raise Error("--size chooses the types itself; give either it or -t")
+            raise Error("--size chooses the types itself", "give either it or -t")
         patterns, limit = options.get("tensor_types") or {}, options.get("split_max_size")
         return cls(
             mixes,

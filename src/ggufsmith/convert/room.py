@@ -17,7 +17,7 @@ def check_room(outputs: Sequence[Output], force: bool, scratch_bytes: int = 0) -
         with problems:
             for path in output.paths:
                 if path.resolve() in inputs:
-                    raise Error(f"{path}: this is the input; name another output with -o")
+                    raise Error("this is the input", "name another output with -o", file=path)
                 refuse_to_overwrite(path, force)
     with problems:
         needed = scratch_bytes + sum(output.size for output in outputs)

@@ -91,8 +91,9 @@ def refusing_out_of_range(weights: Weights, tensor: Tensor) -> Iterator[None]:
         yield
     except OutOfRange as error:
         raise Error(
-            f"{weights.source}: {tensor.name}: {error}; BF16 holds any finite weight, and a model "
-            "with others is damaged"
+            f"{tensor.name}: {error}",
+            "BF16 holds any finite weight, and a model with others is damaged",
+            file=weights.source,
         ) from error
 
 

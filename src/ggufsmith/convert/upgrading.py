@@ -95,14 +95,14 @@ def _from_old_format(
 def _with_tokenizer(weights: Weights, source: StrPath) -> Weights:
     """The file's chat template stays, unless the checkpoint has one."""
     if "token_embd.weight" not in weights.tensors:
-        raise Error(f"{weights.source}: has no embedding to fit a tokenizer to; name a model")
+        raise Error("has no embedding to fit a tokenizer to", "name a model", file=weights.source)
     folder = locate(source, weights=False)
     config = read_json(path) if (path := folder / "config.json").exists() else {}
     vocabulary = read_vocabulary(folder, config, weights.tensors["token_embd.weight"].rows)
     old, new = weights.metadata.get(text_keys.TOKENS), vocabulary[text_keys.TOKENS]
     if isinstance(old, list) and 2 * sum(map(str.__eq__, old, new)) < len(old):
         raise Error(
-            f"{source}: most of its tokens are not {weights.source}'s; name the model's own"
+            f"most of its tokens are not {weights.source}'s", "name the model's own", file=source
         )
     stale = ("tokenizer.ggml.", "tokenizer.huggingface.", text_keys.OWN)
     kept = {key: value for key, value in weights.metadata.items() if not key.startswith(stale)}
@@ -128,7 +128,9 @@ def _read_template(path: Path) -> str:
     """A Jinja file, or a tokenizer_config.json. It has to render a first message."""
     template = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
     if not isinstance(template, str) or "messages" not in template:
-        raise Error(f"{path}: holds no chat template; name a Jinja file that renders `messages`")
+        raise Error(
+            "holds no chat template", "name a Jinja file that renders `messages`", file=path
+        )
     named = dict.fromkeys(text_keys.NAMED_IDS, "")
     render_template(template, [{"role": "user", "content": "Hello"}], named, True, str(path))
     return template
@@ -148,7 +150,7 @@ def _write(
         path.exists() and path.samefile(old) for path in paths for old in inputs if old.exists()
     )
     if in_place and len(paths) + len(inputs) > 2:
-        raise Error(f"{output}: shards cannot be replaced all at once; name another output")
+        raise Error("shards cannot be replaced all at once", "name another output", file=output)
     for path in paths:
         refuse_to_overwrite(path, force)
     check_free_space(output.parent, layout.size, "the output")

@@ -21,8 +21,9 @@ def chunk_length(weights: Weights, context: int | None = None) -> int:
     length = min(DEFAULT_CONTEXT, trained) if context is None else context
     if not LEAST_CONTEXT <= length <= trained:
         raise Error(
-            f"{weights.source}: cannot take chunks of {length} tokens; "
-            f"choose a --context from {LEAST_CONTEXT} to {trained}"
+            f"cannot take chunks of {length} tokens",
+            f"choose a --context from {LEAST_CONTEXT} to {trained}",
+            file=weights.source,
         )
     return length
 
@@ -32,12 +33,14 @@ def read_chunks(
 ) -> Indices:
     """[chunks, context]: the first `most` whole chunks of a text file."""
     if most is not None and most < 1:
-        raise Error(f"cannot take {most} chunks of {text}; choose 1 or more")
+        raise Error(f"cannot take {most} chunks of {text}", "choose 1 or more")
     length, tokenizer = chunk_length(weights, context), Tokenizer(weights)
     ids = tokenizer.encode(read_text(text).removesuffix("\n"), parse_special=False)
     if len(ids) < length:
         raise Error(
-            f"{text}: its {len(ids)} tokens do not fill one chunk of {length}; use a longer text"
+            f"its {len(ids)} tokens do not fill one chunk of {length}",
+            "use a longer text",
+            file=text,
         )
     return as_chunks(tokenizer, ids, length)[:most]
 

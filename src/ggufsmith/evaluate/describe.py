@@ -9,7 +9,7 @@ import numpy as np
 from ggufsmith import arch
 from ggufsmith.arch.base import TRUE_ARCHITECTURE
 from ggufsmith.container.weights import Weights
-from ggufsmith.errors import Error
+from ggufsmith.errors import Error, error_line
 
 _MOST_ITEMS = 128  # a per-layer array is shown whole, a vocabulary is not
 
@@ -43,7 +43,7 @@ def _running(weights: Weights) -> dict[str, Any]:
     try:
         architecture, graph = arch.from_weights(weights), arch.trace(weights)
     except Error as error:
-        reason = str(error).removeprefix(f"{weights.source}: ")
+        reason = error_line(error.cause, error.way_out)
         unknown = _runtime(None, "ggufsmith can tell only for files that it runs itself")
         return {
             "layout": None,

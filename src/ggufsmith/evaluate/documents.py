@@ -49,7 +49,7 @@ def document_perplexity(
 ) -> DocumentScores:
     """Score the first `most` documents, each from its start. None sees another."""
     if most is not None and most < 1:
-        raise Error(f"cannot take {most} documents of {text}; choose 1 or more")
+        raise Error(f"cannot take {most} documents of {text}", "choose 1 or more")
     texts = read_documents(text)[:most]
     documents = []
     with Model(open_weights(model), placement, context=context) as loaded:
@@ -76,13 +76,15 @@ def read_documents(path: StrPath) -> list[tuple[str, str]]:
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise Error(f"{path}: line {number} is not JSON; put one document on a line") from error
+            raise Error(
+                f"line {number} is not JSON", "put one document on a line", file=path
+            ) from error
         row = row if isinstance(row, dict) else {"text": row}
         answers = [row[key] for key in _ANSWER_KEYS if key in row][:1]
         parts: list[Any] = [row["text"]] if "text" in row else [row.get("prompt"), *answers]
         unanswered += "text" not in row and not answers
         if not all(isinstance(part, str) for part in parts):
-            raise Error(f'{path}: line {number} has no "text" or "prompt" string; add one')
+            raise Error(f'line {number} has no "text" or "prompt" string', "add one", file=path)
         documents.append((str(row.get("task_id", row.get("id", f"line {number}"))), "".join(parts)))
     if unanswered:
         warn(f"{path}: {unanswered} prompts have no {' or '.join(_ANSWER_KEYS)}, and count alone")
@@ -95,7 +97,7 @@ def _tokenized(
     named = [(name, model.tokenizer.encode(text, parse_special=False)) for name, text in texts]
     usable = [(name, ids[: model.context]) for name, ids in named if len(ids) > 1]
     if not usable:
-        raise Error(f"{path}: has no document of two tokens or more; add one")
+        raise Error("has no document of two tokens or more", "add one", file=path)
     if short := [name for name, ids in named if len(ids) < 2]:
         warn(f"{path}: leaving out what is too short to score: {listed(short)}")
     if long := [name for name, ids in named if len(ids) > model.context]:

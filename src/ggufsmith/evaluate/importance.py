@@ -35,7 +35,7 @@ def calibrate(
     """Write an importance matrix for a GGUF file or a checkpoint, in llama-imatrix's format."""
     refuse_to_overwrite(Path(output), force)
     if Path(output).resolve() in (Path(model).resolve(), Path(text).resolve()):
-        raise Error(f"{output}: this is an input; name another output with -o")
+        raise Error("this is an input", "name another output with -o", file=output)
     weights = open_weights(model)
     ids = read_chunks(weights, text, context, chunks)
     sums = _summed_squares(weights, ids, placement or Placement(), progress)
@@ -67,5 +67,7 @@ def _summed_squares(
         progress("Calibrating", done, len(work))
     for name, squares in sums.items():
         if not np.isfinite(squares).all():
-            raise Error(f"{weights.source}: the inputs of {name} are not finite; convert it again")
+            raise Error(
+                f"the inputs of {name} are not finite", "convert it again", file=weights.source
+            )
     return sums

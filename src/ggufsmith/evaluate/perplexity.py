@@ -149,8 +149,9 @@ def _check_comparable(model: Weights, base: Weights, context: int) -> None:
     # Converters spell placeholders and a few added tokens in their own ways.
     if len(ours) != len(theirs) or sum(map(str.__ne__, ours, theirs)) > len(ours) // 20:
         raise Error(
-            f"{base.source}: its vocabulary is not that of {model.source}; "
-            "give --base the model that was quantized"
+            f"its vocabulary is not that of {model.source}",
+            "give --base the model that was quantized",
+            file=base.source,
         )
 
 
@@ -170,7 +171,7 @@ def _steps(chunk: Indices) -> Iterator[tuple[Batch, Indices]]:
 def _predict(backend: Backend, batch: Batch, source: str) -> Floats:
     (logits,) = backend.step(batch)
     if not np.isfinite(logits).all():
-        raise Error(f"{source}: its logits are not finite; convert the model again")
+        raise Error("its logits are not finite", "convert the model again", file=source)
     return log_softmax(logits)
 
 

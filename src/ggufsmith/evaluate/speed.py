@@ -20,7 +20,7 @@ def measure_speed(
     for name, count in counts.items():
         checked(name, count, int, 1)
     if max(prompt, checked("--depth", depth, int, 0) + 1 + decode) > model.context:
-        raise Error(f"the context holds only {model.context:,} tokens; measure fewer")
+        raise Error(f"the context holds only {model.context:,} tokens", "measure fewer")
     chance = random.Random(0)
 
     def ids(count: int) -> list[int]:

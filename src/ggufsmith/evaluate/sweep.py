@@ -40,7 +40,7 @@ def sweep(
     pending: dict[Tensor, Curvature] = {}  # a tied head waits for its use as the embedding
     work = 4 * len(order)  # a stage takes three times as long on the way down
     damaged = Error(
-        f"{source}: its activations are not finite; the model is damaged, so fetch it again"
+        "its activations are not finite", "the model is damaged, so fetch it again", file=source
     )
     with explained(scratch, "write"), tempfile.TemporaryFile(dir=scratch) as file:
         hidden = gradient = None

@@ -38,8 +38,10 @@ class Budget:
         ):
             if left is not None and needed > left:
                 raise Error(
-                    f"{survey.task.job.source}: it needs {human_bytes(needed)} of {key}, and the "
-                    f"budget has {human_bytes(left)} left; raise `{key}` in the job file"
+                    f"it needs {human_bytes(needed)} of {key}, and the budget has "
+                    f"{human_bytes(left)} left",
+                    f"raise `{key}` in the job file",
+                    file=survey.task.job.source,
                 )
 
     def take(self, survey: Survey) -> None:

@@ -31,10 +31,11 @@ class RayCluster:
             ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
         except Exception as error:  # Ray has no one class for these
             if type(error).__name__ == "AuthenticationError":  # which has Ray's own way out
-                raise Error(f"{address}: {' '.join(str(error).split()):.900}") from error
+                raise Error(f"{' '.join(str(error).split()):.900}", file=address) from error
             raise Error(
-                f"{address}: cannot join a Ray cluster there ({error!s:.150}); start one with "
-                "`ray start --head`, and give --ray its HOST:PORT"
+                f"cannot join a Ray cluster there ({error!s:.150})",
+                "start one with `ray start --head`, and give --ray its HOST:PORT",
+                file=address,
             ) from error
         try:
             self._check_nodes(jobs)
@@ -54,8 +55,10 @@ class RayCluster:
         needs = {"CPU": threads, "GPU": gpus, "memory": survey.memory}
         if not any(all(node.get(kind, 0) >= needs[kind] for kind in needs) for node in nodes):
             raise Error(  # Ray would wait for such a node for ever
-                f"{job.source}: it needs {'a GPU, ' * gpus}{threads} CPUs and {survey.memory:,} "
-                f"bytes of memory, which no node of {self._address} has; add one, or ask for less"
+                f"it needs {'a GPU, ' * gpus}{threads} CPUs and {survey.memory:,} bytes of "
+                f"memory, which no node of {self._address} has",
+                "add one, or ask for less",
+                file=job.source,
             )
         # A worker that has used one GPU cannot be given another, so it ends with its job.
         declare = self._ray.remote(
@@ -72,7 +75,9 @@ class RayCluster:
 
     def _check_nodes(self, jobs: list[Job]) -> None:
         if not (nodes := self._live_nodes()):
-            raise Error(f"{self._address}: no node of this cluster has a CPU; add a worker node")
+            raise Error(
+                "no node of this cluster has a CPU", "add a worker node", file=self._address
+            )
         inputs = sorted({name for job in jobs for name in job.local_inputs if Path(name).exists()})
         token = f"{secrets.token_hex(8)}.probe"
         probes = sorted({Path(job.output, FOLDER, token) for job in jobs})
@@ -88,9 +93,10 @@ class RayCluster:
                     fault = self._ray.get(answer, timeout=_SECONDS_TO_ANSWER)
                 except Exception as error:
                     last_line = str(error).strip().rpartition("\n")[2]
-                    fault = f"cannot run ggufsmith ({last_line:.150}); install it there"
+                    fault = f"cannot run ggufsmith ({last_line:.150})", "install it there"
                 if fault:
-                    raise Error(f"{self._address}: the node {node['NodeManagerAddress']} {fault}")
+                    cause = f"the node {node['NodeManagerAddress']} {fault[0]}"
+                    raise Error(cause, fault[1], file=self._address)
 
     def _ask(self, node: dict[str, Any], probes: list[Path], inputs: list[str]) -> Any:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -100,19 +106,19 @@ class RayCluster:
         return check.remote(probes, inputs, version("ggufsmith"))
 
 
-def node_fault(probes: list[Path], inputs: list[str], wanted_version: str) -> str | None:
-    """Runs on a node. `probes` are files that the batch has just made in its output folders."""
-    if version("ggufsmith") != wanted_version:
-        return f"has ggufsmith {version('ggufsmith')}; install {wanted_version} there"
+def node_fault(probes: list[Path], inputs: list[str], wanted: str) -> tuple[str, str] | None:
+    """Runs on a node: a cause and a way out. The batch has just made `probes` in its outputs."""
+    if version("ggufsmith") != wanted:
+        return f"has ggufsmith {version('ggufsmith')}", f"install {wanted} there"
     for path in probes:
         with suppress(OSError), path.open("r+b"):
             continue
         return (
-            f"does not share {path.parents[1]}, or may not write to it; put the output on storage "
-            "that every node mounts at the same path"
+            f"does not share {path.parents[1]}, or may not write to it",
+            "put the output on storage that every node mounts at the same path",
         )
     if missing := [name for name in inputs if not Path(name).exists()]:
-        return f"does not see {listed(missing)}; put the inputs on storage that every node mounts"
+        return f"does not see {listed(missing)}", "put the inputs on storage that every node mounts"
     return None
 
 

@@ -108,8 +108,9 @@ class _Run:
         result.seconds += time.monotonic() - started
         if error := future.exception():
             reason = Error(
-                f"{result.job.source}: its worker was lost ({type(error).__name__}), perhaps for "
-                "want of memory; set a smaller `memory` or fewer `workers`, and run this again"
+                f"its worker was lost ({type(error).__name__}), perhaps for want of memory",
+                "set a smaller `memory` or fewer `workers`, and run this again",
+                file=result.job.source,
             )
             outcome = Outcome(error=str(reason), may_pass=True)
         else:

@@ -124,14 +124,14 @@ def read_batch(path: StrPath) -> Batch:
         file = _File.model_validate(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         way_out = "write a path with / or in 'single quotes'" if "\\" in text else "correct it"
-        raise Error(f"{path}: not valid TOML ({error}); {way_out}") from error
+        raise Error(f"not valid TOML ({error})", way_out, file=path) from error
     except ValidationError as error:
         problems = Problems()
         problems.errors += [_explained(path, text, fault) for fault in error.errors()]
         problems.raise_any()
         raise
     if not file.model:
-        raise Error(f'{path}: it names no model; add a [[model]] table with source = "..."')
+        raise Error("it names no model", 'add a [[model]] table with source = "..."', file=path)
 
     problems, jobs = Problems(), dict[str, Job]()
     for number, own in enumerate(file.model):
@@ -139,8 +139,9 @@ def read_batch(path: StrPath) -> Batch:
             job = _completed(file, own, home, _Places(path, text, number, own.model_fields_set))
             if jobs.setdefault(str(job.folder).casefold(), job) is not job:
                 raise Error(
-                    f"{path}: model {number + 1} is called {job.name}, as an earlier one is; "
-                    'give it a name = "..." of its own'
+                    f"model {number + 1} is called {job.name}, as an earlier one is",
+                    'give it a name = "..." of its own',
+                    file=path,
                 )
     with problems:
         memory, disk = (
@@ -173,18 +174,21 @@ def _completed(file: _File, own: Job, home: Path, places: _Places) -> Job:
         values |= {"imatrix": "", "calibrate": ""}
     values |= {"name": ""} | own.model_dump(exclude_unset=True)
     if values["types"] and values["size"]:
-        raise Error(f"{places.of('size')}: size chooses the types itself; give either it or types")
+        raise Error(
+            "size chooses the types itself", "give either it or types", file=places.of("size")
+        )
     for key, value in values.items():
         try:
             values[key] = _checked(key, value, home) if value else value
         except Error as error:
-            raise Error(f"{places.of(key)}: {error}") from error
+            raise Error(error.cause, error.way_out, file=places.of(key)) from error
     values["output"] = values["output"] or str(home)
     values["name"] = values["name"] or Path(values["lora"] or values["source"]).name
     if not _NAME.fullmatch(values["name"]) or values["name"] == REPORT:
         raise Error(
-            f"{places.of('name')}: {values['name']!r:.60} cannot name a model's folder; "
-            'give the model a name = "..." of letters, digits, dots and dashes'
+            f"{values['name']!r:.60} cannot name a model's folder",
+            'give the model a name = "..." of letters, digits, dots and dashes',
+            file=places.of("name"),
         )
     return Job(**values)
 
@@ -210,7 +214,7 @@ def _checked(key: str, value: Any, home: Path) -> Any:
 
 def _path(home: Path, written: str) -> Path:
     if "\0" in written or len(written) > 4000 or any(len(p) > 255 for p in written.split("/")):
-        raise Error(f"{written!r:.60} cannot be a path; correct it")
+        raise Error(f"{written!r:.60} cannot be a path", "correct it")
     path = home / (Path.home() / written[2:] if written.startswith("~/") else written)
     return path.resolve() if path.name == ".." else path
 
@@ -221,18 +225,18 @@ def _explained(path: StrPath, text: str, fault: Any) -> Error:
     key = str(steps[0 if model is None else 2])
     place = _place(path, text, model, key)
     if fault["type"] == "missing":
-        return Error(f'{place}: it has no {key}; add {key} = "..."')
+        return Error(f"it has no {key}", f'add {key} = "..."', file=place)
     if key == "model" and model is None:
-        return Error(f"{place}: each model needs a table that starts with [[model]]")
+        return Error("each model needs a table that starts with [[model]]", file=place)
     if fault["type"] != "extra_forbidden":
-        return Error(f"{place}: {key}: {fault['msg'].lower()}, not {fault['input']!r:.40}")
+        return Error(f"{key}: {fault['msg'].lower()}, not {fault['input']!r:.40}", file=place)
     here, there = (_File, Job) if model is None else (Job, _File)
     if key in there.model_fields:
         where = "into a [[model]] table" if model is None else "above the first [[model]]"
-        return Error(f"{place}: {key} does not belong here; move it {where}")
+        return Error(f"{key} does not belong here", f"move it {where}", file=place)
     near = difflib.get_close_matches(key.lower().replace("-", "_"), here.model_fields, 1, 0.5)
     way_out = f"did you mean {near[0]}?" if near else f"choose from {', '.join(here.model_fields)}"
-    return Error(f"{place}: there is no key {key!r:.60}; {way_out}")
+    return Error(f"there is no key {key!r:.60}", way_out, file=place)
 
 
 def _place(path: StrPath, text: str, model: int | None, key: str) -> str:

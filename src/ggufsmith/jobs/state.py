@@ -81,7 +81,7 @@ def read_state(job: Job) -> State | None:
     with suppress(ValueError, ValidationError, TypeError, KeyError, RecursionError):
         content = json.loads(data)
         if content["version"] > VERSION:
-            raise Error(f"{path}: a newer ggufsmith wrote this job state; upgrade ggufsmith")
+            raise Error("a newer ggufsmith wrote this job state", "upgrade ggufsmith", file=path)
         return State.model_validate(content)
     return State()
 

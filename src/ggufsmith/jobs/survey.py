@@ -160,13 +160,16 @@ def _protect_other_files(job: Job, settings: Checkpoint, planned: list[Path]) ->
     with explained(job.folder, "write"):
         sources = [folder.resolve() for folder in (settings.folder, settings.adapter) if folder]
         if job.folder.resolve() in sources:
-            raise Error(f"{job.folder}: this is the model's source; choose another output or name")
+            raise Error(
+                "this is the model's source", "choose another output or name", file=job.folder
+            )
         wanted = [*planned, *(job.folder / name for name in PAGES)]
         taken = {path.name for path in wanted if path.exists()}
     state = read_state(job)  # only now, since another run claims a name before it writes the file
     taken -= published_names(job) | ({*PAGES, *state.claimed} if state else set())
     if taken and not job.force:
         raise Error(
-            f"{job.folder}: it already has {listed(sorted(taken))}, which no batch wrote; "
-            "choose another output or name, or overwrite them with --force"
+            f"it already has {listed(sorted(taken))}, which no batch wrote",
+            "choose another output or name, or overwrite them with --force",
+            file=job.folder,
         )

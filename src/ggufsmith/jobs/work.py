@@ -57,9 +57,11 @@ def work(task: Task, threads: int, last_user: bool) -> Outcome:
 
 def failure(job: Job, error: Exception) -> Outcome:
     if isinstance(error, MemoryError):
-        error = Error(f"{job.source}: out of memory; set a smaller `memory` or fewer `workers`")
+        error = Error("out of memory", "set a smaller `memory` or fewer `workers`", file=job.source)
     if not isinstance(error, Error):  # a fault of ours must not stop the other models either
-        error = Error(f"{job.source}: ggufsmith itself failed ({error!r:.200}); please report this")
+        error = Error(
+            f"ggufsmith itself failed ({error!r:.200})", "please report this", file=job.source
+        )
     return Outcome(error=str(error), may_pass=isinstance(error, TransientError))
 
 

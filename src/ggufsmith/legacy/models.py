@@ -55,12 +55,15 @@ def old_weights(old: OldFile, layout: str, given: Collection[str]) -> Weights:
             ordered[row.name] = replace(_widened(tensor), name=row.name)
     if tensors:
         raise Error(
-            f"{old.source}: {listed(list(tensors))} is no part of {kind}; convert the checkpoint"
+            f"{listed(list(tensors))} is no part of {kind}",
+            "convert the checkpoint",
+            file=old.source,
         )
     if (embedding := ordered.get("token_embd.weight")) and embedding.rows != len(old.tokens):
         raise Error(
-            f"{old.source}: has {len(old.tokens)} tokens and {embedding.rows} embedding rows; "
-            "convert the checkpoint"
+            f"has {len(old.tokens)} tokens and {embedding.rows} embedding rows",
+            "convert the checkpoint",
+            file=old.source,
         )
     metadata = architecture.metadata() | {
         f"{architecture.name}.vocab_size": len(old.tokens),
@@ -81,8 +84,9 @@ def _llama(old: OldFile) -> Reading:
     keys, gate = (_tensor(old, f"layers.0.{n}.weight") for n in ("attention.wk", "feed_forward.w1"))
     if _tensor(old, "tok_embeddings.weight").width < width:
         raise Error(
-            f"{old.source}: this is one part of a model whose matrices were cut across several "
-            "files; use a later copy in one file, or convert the checkpoint"
+            "this is one part of a model whose matrices were cut across several files",
+            "use a later copy in one file, or convert the checkpoint",
+            file=old.source,
         )
     config = {
         "model_type": "llama",
@@ -111,8 +115,9 @@ def _gptj(old: OldFile) -> Reading:
     up = _tensor(old, "transformer.h.0.mlp.fc_in.weight")
     if up.width != width and up.rows == width:
         raise Error(
-            f"{old.source}: this is the earliest GPT-J format, with transposed matrices; "
-            "use a later copy, or convert the checkpoint"
+            "this is the earliest GPT-J format, with transposed matrices",
+            "use a later copy, or convert the checkpoint",
+            file=old.source,
         )
     config = {
         "model_type": "gptj",
@@ -129,8 +134,9 @@ def _gptj(old: OldFile) -> Reading:
 def _tensor(old: OldFile, name: str) -> Tensor:
     if name not in old.tensors:
         raise Error(
-            f"{old.source}: has no {name}, and of the old formats only Llama's and GPT-J's are "
-            "known; convert the checkpoint"
+            f"has no {name}, and of the old formats only Llama's and GPT-J's are known",
+            "convert the checkpoint",
+            file=old.source,
         )
     return old.tensors[name]
 

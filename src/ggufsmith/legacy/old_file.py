@@ -93,8 +93,10 @@ def _current_type(cursor: "_Cursor", name: str, type_id: int, blocks: int) -> Te
     needed = 0 if type and not type.quantized else 1 + (str(type) in _CHANGED_TWICE)
     if type is None or not needed <= blocks <= _CURRENT_BLOCKS:
         raise Error(
-            f"{cursor.file.path}: {name} is {type or _REMOVED_TYPES[type_id]} in a block layout "
-            "that was given up in May 2023; upgrade the F16 file, or convert the checkpoint"
+            f"{name} is {type or _REMOVED_TYPES[type_id]} in a block layout that was given up in "
+            "May 2023",
+            "upgrade the F16 file, or convert the checkpoint",
+            file=cursor.file.path,
         )
     return type
 
@@ -106,8 +108,9 @@ class _Cursor:
 
     def damaged(self, cause: str) -> Error:
         return Error(
-            f"{self.file.path}: damaged, or an old file of a model other than Llama and GPT-J: "
-            f"{cause}; download it again, or convert the checkpoint"
+            f"damaged, or an old file of a model other than Llama and GPT-J: {cause}",
+            "download it again, or convert the checkpoint",
+            file=self.file.path,
         )
 
     def unpack(self, layout: str) -> tuple[Any, ...]:

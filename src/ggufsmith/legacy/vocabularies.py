@@ -94,4 +94,6 @@ def _token_keys(typed: list[tuple[str, TokenType]]) -> Metadata:
 
 
 def _unusable(old: OldFile, cause: str) -> Error:
-    return Error(f"{old.source}: its vocabulary {cause}; name the model's own with --tokenizer")
+    return Error(
+        f"its vocabulary {cause}", "name the model's own with --tokenizer", file=old.source
+    )

@@ -105,6 +105,7 @@ def _decode_with_gguf(stored: Bytes, type: TensorType) -> Floats:
         values: Floats = gguf.dequantize(stored, gguf.GGMLQuantizationType(type.id))
     except NotImplementedError as error:
         raise Error(
-            f"tensors of the type {type} cannot be decoded; use another quantization of this model"
+            f"tensors of the type {type} cannot be decoded",
+            "use another quantization of this model",
         ) from error
     return values

@@ -72,11 +72,12 @@ def check_importance(
         tensor = weights.tensors.get(name)
         if tensor and values.size != (size := tensor.width * math.prod(tensor.shape[:-2])):
             raise Error(
-                f"{source}: {name} has {values.size} inputs here, but {size} in {weights.source}; "
-                f"this is another model's importance matrix, so {_MAKE_ONE}"
+                f"{name} has {values.size} inputs here, but {size} in {weights.source}",
+                f"this is another model's importance matrix, so {_MAKE_ONE}",
+                file=source,
             )
     if not importance.keys() & weights.tensors.keys():
-        raise Error(f"{source}: it names no tensor of {weights.source}; {_MAKE_ONE}")
+        raise Error(f"it names no tensor of {weights.source}", _MAKE_ONE, file=source)
     if strangers := [name for name in importance if name not in weights.tensors]:
         warn(f"{source}: {weights.source} has no {listed(strangers)}; is it another model's?")
     gaps = [
@@ -87,8 +88,9 @@ def check_importance(
     ]
     if gaps and complete:
         raise Error(
-            f"{source}: it has nothing for {listed(gaps)}, which this type needs; choose Q2_K or "
-            f"larger, or {_MAKE_ONE}"
+            f"it has nothing for {listed(gaps)}, which this type needs",
+            f"choose Q2_K or larger, or {_MAKE_ONE}",
+            file=source,
         )
     if gaps:
         warn(
@@ -139,7 +141,7 @@ def _read_gguf_format(path: StrPath) -> Importance:
         means = sums.reshape(len(counts), -1) / np.maximum(counts, 1)
         importance[name] = means.astype(np.float32).ravel()
     if not importance:
-        raise Error(f"{path}: this GGUF file is no importance matrix; {_MAKE_ONE}")
+        raise Error("this GGUF file is no importance matrix", _MAKE_ONE, file=path)
     return importance
 
 
@@ -150,7 +152,7 @@ def _read_legacy_format(file: SourceFile) -> Importance:
     def take(count: int, most: int = file.size) -> bytes:
         nonlocal position
         if not 0 < count <= min(most, file.size - position):
-            raise Error(f"{file.path}: not an importance matrix, or one cut short; {_MAKE_ONE}")
+            raise Error("not an importance matrix, or one cut short", _MAKE_ONE, file=file.path)
         position += count
         return file.read(position - count, count).tobytes()
 
@@ -164,9 +166,9 @@ def _read_legacy_format(file: SourceFile) -> Importance:
         sums = np.frombuffer(take(4 * number()), np.float32)
         importance[name] = sums / np.float32(max(calls, 1))
     if not importance:
-        raise Error(f"{file.path}: not an importance matrix, or an empty one; {_MAKE_ONE}")
+        raise Error("not an importance matrix, or an empty one", _MAKE_ONE, file=file.path)
     return importance
 
 
 def _damaged(path: StrPath, cause: str) -> Error:
-    return Error(f"{path}: damaged importance matrix: {cause}; {_MAKE_ONE}")
+    return Error(f"damaged importance matrix: {cause}", _MAKE_ONE, file=path)

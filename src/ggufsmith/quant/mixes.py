@@ -148,7 +148,7 @@ _LAYER = re.compile(r"blk\.(\d+)\.")
 def mix_named(name: str) -> Mix:
     if mix := _BY_NAME.get(name.strip().upper()):
         return mix
-    raise Error(f"there is no type {name!r}; choose from {', '.join(m.name for m in MIXES)}")
+    raise Error(f"there is no type {name!r}", f"choose from {', '.join(m.name for m in MIXES)}")
 
 
 def tensor_type_named(name: str) -> TensorType:
@@ -156,7 +156,7 @@ def tensor_type_named(name: str) -> TensorType:
         if type.name == name.strip().upper():
             return type
     known = ", ".join(type.name for type in t.NATIVE_TYPES)
-    raise Error(f"a tensor cannot have the type {name!r}; choose from {known}")
+    raise Error(f"a tensor cannot have the type {name!r}", f"choose from {known}")
 
 
 def quantizable(tensor: Tensor) -> bool:
@@ -205,8 +205,9 @@ def overridden(weights: Weights, overrides: Mapping[str, TensorType]) -> dict[st
         }
         if not matched:
             raise Error(
-                f"{weights.source}: the pattern '{pattern}' matches no matrix that can be "
-                "quantized; --dry-run lists the names, and * stands for any text"
+                f"the pattern '{pattern}' matches no matrix that can be quantized",
+                "--dry-run lists the names, and * stands for any text",
+                file=weights.source,
             )
         chosen = matched | chosen
     return chosen

@@ -119,8 +119,10 @@ class Engine:
 
     def out_of_room(self) -> Error:
         return Error(
-            f"{self.source}: open sessions leave too little of the KV cache's budget of "
-            f"{self.pool.budget:,} tokens; close some, or load the model with more cache_bytes"
+            f"open sessions leave too little of the KV cache's budget of {self.pool.budget:,} "
+            "tokens",
+            "close some, or load the model with more cache_bytes",
+            file=self.source,
         )
 
     def _refuse_if_closed(self) -> None:
@@ -128,7 +130,7 @@ class Engine:
             raise self._closed_error()
 
     def _closed_error(self) -> Error:
-        return Error(f"{self.source}: the model is closed; load it again")
+        return Error("the model is closed", "load it again", file=self.source)
 
     def _retire_done(self) -> None:
         for job in [job for job in self._running if job.done]:
@@ -171,7 +173,7 @@ class Engine:
             except Exception as error:
                 job.end(error)
             except BaseException:
-                job.end(Error(f"{self.source}: another thread was interrupted; try again"))
+                job.end(Error("another thread was interrupted", "try again", file=self.source))
                 raise
 
     def _make_room(self) -> None:

@@ -61,8 +61,10 @@ class Model:
         if budget < (context or 1):
             backend.close()
             raise Error(
-                f"{weights.source}: a context of {longest:,} needs {longest * token_bytes:,} bytes "
-                f"of KV cache, over the budget of {self.cache_bytes:,}; lower it, or allow more"
+                f"a context of {longest:,} needs {longest * token_bytes:,} bytes of KV cache, "
+                f"over the budget of {self.cache_bytes:,}",
+                "lower it, or allow more",
+                file=weights.source,
             )
         if budget < longest:
             longest, way_to_more = budget, ", or give the KV cache a larger budget"
@@ -77,8 +79,9 @@ class Model:
         tokenizer = Tokenizer(self._weights)
         if len(tokenizer) != self._limits.vocabulary:
             raise Error(
-                f"{self._weights.source}: has {len(tokenizer):,} tokens but logits for "
-                f"{self._limits.vocabulary:,}; convert it again"
+                f"has {len(tokenizer):,} tokens but logits for {self._limits.vocabulary:,}",
+                "convert it again",
+                file=self._weights.source,
             )
         return tokenizer
 
@@ -163,8 +166,8 @@ class Model:
         prompts = [prompt] * len(continuations) if is_single(prompt) else prompt
         if len(prompts) != len(continuations):
             raise Error(
-                f"cannot pair {len(prompts)} prompts with {len(continuations)} continuations; "
-                "give one prompt, or one for each"
+                f"cannot pair {len(prompts)} prompts with {len(continuations)} continuations",
+                "give one prompt, or one for each",
             )
         jobs = list(map(self._scoring, prompts, continuations))
         self._engine.complete(jobs)
@@ -201,7 +204,9 @@ class Model:
         given = options.get("seed")
         seeds = given if isinstance(given, Sequence) else [given] * len(prompts)
         if len(seeds) != len(prompts):
-            raise Error(f"{len(seeds)} seeds for {len(prompts)} prompts; give one, or one for each")
+            raise Error(
+                f"{len(seeds)} seeds for {len(prompts)} prompts", "give one, or one for each"
+            )
         return [
             Generation(
                 ids,
@@ -241,8 +246,9 @@ def _longest_sequence(weights: Weights, graph: Graph, asked: int | None) -> tupl
     tables = [op.table.rows for op in graph.ops if isinstance(op, Embed) and op.by == "position"]
     if context > min(tables, default=context):
         raise Error(
-            f"{weights.source}: has learned only {min(tables):,} positions; "
-            f"choose a context within them, not {context:,}"
+            f"has learned only {min(tables):,} positions",
+            f"choose a context within them, not {context:,}",
+            file=weights.source,
         )
     if context > trained:
         warn(f"{weights.source}: was trained on {trained:,} tokens, and does poorly past them")

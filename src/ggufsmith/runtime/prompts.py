@@ -29,19 +29,23 @@ class Limits:
         """`given` as plain ints, if they can follow `after` other tokens."""
         ids = given.tolist() if hasattr(given, "tolist") else given
         if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
-            raise Error(f"{self.source}: {what} cannot be {given!r:.40}; give a list of token ids")
+            raise Error(
+                f"{what} cannot be {given!r:.40}", "give a list of token ids", file=self.source
+            )
         if not ids:
-            raise Error(f"{self.source}: {what} is empty; give at least one token")
+            raise Error(f"{what} is empty", "give at least one token", file=self.source)
         if after + len(ids) > self.context:
             raise ContextExceeded(
-                f"{self.source}: {after + len(ids):,} tokens do not fit the context of "
-                f"{self.context:,}; shorten {what}{self.way_to_more}"
+                f"{after + len(ids):,} tokens do not fit the context of {self.context:,}",
+                f"shorten {what}{self.way_to_more}",
+                file=self.source,
             )
         for id in ids:
             if not (isinstance(id, int | np.integer) and 0 <= id < self.vocabulary):
                 raise Error(
-                    f"{self.source}: {id!r:.40} is not in the vocabulary; "
-                    f"give token ids from 0 to {self.vocabulary - 1}"
+                    f"{id!r:.40} is not in the vocabulary",
+                    f"give token ids from 0 to {self.vocabulary - 1}",
+                    file=self.source,
                 )
         return list(map(int, ids))
 

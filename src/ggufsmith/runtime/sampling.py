@@ -35,7 +35,8 @@ class Sampler:
         if not np.isfinite(logits[token]):
             raise Error(
                 "no token has a finite logit: the weights are damaged, or logit_bias bans every "
-                "token; convert the model again, or ban fewer"
+                "token",
+                "convert the model again, or ban fewer",
             )
         if self._settings.temperature >= _COLDEST:
             token = self._sample(logits, logits[token])

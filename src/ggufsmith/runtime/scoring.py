@@ -32,7 +32,7 @@ class Score:
 def logprob_of(token: int, logits: Floats, alternatives: int) -> Logprob:
     highest = float(logits.max())
     if not math.isfinite(highest):
-        raise Error("the logits are not finite: the weights are damaged; convert the model again")
+        raise Error("the logits are not finite: the weights are damaged", "convert the model again")
     normalizer = highest + math.log(np.exp(logits - highest).sum())
     count = min(alternatives, len(logits))
     ids = highest_ids(logits, count) if count else np.zeros(0, np.intp)

@@ -98,4 +98,4 @@ class Session:
 
     def _refuse_if_closed(self) -> None:
         if not self._unpin.alive:
-            raise Error(f"{self._limits.source}: the session is closed; open another")
+            raise Error("the session is closed", "open another", file=self._limits.source)

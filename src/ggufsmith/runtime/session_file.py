@@ -25,7 +25,7 @@ _SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
 def write_session(path: Path, model: Weights, tokens: list[int], contents: CacheContents) -> None:
     with explained(path, "write"):
         if path.exists() and not _open(path) and (path.stat().st_size or not path.is_file()):
-            raise Error(f"{path}: exists and is no saved session; choose another name")
+            raise Error("exists and is no saved session", "choose another name", file=path)
     metadata = {
         "general.type": _KIND,
         "session.version": VERSION,
@@ -46,13 +46,13 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
 def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], CacheContents]:
     way_out = "feed the tokens to a new session"
     if not (saved := _open(path)):
-        raise Error(f"{path}: is missing, cut short or no saved session; {way_out}")
+        raise Error("is missing, cut short or no saved session", way_out, file=path)
     if (version := scalar(saved, "session.version", int)) != VERSION:
-        raise Error(f"{path}: is a session of version {version}, not {VERSION}; {way_out}")
+        raise Error(f"is a session of version {version}, not {VERSION}", way_out, file=path)
     if scalar(saved, "session.model", str) != _fingerprint(model):
-        raise Error(f"{path}: was saved from another model than {model.source}; {way_out}")
+        raise Error(f"was saved from another model than {model.source}", way_out, file=path)
 
-    damaged = Error(f"{path}: the saved session is damaged; {way_out}")
+    damaged = Error("the saved session is damaged", way_out, file=path)
     ids = saved.metadata.get("session.tokens")
     if not isinstance(ids, np.ndarray) or ids.dtype != np.int32:
         raise damaged

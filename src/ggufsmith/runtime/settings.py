@@ -91,9 +91,9 @@ def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int, n: i
     stop = given.get("stop", ())
     given["stop"] = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     if not all(isinstance(text, str) and text for text in given["stop"]):
-        raise Error(f"cannot stop at {stop!r:.80}; give a string or a list of them, none empty")
+        raise Error(f"cannot stop at {stop!r:.80}", "give a string or a list of them, none empty")
     if not isinstance(biases := given.get("logit_bias", {}), Mapping):
-        raise Error(f"logit_bias cannot be {biases!r:.40}; give a dict from token ids to numbers")
+        raise Error(f"logit_bias cannot be {biases!r:.40}", "give a dict from token ids to numbers")
     given["logit_bias"] = {
         checked("an id in logit_bias", id, int, 0, vocabulary - 1): (
             checked("a value in logit_bias", bias, float, -math.inf, 1e6)

@@ -84,7 +84,7 @@ class Answer(Response):
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             last = b"data: [DONE]\n\n"
         except Refusal as refusal:
-            last = _event(refusal.body(self._dispatcher.source))
+            last = _event(refusal.body())
         await send({"type": "http.response.body", "body": last})
 
     async def _chunks(self) -> AsyncIterator[list[Json]]:

@@ -3,7 +3,6 @@
 import secrets
 import time
 from dataclasses import dataclass
-from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -40,7 +39,9 @@ def create_app(model: Model, dispatcher: Dispatcher, terms: Terms) -> FastAPI:
     def with_room(jobs: list[Generation]) -> list[Generation]:
         """An empty answer would mislead a client such as lm-eval, which drops the last token."""
         if any(len(job.prompt) == model.context and job.settings.max_tokens != 0 for job in jobs):
-            raise ContextExceeded(f"the prompt fills the context of {model.context:,}; shorten it")
+            raise ContextExceeded(
+                f"the prompt fills the context of {model.context:,}", "shorten it"
+            )
         return jobs
 
     @app.get("/health")
@@ -89,16 +90,16 @@ def create_app(model: Model, dispatcher: Dispatcher, terms: Terms) -> FastAPI:
         return Answer(dispatcher, terms.name, body, 1, prepare)
 
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, partial(_refuse, dispatcher.source))
+        app.add_exception_handler(kind, _refuse)
     return app
 
 
-async def _refuse(source: str, request: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
     refusal = Refusal.of(error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refusal.status)
-    return JSONResponse(refusal.body(source), refusal.status, headers)
+    return JSONResponse(refusal.body(), refusal.status, headers)
 
 
 def _authorize(request: Request, terms: Terms) -> None:

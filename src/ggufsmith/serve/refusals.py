@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ggufsmith.errors import Error, printable
+from ggufsmith.errors import Error, error_line
 from ggufsmith.runtime.prompts import ContextExceeded
 
 
@@ -18,20 +18,23 @@ class Refusal(Error):
         if isinstance(error, Refusal):
             return error
         if isinstance(error, ContextExceeded):
-            return cls(400, str(error), "context_length_exceeded")
-        return cls(400, str(error)) if isinstance(error, Error) else cls.failure(error)
+            return cls(400, _for_clients(error), "context_length_exceeded")
+        return cls(400, _for_clients(error)) if isinstance(error, Error) else cls.failure(error)
 
     @classmethod
     def failure(cls, error: Exception) -> "Refusal":
         """For what went wrong through no fault of the request."""
         if isinstance(error, Refusal):
             return error
-        return cls(500, str(error) if isinstance(error, Error) else type(error).__name__)
+        return cls(500, _for_clients(error) if isinstance(error, Error) else type(error).__name__)
 
-    def body(self, source: str) -> dict[str, Any]:
-        """Clients are not told `source`, the model's path, with which messages may start."""
-        message = str(self).replace(printable(source) + ": ", "the model: ", 1)
+    def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
-        details = {"message": message, "type": kind, "param": self.param, "code": self.code}
+        details = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": details}
+
+
+def _for_clients(error: Error) -> str:
+    """They are not told the model's path."""
+    return error_line(error.cause, error.way_out, "the model" if error.file else None)

@@ -16,14 +16,14 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     """Before the model loads, so that a port in use shows at once."""
     checked("the port", port, int, 0, 65535)
     if api_key is not None and not api_key.strip():
-        raise Error("the API key is empty; give a key, or leave the option out")
+        raise Error("the API key is empty", "give a key, or leave the option out")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, TypeError) as error:  # the latter for a name that IDNA cannot encode
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise Error(
-            f"cannot listen on {host}:{port} ({cause}); choose another --host or --port"
+            f"cannot listen on {host}:{port} ({cause})", "choose another --host or --port"
         ) from error
     # Connections inherit this, and without it small events wait for acknowledgements.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -50,13 +50,14 @@ def read_pieces(folder: Path) -> Pieces:
         lines = read_text(folder / "merges.txt").split("\n")
         merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
         if lines == [""]:
-            raise Error(f"{folder / 'merges.txt'}: is empty; fetch it again")
+            raise Error("is empty", "fetch it again", file=folder / "merges.txt")
         with understood(path):
             ids = read_json(path)
             return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
     raise Error(
-        f"{folder}: has no tokenizer.json, tokenizer.model or vocab.json; "
-        "copy the tokenizer files from the model that this one was trained from"
+        "has no tokenizer.json, tokenizer.model or vocab.json",
+        "copy the tokenizer files from the model that this one was trained from",
+        file=folder,
     )
 
 
@@ -67,8 +68,9 @@ def understood(path: Path) -> Iterator[None]:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as e:
         raise Error(
-            f"{path}: damaged tokenizer data ({type(e).__name__}: {str(e)[:120]}); "
-            "fetch or save the tokenizer again"
+            f"damaged tokenizer data ({type(e).__name__}: {str(e)[:120]})",
+            "fetch or save the tokenizer again",
+            file=path,
         ) from e
 
 
@@ -102,9 +104,10 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
         affix = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if kind != "BPE" or affix:
             raise Error(
-                f"{path}: a {str(kind)[:40]} tokenizer{' with word affixes' if affix else ''} is "
-                "not supported, only SentencePiece BPE and byte-level BPE; check that it belongs "
-                "to this model"
+                f"a {str(kind)[:40]} tokenizer{' with word affixes' if affix else ''} is not "
+                "supported, only SentencePiece BPE and byte-level BPE",
+                "check that it belongs to this model",
+                file=path,
             )
         ids = model.pop("vocab")
         tokens, merges = _by_id(ids), _merge_ids(path, ids, model.pop("merges"))
@@ -145,8 +148,9 @@ def _merge_ids(path: Path, ids: Mapping[str, int], merges: Sequence[Any]) -> Mer
             flat += ids[left], ids[right], ids[left + right]
     except (KeyError, ValueError) as error:
         raise Error(
-            f"{path}: the merge {str(merges[len(flat) // 3])[:80]!r} is not two tokens that make "
-            "a third; take the vocabulary and the merges from the same model"
+            f"the merge {str(merges[len(flat) // 3])[:80]!r} is not two tokens that make a third",
+            "take the vocabulary and the merges from the same model",
+            file=path,
         ) from error
     return np.array(flat, np.uint32).reshape(-1, 3)
 

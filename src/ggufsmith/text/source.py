@@ -158,7 +158,9 @@ def _surrounding_ids(
             after.append(int(step["sep"][1]))
     if len(before) > 1 or len(after) > 1:
         raise Error(
-            f"{pieces.path}: its post-processor puts the ids {before} before a text and {after} "
-            "after it, and GGUF has room for one on each side; move the others into the prompt"
+            f"its post-processor puts the ids {before} before a text and {after} after it, and "
+            "GGUF has room for one on each side",
+            "move the others into the prompt",
+            file=pieces.path,
         )
     return before, after

@@ -22,11 +22,13 @@ class TokenTable:
         if model not in (keys.SENTENCEPIECE, keys.BYTE_LEVEL):
             found = f"a tokenizer of the kind {model[:40]!r}" if model else "no tokenizer"
             raise Error(
-                f"{self.source}: has {found}, and only SentencePiece (llama) and byte-level BPE "
-                "(gpt2) are supported; convert the model from its checkpoint"
+                f"has {found}, and only SentencePiece (llama) and byte-level BPE (gpt2) are "
+                "supported",
+                "convert the model from its checkpoint",
+                file=self.source,
             )
         if (scalar(weights, keys.OWN_VERSION, int) or 0) > keys.VERSION:
-            raise Error(f"{self.source}: its tokenizer keys are too new; update ggufsmith")
+            raise Error("its tokenizer keys are too new", "update ggufsmith", file=self.source)
         self.byte_level = model == keys.BYTE_LEVEL
 
         self.tokens = self._strings(keys.TOKENS)
@@ -72,8 +74,10 @@ class TokenTable:
             raise self._damaged(keys.OWN + "space_prefix", "has an unknown value")
         if rules.pre not in (PRE_TOKENIZERS if self.byte_level else ("",)):
             raise Error(
-                f"{self.source}: the pre-tokenizer {rules.pre[:40]!r} is not supported, only "
-                f"{', '.join(PRE_TOKENIZERS)}; run this file with llama.cpp"
+                f"the pre-tokenizer {rules.pre[:40]!r} is not supported, only "
+                f"{', '.join(PRE_TOKENIZERS)}",
+                "run this file with llama.cpp",
+                file=self.source,
             )
         return rules
 
@@ -122,4 +126,4 @@ class TokenTable:
         return ids
 
     def _damaged(self, key: str, cause: str) -> Error:
-        return Error(f"{self.source}: the key {key} {cause}; download or convert it again")
+        return Error(f"the key {key} {cause}", "download or convert it again", file=self.source)

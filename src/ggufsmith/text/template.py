@@ -30,11 +30,12 @@ def render_template(
     variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
     reply = _worker.ask(json.dumps([template, variables]))
     if "refusal" in reply:
-        raise Error(f"{source}: its chat template refuses these messages: {reply['refusal']}")
+        raise Error(f"its chat template refuses these messages: {reply['refusal']}", file=source)
     if "fault" in reply:
         raise Error(
-            f"{source}: its chat template failed ({reply['fault']}); "
-            "check the messages, replace the template, or use a plain prompt"
+            f"its chat template failed ({reply['fault']})",
+            "check the messages, replace the template, or use a plain prompt",
+            file=source,
         )
     return reply["text"]
 

@@ -61,7 +61,9 @@ class Tokenizer:
         """What a token stands for, which may be part of a character. A placeholder has none."""
         id = operator.index(id)
         if not 0 <= id < len(self):
-            raise Error(f"{self._table.source}: has no token {id}; ids are 0 to {len(self) - 1}")
+            raise Error(
+                f"has no token {id}", f"ids are 0 to {len(self) - 1}", file=self._table.source
+            )
         token, type = self._table.tokens[id], self._table.types.item(id)
         if type == TokenType.UNUSED:
             return b""
@@ -125,8 +127,9 @@ class Tokenizer:
     def _plain(self, messages: Messages, variables: Variables | None) -> tuple[Any, Any]:
         if not self.has_chat_template:
             raise Error(
-                f"{self._table.source}: has no chat template, so it is probably a base model; "
-                "give it a plain prompt, or use an instruction-tuned model"
+                "has no chat template, so it is probably a base model",
+                "give it a plain prompt, or use an instruction-tuned model",
+                file=self._table.source,
             )
         if not (
             isinstance(messages, Sequence)
@@ -201,7 +204,7 @@ def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise Error(f"character {error.start} of the text is not Unicode; use UTF-8") from error
+        raise Error(f"character {error.start} of the text is not Unicode", "use UTF-8") from error
     return text
 
 
@@ -213,7 +216,7 @@ def _with_text(message: Mapping[str, Any]) -> dict[str, Any]:
     for part in parts:
         kind = part.get("type", "text") if isinstance(part, Mapping) else part
         if not (isinstance(part, Mapping) and kind == "text" and isinstance(part.get("text"), str)):
-            raise Error(f"a message has a part of the type {kind!r:.40}; send only text")
+            raise Error(f"a message has a part of the type {kind!r:.40}", "send only text")
     return {**message, "content": "\n".join(part["text"] for part in parts)}
 
 
@@ -224,7 +227,7 @@ def _unused_character(text: str) -> str:
     for offset in range(0xFFFE):
         if (mark := chr(0xF0000 + (start + offset) % 0xFFFE)) not in used:
             return mark
-    raise Error("these messages hold every private-use character; remove some")
+    raise Error("these messages hold every private-use character", "remove some")
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

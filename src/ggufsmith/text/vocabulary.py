@@ -68,8 +68,9 @@ def _rule_keys(source: SourceTokenizer) -> Metadata:
         saved = recognize(source.saved_steps)
     except UnknownRuleError as error:
         raise Error(
-            f"{path}: GGUF cannot express its rule {error}; only SentencePiece and the splitting "
-            f"of {', '.join(PRE_TOKENIZERS)} can be converted"
+            f"GGUF cannot express its rule {error}",
+            f"only SentencePiece and the splitting of {', '.join(PRE_TOKENIZERS)} can be converted",
+            file=path,
         ) from error
     # SmolLM's class drops its cut before digits, which shows only after a run of whitespace.
     if saved.pre != rules.pre and (saved.pre, rules.pre) != ("smollm", "gpt-2"):
@@ -111,8 +112,10 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
     names = listed([repr(token[:40]) for token in lost.values()])
     if loses_alphabet or not all(0 <= id < rows for id in source.before + source.after):
         raise Error(
-            f"{folder}: the embedding has only {rows} rows, which leaves out tokens that ordinary "
-            f"text needs ({names}); use the tokenizer that this model was trained with"
+            f"the embedding has only {rows} rows, which leaves out tokens that ordinary text "
+            f"needs ({names})",
+            "use the tokenizer that this model was trained with",
+            file=folder,
         )
     if lost:
         warn(

@@ -49,7 +49,7 @@ def verify(
     """
     file = read_gguf(model)
     if context is not None and context < 1:
-        raise Error(f"cannot compare {context} tokens; give a context of 1 or more")
+        raise Error(f"cannot compare {context} tokens", "give a context of 1 or more")
     for module in ("torch", "transformers"):
         import_extra(module, extra="verify", purpose="verify")
     from ggufsmith.evaluate.verify.layers import check_layers
@@ -87,11 +87,11 @@ def _layout_of(file: Weights, checkpoint: Checkpoint) -> str:
 def _ids(tokenizer: Any, text: str, count: int | None, expected: Weights) -> list[int]:
     trained, rows = arch.from_weights(expected).context, expected.tensors["token_embd.weight"].rows
     if count and count > trained:
-        raise Error(f"{expected.source}: has a context of {trained:,} tokens; compare no more")
+        raise Error(f"has a context of {trained:,} tokens", "compare no more", file=expected.source)
     count = count or min(DEFAULT_TOKENS, trained)
     ids = [id for id in tokenizer(text, verbose=False)["input_ids"] if id < rows]
     if not text or not ids:
-        raise Error("the text to compare on is empty; give another, or none")
+        raise Error("the text to compare on is empty", "give another, or none")
     return (ids * -(-count // len(ids)))[:count]
 
 

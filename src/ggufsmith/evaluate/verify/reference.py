@@ -124,8 +124,9 @@ def _blaming(checkpoint: Checkpoint, part: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise Error(
-            f"{checkpoint.source}: transformers {transformers.__version__} cannot build its "
-            f"{part} ({cause}); correct the checkpoint, or try another version of transformers"
+            f"transformers {transformers.__version__} cannot build its {part} ({cause})",
+            "correct the checkpoint, or try another version of transformers",
+            file=checkpoint.source,
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -8,7 +8,7 @@ import numpy as np
 from ggufsmith import arch
 from ggufsmith.arch.base import TRUE_ARCHITECTURE
 from ggufsmith.container.weights import Tensor, Weights
-from ggufsmith.errors import Error
+from ggufsmith.errors import Error, error_line
 from ggufsmith.evaluate.verify import limits
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.progress import StageProgress
@@ -25,7 +25,7 @@ def key_problems(file: Weights, expected: Weights) -> list[str]:
         found, problems = arch.from_weights(file).metadata(), []
     except Error as error:
         found = {name: file.metadata[name] for name in wanted if name in file.metadata}
-        problems = [str(error).removeprefix(f"{file.source}: ")]
+        problems = [error_line(error.cause, error.way_out)]
     if found.get(_NAME) != wanted[_NAME]:
         return [f"{_NAME} is {_shown(found.get(_NAME))}, not {wanted[_NAME]}"]
     idle = {TRUE_ARCHITECTURE, f"{wanted[_NAME]}.rope.freq_base_swa"}  # the second only repeats

@@ -21,7 +21,7 @@ class Placement:
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:
     if not isinstance(placement.device, str | None):
-        raise Error(f"device cannot be {placement.device!r:.40}; give a name such as 'cuda:0'")
+        raise Error(f"device cannot be {placement.device!r:.40}", "give a name such as 'cuda:0'")
     if placement.gpu_layers is not None:
         checked("--gpu-layers", placement.gpu_layers, int, 0)
     wants_gpu = bool(placement.gpu_layers) or (placement.device or "cpu").lower() != "cpu"
@@ -31,9 +31,9 @@ def open_backend(graph: Graph, placement: Placement) -> Backend:
 
         return GgmlBackend(graph, placement)
     if name not in ("cpu", "numpy"):
-        raise Error(f"unknown back end {name!r}; choose cpu, numpy or ggml")
+        raise Error(f"unknown back end {name!r}", "choose cpu, numpy or ggml")
     if wants_gpu:
-        raise Error(f"the {name} back end cannot use a GPU; leave --backend out, or choose ggml")
+        raise Error(f"the {name} back end cannot use a GPU", "leave --backend out, or choose ggml")
     if name == "cpu":
         from ggufsmith.runtime.backends.cpu import CpuBackend
 

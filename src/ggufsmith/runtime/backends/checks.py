@@ -21,7 +21,7 @@ def check_shapes(graph: Graph) -> frozenset[ops.Value]:
         rows_agree = kinds <= {False} or (kinds == {True} and not needs_all_rows)
         if not (rows_agree and 0 < op.out.width <= MOST_COLUMNS and _columns_agree(op)):
             what = op.tensors()[0].name if op.tensors() else f"a {type(op).__name__} op"
-            raise Error(f"the shapes around {what} do not fit together; the model is damaged")
+            raise Error(f"the shapes around {what} do not fit together", "the model is damaged")
         selected[op.out] = isinstance(op, ops.Outputs) or kinds == {True}
     return frozenset(value for value in selected if selected[value])
 
@@ -47,7 +47,7 @@ def check_contents(contents: CacheContents, graph: Graph) -> None:
     shapes = [kv.shape for kv in contents]
     length = shapes[0][1] if shapes and len(shapes[0]) == 3 else 0
     if shapes != [(2, length, op.k.width) for op in graph.attentions]:
-        raise Error("the saved KV cache is of another model; feed the tokens again")
+        raise Error("the saved KV cache is of another model", "feed the tokens again")
 
 
 def _columns_agree(op: ops.Op) -> bool:

@@ -50,7 +50,7 @@ class CpuBackend(Backend):
     def step(self, batch: Batch) -> list[Floats]:
         program = self._program
         if program is None:
-            raise Error("the model is closed; load it again")
+            raise Error("the model is closed", "load it again")
         tokens, outputs = len(batch.tokens), np.ascontiguousarray(batch.outputs, np.int32)
         check_batch(batch, self._length_of if self._attentions else None)
         with needing_memory(f"{tokens} more tokens", "use a shorter context or fewer sequences"):

@@ -28,4 +28,4 @@ def needing_memory(purpose: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise Error(f"not enough memory for {purpose}; {way_out}") from None
+        raise Error(f"not enough memory for {purpose}", way_out) from None

@@ -131,14 +131,14 @@ class GgmlBackend(Backend):
         name, layers = self.device.name, len(self._layers)
         if not self.device.is_gpu:
             if asked:
-                raise Error(f"--gpu-layers needs a GPU, not --device {name}; leave one out")
+                raise Error(f"--gpu-layers needs a GPU, not --device {name}", "leave one out")
             return 0
         if asked is not None:
             return min(asked, layers)
         fitting = self._layers_that_fit(self._planned_tokens)
         room = f"{name} has {self._free_at_start / 1e9:.1f} GB free"
         if fitting == 0:
-            raise Error(f"{room}, too little for one layer; free some, or use --device cpu")
+            raise Error(f"{room}, too little for one layer", "free some, or use --device cpu")
         if fitting < layers:
             warn(f"{room}, enough for {fitting} of {layers} layers; the rest run on the CPU")
         return fitting
@@ -150,7 +150,7 @@ class GgmlBackend(Backend):
     def _working(self) -> Iterator[None]:
         with self._lock, self._explaining():
             if not self._free.alive:
-                raise Error("the model is closed; load it again")
+                raise Error("the model is closed", "load it again")
             yield
 
     @contextmanager
@@ -162,7 +162,7 @@ class GgmlBackend(Backend):
             if full.device.is_gpu:
                 fitting = self._layers_that_fit(max(self._planned_tokens, self._cache.cells_needed))
                 way_out = f"try --gpu-layers {min(fitting, self.gpu_layers - 1)}, or {way_out}"
-            raise Error(f"{full.device.name} is out of memory; {way_out}") from None
+            raise Error(f"{full.device.name} is out of memory", way_out) from None
 
 
 def _pieces(batch: Batch) -> Iterator[tuple[slice, slice, list[Run]]]:
@@ -182,7 +182,7 @@ def _open(device: Device, threads: int, owner: ExitStack) -> Handle:
     ggml = device.ggml
     stream = ggml.backend_dev_init(device.handle, None)
     if not stream:
-        raise Error(f"{device.name} cannot be started; check its driver, or use another --device")
+        raise Error(f"{device.name} cannot be started", "check its driver, or use another --device")
     owner.callback(ggml.backend_free, stream)
     if set_threads := ggml.extension(device.handle, "set_n_threads", None, c_void_p, c_int):
         set_threads(stream, threads)

@@ -38,7 +38,7 @@ class Device:
 def require_library(device: str | None = None) -> Library:
     if ggml := load_library():
         return ggml
-    raise Error(f"ggml is not installed; {_install_advice(device)}")
+    raise Error("ggml is not installed", _install_advice(device))
 
 
 def list_devices(ggml: Library) -> list[Device]:
@@ -68,9 +68,9 @@ def choose_device(wanted: str | None) -> Device:
     found = f"ggml {ggml.version} in {ggml.path.parent} has only"
     found += f" {', '.join(device.name for device in devices)}"
     if any(device.family == _family(name) for device in devices):
-        raise Error(f"there is no device {wanted}: {found}; choose one of those")
+        raise Error(f"there is no device {wanted}: {found}", "choose one of those")
     missing = "no GPU" if name == "gpu" else f"no device {wanted}"
-    raise Error(f"there is {missing}: {found}; {_install_advice(name)}")
+    raise Error(f"there is {missing}: {found}", _install_advice(name))
 
 
 def _install_advice(device: str | None) -> str:

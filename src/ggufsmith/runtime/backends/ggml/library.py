@@ -91,7 +91,7 @@ class Library:
         try:
             self._dll = ctypes.CDLL(str(path))  # which finds its siblings' symbols too
         except OSError as error:
-            raise Error(f"{path}: cannot be loaded: {error}; {_OTHER_BUILD}") from error
+            raise Error(f"cannot be loaded: {error}", _OTHER_BUILD, file=path) from error
         self.version = self._usable_version()
         for names, types in _FUNCTIONS.items():
             for name in names.split():
@@ -122,16 +122,16 @@ class Library:
 
     def _usable_version(self) -> str:
         if not hasattr(self._dll, "ggml_version"):
-            raise Error(f"{self.path}: this ggml is too old to state its version; {_OTHER_BUILD}")
+            raise Error("this ggml is too old to state its version", _OTHER_BUILD, file=self.path)
         version: str = self._bind("version", c_char_p)().decode(errors="replace")
         if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _TOO_NEW:
-            raise Error(f"{self.path}: cannot use ggml {version}; {_OTHER_BUILD}")
+            raise Error(f"cannot use ggml {version}", _OTHER_BUILD, file=self.path)
         return version
 
     def _bind(self, name: str, result: Any, *arguments: Any) -> Any:
         function = getattr(self._dll, f"ggml_{name}", None)
         if function is None:
-            raise Error(f"{self.path}: ggml {self.version} lacks ggml_{name}; {_OTHER_BUILD}")
+            raise Error(f"ggml {self.version} lacks ggml_{name}", _OTHER_BUILD, file=self.path)
         function.restype, function.argtypes = result, arguments
         return function
 
@@ -141,7 +141,7 @@ class Library:
                 self.backend_load_all_from_path(os.fsencode(folder))
             if self.backend_dev_by_type(CPU_DEVICE):
                 return
-        raise Error(f"{self.path}: found no libggml-cpu that fits it; {_OTHER_BUILD}")
+        raise Error("found no libggml-cpu that fits it", _OTHER_BUILD, file=self.path)
 
 
 _loading = threading.Lock()

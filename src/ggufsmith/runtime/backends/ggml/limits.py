@@ -19,7 +19,7 @@ _MATRIX_TYPES = {
 def check_limits(graph: Graph) -> None:
     for op in graph.ops:
         if obstacle := _obstacle(op):
-            raise Error(f"ggml cannot {obstacle}; use another --backend, or another file")
+            raise Error(f"ggml cannot {obstacle}", "use another --backend, or another file")
 
 
 def lacks_flash_kernel(family: str, op: ops.Attention) -> bool:

@@ -56,7 +56,7 @@ class Plan:
         if status == _ALLOCATION_FAILED:
             raise DeviceFull(self._device)
         if status != _SUCCESS:
-            raise Error(f"ggml failed on {self._device.name}; try another --device or --backend")
+            raise Error(f"ggml failed on {self._device.name}", "try another --device or --backend")
         for source, result in zip(self._lowered.results, results, strict=True):
             if source is not None:
                 download(self._ggml, source, result)

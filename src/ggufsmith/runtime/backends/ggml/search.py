@@ -18,7 +18,7 @@ def find_library() -> Path | None:
     if chosen := os.environ.get(VARIABLE):
         if found := _library_in(Path(chosen).expanduser().resolve()):
             return found
-        raise Error(f"{VARIABLE}={chosen}: no libggml there; name the folder that holds it")
+        raise Error(f"{VARIABLE}={chosen}: no libggml there", "name the folder that holds it")
     return next(filter(None, map(_library_in, _elsewhere(_usual_folders()))), None)
 
 
