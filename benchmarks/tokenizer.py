@@ -12,12 +12,12 @@ from pathlib import Path
 
 from common import PEERS, native_tool, print_header, print_row, run, seconds
 from ggufsmith.checkpoint.hub import locate
+from ggufsmith.checkpoint.tokenizer.check import check_token_ids
+from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.container.writer import write_gguf
-from ggufsmith.text.check import check_token_ids
 from ggufsmith.text.tokenizer import Tokenizer
-from ggufsmith.text.vocabulary import read_vocabulary
 
 
 def save_large_tokenizer(folder):

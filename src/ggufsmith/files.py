@@ -97,6 +97,10 @@ def parse_json(text: str, path: StrPath) -> dict[str, Any]:
     return content
 
 
+def optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def refuse_to_overwrite(path: Path, force: bool) -> None:
     with explained(path, "write"):
         if path.is_dir():

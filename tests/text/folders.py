@@ -5,13 +5,13 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+from ggufsmith.checkpoint.tokenizer.check import check_token_ids
+from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.files import read_json
-from ggufsmith.text.check import check_token_ids
 from ggufsmith.text.tokenizer import Tokenizer
-from ggufsmith.text.vocabulary import read_vocabulary
 from support import peers
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "tokenizers"

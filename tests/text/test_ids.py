@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
 
+from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS, probe_texts
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.text.check import PROBE_TEXTS, probe_texts
 from ggufsmith.text.tokenizer import Tokenizer
 from support import peers
 from text.folders import CORPUS, FIXTURES, Folder, published, standard_keys, stock_ids, tokenizer_of

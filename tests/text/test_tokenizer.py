@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.errors import Error
 from ggufsmith.text import keys
-from ggufsmith.text.check import PROBE_TEXTS
 from ggufsmith.text.tokenizer import Tokenizer
 from text.folders import Folder, published, standard_keys, tokenizer_of
 

@@ -15,6 +15,7 @@ from ggufsmith.checkpoint.elements import same_values
 from ggufsmith.checkpoint.hub import has_weights, locate, origin, repo_id
 from ggufsmith.checkpoint.names import bare, by_bare_name, unwrapped
 from ggufsmith.checkpoint.packed import check_quantization, decoded
+from ggufsmith.checkpoint.tokenizer.source import read_source
 from ggufsmith.checkpoint.weight_files import (
     adapter_files,
     model_files,
@@ -25,7 +26,6 @@ from ggufsmith.checkpoint.weight_files import (
 from ggufsmith.container.weights import Tensor
 from ggufsmith.errors import Error, Problems, error_line, listed, warn
 from ggufsmith.files import StrPath, read_json
-from ggufsmith.text.source import read_source
 
 HEAD = "lm_head.weight"
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json"}

@@ -9,14 +9,14 @@ from ggufsmith.arch.table import Row
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.general import general_keys, generation_settings, sampling_keys
 from ggufsmith.checkpoint.names import bare, by_bare_name
+from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS
+from ggufsmith.checkpoint.tokenizer.source import read_source
+from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES
 from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error, Problems, listed
 from ggufsmith.quantities import checked
 from ggufsmith.text.keys import TOKENS
-from ggufsmith.text.pieces import MOST_TOKENS
-from ggufsmith.text.source import read_source
-from ggufsmith.text.vocabulary import read_vocabulary
 
 
 def as_weights(checkpoint: Checkpoint, layout: str = "stock") -> Weights:

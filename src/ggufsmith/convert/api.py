@@ -9,6 +9,7 @@ from typing import Unpack
 from ggufsmith import arch
 from ggufsmith.arch.registry import check_layout
 from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.shards import whole_path
@@ -20,7 +21,6 @@ from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
 from ggufsmith.errors import held_notices, warn
 from ggufsmith.files import StrPath, refuse_to_overwrite
-from ggufsmith.text.check import check_token_ids
 
 
 def convert(

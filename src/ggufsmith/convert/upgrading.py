@@ -9,6 +9,7 @@ from typing import Any
 from ggufsmith import arch
 from ggufsmith.arch.registry import departures
 from ggufsmith.checkpoint.hub import locate
+from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.shards import set_paths, whole_path
 from ggufsmith.container.source import SourceFile
@@ -16,7 +17,14 @@ from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.container.writer import FileLayout, create_gguf
 from ggufsmith.convert.edits import with_fitting_stops, with_settings
 from ggufsmith.errors import Error, held_notices, warn
-from ggufsmith.files import StrPath, check_free_space, read_json, read_text, refuse_to_overwrite
+from ggufsmith.files import (
+    StrPath,
+    check_free_space,
+    optional_json,
+    read_json,
+    read_text,
+    refuse_to_overwrite,
+)
 from ggufsmith.legacy.models import old_weights
 from ggufsmith.legacy.old_file import is_old_file, read_old_file
 from ggufsmith.legacy.outdated import known_architecture, with_current_keys
@@ -25,7 +33,6 @@ from ggufsmith.progress import Progress
 from ggufsmith.quantities import byte_count
 from ggufsmith.text import keys as text_keys
 from ggufsmith.text.template import render_template
-from ggufsmith.text.vocabulary import read_vocabulary
 
 
 def upgrade(
@@ -97,7 +104,7 @@ def _with_tokenizer(weights: Weights, source: StrPath) -> Weights:
     if "token_embd.weight" not in weights.tensors:
         raise Error("has no embedding to fit a tokenizer to", "name a model", file=weights.source)
     folder = locate(source, weights=False)
-    config = read_json(path) if (path := folder / "config.json").exists() else {}
+    config = optional_json(folder / "config.json")
     vocabulary = read_vocabulary(folder, config, weights.tensors["token_embd.weight"].rows)
     old, new = weights.metadata.get(text_keys.TOKENS), vocabulary[text_keys.TOKENS]
     if isinstance(old, list) and 2 * sum(map(str.__eq__, old, new)) < len(old):

@@ -1,1 +1,1 @@
-"""Text and token ids: vocabularies, tokenizers and chat templates."""
+"""Text and token ids: the tokenizer and the chat template that a GGUF's keys describe."""

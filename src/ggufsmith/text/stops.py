@@ -2,11 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 from ggufsmith.errors import Error, warn
-from ggufsmith.text.added import optional_json
 from ggufsmith.text.keys import ADDED_TYPES, WELL_KNOWN_STOPS, TokenType
 from ggufsmith.text.table import TokenTable
 from ggufsmith.text.template import render_template
@@ -31,21 +28,6 @@ def stop_ids_of(table: TokenTable) -> frozenset[int]:
         ):
             ids.add(id)
     return frozenset(ids)
-
-
-def configured_ids(settings: Mapping[str, Any], key: str, rows: int) -> list[int]:
-    """A config gives one id or a list, and often a default that the model has no row for."""
-    saved = settings.get(key)
-    ids = saved if isinstance(saved, list) else [saved]
-    return [id for id in ids if type(id) is int and 0 <= id < rows]
-
-
-def configured_stop_ids(folder: Path, config: Mapping[str, Any], rows: int) -> list[int]:
-    """Those at which transformers stops: the generation config's, or else the config's."""
-    generation = optional_json(folder / "generation_config.json")
-    return configured_ids(generation, "eos_token_id", rows) or configured_ids(
-        config, "eos_token_id", rows
-    )
 
 
 def turn_end_id(

@@ -6,6 +6,7 @@ from typing import Any
 from ggufsmith import arch
 from ggufsmith.arch.registry import LAYOUTS
 from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint
+from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
@@ -16,7 +17,6 @@ from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.files import StrPath
 from ggufsmith.progress import Progress, unwatched
 from ggufsmith.runtime.backends import Placement
-from ggufsmith.text.check import PROBE_TEXTS
 
 DEFAULT_TOKENS = 256
 _TEXT = (

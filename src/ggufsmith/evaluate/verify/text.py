@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.checkpoint.tokenizer.check import first_difference, probe_texts
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.text import keys
-from ggufsmith.text.check import first_difference, probe_texts
 from ggufsmith.text.keys import SPECIAL_TYPES, TokenType
 from ggufsmith.text.stops import MARKER
 from ggufsmith.text.table import TokenTable

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.checkpoint.tokenizer.pieces import refusing_damage
+from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_source
 from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.errors import warn
 from ggufsmith.text import keys
 from ggufsmith.text.keys import ADDED_TYPES, Flag
 from ggufsmith.text.merging import BYTE_ALPHABET
-from ggufsmith.text.pieces import understood
 from ggufsmith.text.rules import SPACE
-from ggufsmith.text.source import SourceTokenizer, read_source
 from ggufsmith.text.table import TokenTable
 from ggufsmith.text.tokenizer import Tokenizer
 
@@ -56,7 +56,7 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
     # The checkpoint's own added tokens too, in case the keys have lost one or its type.
     added = (token.content for token in source.added.by_id.values() if SPACE not in token.content)
     texts = [*probe_texts(metadata), *itertools.islice(added, _MOST_PROBED_TOKENS)]
-    with understood(source.pieces.path):
+    with refusing_damage(source.pieces.path):
         reference = _reference_ids(source, texts)
     # Tokens that have no row were reported when they were left out.
     expected = {

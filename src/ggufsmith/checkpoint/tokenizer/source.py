@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith.errors import Error
-from ggufsmith.files import read_text
-from ggufsmith.text.added import AddedTokens, optional_json, read_added_tokens
-from ggufsmith.text.keys import TokenType
-from ggufsmith.text.pieces import Merges, Pieces, every_merge, read_pieces, understood
-from ggufsmith.text.rules import (
+from ggufsmith.checkpoint.tokenizer.added import AddedTokens, read_added_tokens
+from ggufsmith.checkpoint.tokenizer.pieces import (
+    Merges,
+    Pieces,
+    every_merge,
+    read_pieces,
+    refusing_damage,
+)
+from ggufsmith.checkpoint.tokenizer.steps import (
     ESCAPE_SPACES,
     NFC,
     PREPEND_SPACE,
@@ -25,6 +28,9 @@ from ggufsmith.text.rules import (
     flattened,
     metaspace,
 )
+from ggufsmith.errors import Error
+from ggufsmith.files import optional_json, read_text
+from ggufsmith.text.keys import TokenType
 
 _END_OF_TEXT = "<|endoftext|>"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -59,7 +65,7 @@ class SourceTokenizer:
 def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
     pieces = read_pieces(folder)
     settings = optional_json(folder / "tokenizer_config.json")
-    with understood(folder):
+    with refusing_damage(folder):
         saved = Steps.of(pieces.pipeline) if pieces.pipeline else None
         byte_level = saved.byte_level if saved else not pieces.sentencepiece
         name = _class_name(config, settings, byte_level)
@@ -92,7 +98,7 @@ def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, 
         return {name: read_text(path) for name, path in paths.items()}
     saved = settings.get("chat_template")
     saved = saved or optional_json(folder / "chat_template.json").get("chat_template") or {}
-    with understood(folder / "tokenizer_config.json"):
+    with refusing_damage(folder / "tokenizer_config.json"):
         if isinstance(saved, list):
             saved = {entry["name"]: entry["template"] for entry in saved}
         named = {"default": saved} if isinstance(saved, str) else saved

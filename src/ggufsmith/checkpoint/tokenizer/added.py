@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ggufsmith.files import read_json
+from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS, Pieces
+from ggufsmith.files import optional_json
 from ggufsmith.text.keys import ADDED_TYPES, Flag, TokenType
-from ggufsmith.text.pieces import MOST_TOKENS, Pieces
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,6 @@ class AddedTokens:
     by_id: dict[int, AddedToken]
     named: dict[str, int]  # such as "bos_token"
     notices: list[str]
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def read_added_tokens(

@@ -41,17 +41,17 @@ class Pieces:
 def read_pieces(folder: Path) -> Pieces:
     """tokenizer.json comes first, as it does for transformers."""
     if (path := folder / "tokenizer.json").exists():
-        with understood(path):
+        with refusing_damage(path):
             return _read_tokenizer_json(path, hashlib.sha256(read_bytes(path)).digest())
     if (path := folder / "tokenizer.model").exists():
-        with understood(path):
+        with refusing_damage(path):
             return _read_sentencepiece(path, hashlib.sha256(read_bytes(path)).digest())
     if (path := folder / "vocab.json").exists():
         lines = read_text(folder / "merges.txt").split("\n")
         merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
         if lines == [""]:
             raise Error("is empty", "fetch it again", file=folder / "merges.txt")
-        with understood(path):
+        with refusing_damage(path):
             ids = read_json(path)
             return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
     raise Error(
@@ -62,7 +62,7 @@ def read_pieces(folder: Path) -> Pieces:
 
 
 @contextmanager
-def understood(path: Path) -> Iterator[None]:
+def refusing_damage(path: Path) -> Iterator[None]:
     """Turn whatever a file of the wrong shape trips over into one line."""
     try:
         yield

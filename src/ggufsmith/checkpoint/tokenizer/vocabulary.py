@@ -13,20 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.checkpoint.tokenizer.pieces import Merges, refusing_damage
+from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
+from ggufsmith.checkpoint.tokenizer.steps import UnknownRuleError, recognize
 from ggufsmith.container.weights import Metadata
 from ggufsmith.errors import Error, listed, warn
+from ggufsmith.files import optional_json
 from ggufsmith.text import keys
 from ggufsmith.text.keys import Flag, TokenType
 from ggufsmith.text.merging import BYTE_ALPHABET
-from ggufsmith.text.pieces import Merges, understood
-from ggufsmith.text.rules import PRE_TOKENIZERS, SPACE, Rules, UnknownRuleError, recognize
-from ggufsmith.text.source import SourceTokenizer, read_chat_templates, read_source
-from ggufsmith.text.stops import (
-    MARKER,
-    configured_ids,
-    configured_stop_ids,
-    turn_end_id,
-)
+from ggufsmith.text.rules import PRE_TOKENIZERS, SPACE, Rules
+from ggufsmith.text.stops import MARKER, turn_end_id
 
 _BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
@@ -37,7 +34,7 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metad
     `config` is the content of config.json.
     """
     source = read_source(folder, config)
-    with understood(source.pieces.path):
+    with refusing_damage(source.pieces.path):
         metadata = _rule_keys(source)
     for notice in source.added.notices:
         warn(f"{folder}: {notice}")
@@ -130,13 +127,20 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
     return tokens
 
 
+def _configured_ids(settings: Mapping[str, Any], key: str, rows: int) -> list[int]:
+    """A config gives one id or a list, and often a default that the model has no row for."""
+    saved = settings.get(key)
+    ids = saved if isinstance(saved, list) else [saved]
+    return [id for id in ids if type(id) is int and 0 <= id < rows]
+
+
 def _named_ids(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, int]:
     named = {role: id for role, id in source.added.named.items() if id < rows}
     named |= dict(zip(["bos_token"], source.before, strict=False))
     named |= dict(zip(["eos_token"], source.after, strict=False))
     # Without these two, llama.cpp would take an arbitrary token for them.
     for role, other in (("eos_token", "bos_token"), ("bos_token", "eos_token")):
-        ids = configured_ids(config, f"{role}_id", rows)
+        ids = _configured_ids(config, f"{role}_id", rows)
         if role not in named and (ids or other in named):
             named[role] = ids[0] if ids else named[other]
     return {role: named[role] for role in keys.NAMED_IDS if role in named}
@@ -148,7 +152,9 @@ def _stop_ids(
     """The end of a turn first."""
     folder, rows = source.pieces.path.parent, len(tokens)
     named = {role: id for role, id in source.added.named.items() if id < rows}
-    configured = configured_stop_ids(folder, config, rows)
+    generation = optional_json(folder / "generation_config.json")  # as in transformers, it wins
+    configured = _configured_ids(generation, "eos_token_id", rows)
+    configured = configured or _configured_ids(config, "eos_token_id", rows)
     turn_end = None
     if template:
         spelled = {role: tokens[id] for role, id in named.items()}

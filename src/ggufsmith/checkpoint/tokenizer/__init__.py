@@ -1,0 +1,1 @@
+"""A checkpoint's tokenizer files, read as transformers reads them, and made into GGUF keys."""

@@ -1,0 +1,125 @@
+"""Recognizes the `Rules` that the steps of a tokenizer.json amount to."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ggufsmith.text.rules import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, SPACE, Rules
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The normalizer and pre-tokenizer, in tokenizer.json's form and out of their sequences."""
+
+    normalizers: list[dict[str, Any]]
+    pre_tokenizers: list[dict[str, Any]]
+    ignore_merges: bool = False
+
+    @classmethod
+    def of(cls, content: Mapping[str, Any]) -> "Steps":
+        return cls(
+            list(flattened(content.get("normalizer"), "normalizers")),
+            list(flattened(content.get("pre_tokenizer"), "pretokenizers")),
+            bool(content["model"].get("ignore_merges")),
+        )
+
+    @property
+    def byte_level(self) -> bool:
+        return any(step["type"] == "ByteLevel" for step in self.pre_tokenizers)
+
+
+class UnknownRuleError(Exception):
+    """Steps that no `Rules` expresses. The message is their JSON."""
+
+    def __init__(self, steps: object) -> None:
+        super().__init__(json.dumps(steps, ensure_ascii=False)[:600])
+
+
+def flattened(step: Any, children: str) -> Iterator[dict[str, Any]]:
+    if step and step["type"] == "Sequence":
+        for child in step[children]:
+            yield from flattened(child, children)
+    elif step:
+        yield step
+
+
+PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
+ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+NFC = {"type": "NFC"}
+
+
+def metaspace(prepend_scheme: str) -> dict[str, Any]:
+    return {
+        "type": "Metaspace",
+        "replacement": SPACE,
+        "prepend_scheme": prepend_scheme,
+        "split": False,
+    }
+
+
+def byte_level_steps(pre: str, add_prefix_space: bool) -> list[dict[str, Any]]:
+    steps: list[dict[str, Any]] = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in PRE_TOKENIZERS[pre]
+        if pattern != GPT2_WORDS
+    ]
+    last = {
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": True,
+        "use_regex": GPT2_WORDS in PRE_TOKENIZERS[pre],
+    }
+    return [*steps, last]
+
+
+def recognize(steps: Steps) -> Rules:
+    rules = Rules(whole_words=steps.ignore_merges)
+    for step in steps.normalizers:
+        if step == NFC:
+            rules = replace(rules, nfc=True)
+        elif step == PREPEND_SPACE and not steps.byte_level:
+            rules = replace(rules, space_prefix="always")
+        elif step == ESCAPE_SPACES and not steps.byte_level:
+            rules = replace(rules, early_escape=True)
+        else:
+            raise UnknownRuleError(step)
+    recognize_cuts = _recognize_byte_level if steps.byte_level else _recognize_sentencepiece
+    return recognize_cuts(steps.pre_tokenizers, rules)
+
+
+def _recognize_byte_level(steps: list[dict[str, Any]], rules: Rules) -> Rules:
+    patterns = []
+    for step in steps:
+        if step["type"] == "ByteLevel" and step is steps[-1]:
+            patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
+        elif step["type"] == "Digits" and step.get("individual_digits"):
+            patterns.append(DIGIT)
+        elif step["type"] == "Split" and (step["behavior"], step["invert"]) in (
+            ("Isolated", False),
+            ("Removed", True),  # the same, as each of our patterns matches every character
+        ):
+            patterns.append(step["pattern"].get("Regex"))
+        else:
+            raise UnknownRuleError(step)
+    pre = next((name for name, known in PRE_TOKENIZERS.items() if list(known) == patterns), None)
+    prefixed = steps[-1].get("add_prefix_space")
+    if pre is None or (prefixed and len(steps) > 1):  # there, every word would get a space
+        raise UnknownRuleError(steps)
+    return replace(rules, pre=pre, space_prefix="missing" if prefixed else "none")
+
+
+def _recognize_sentencepiece(steps: list[dict[str, Any]], rules: Rules) -> Rules:
+    escaped = rules.early_escape
+    for step in steps:
+        if step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            escaped = True
+            rules = replace(rules, cut_at_spaces=step.get("split", True))
+            if rules.space_prefix == "none" and step.get("add_prefix_space", True):
+                schemes = {"always": "missing", "first": "first", "never": "none"}
+                rules = replace(rules, space_prefix=schemes[step.get("prepend_scheme", "always")])
+        elif not (escaped and step["type"] == "Split" and step["pattern"] == {"String": " "}):
+            raise UnknownRuleError(step)  # Gemma's cut at spaces finds none left
+    if not escaped:
+        raise UnknownRuleError({"pre_tokenizer": steps or None})
+    return rules
