@@ -2,6 +2,7 @@
 
 import codecs
 import fcntl
+import io
 import json
 import os
 import secrets
@@ -18,18 +19,12 @@ StrPath = str | os.PathLike[str]
 MOST_TEXT_BYTES = 1 << 30  # of a file that is read whole
 
 _DESCRIPTORS = "/proc/self/fd"
+_CORRECT_IT = "correct it or fetch it again"
 _LFS_POINTER = b"version https://git-lfs"
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @contextmanager
-def explained(path: StrPath, action: str) -> Iterator[None]:
+def refusing_os_errors(path: StrPath, action: str) -> Iterator[None]:
     """Turn an operating system error into one line about `path`. `action` is "read" or "write"."""
     try:
         yield
@@ -52,7 +47,7 @@ def refuse_lfs_pointer(path: StrPath, head: bytes) -> None:
 
 
 def read_bytes(path: StrPath) -> bytes:
-    with explained(path, "read"):
+    with refusing_os_errors(path, "read"):
         if Path(path).stat().st_size > MOST_TEXT_BYTES:
             raise Error(
                 f"is longer than {MOST_TEXT_BYTES:,} bytes", "name a smaller file", file=path
@@ -63,38 +58,40 @@ def read_bytes(path: StrPath) -> bytes:
 
 
 def read_text(path: StrPath) -> str:
-    """The same text whichever Unicode encoding, byte order mark and line ending it was saved in."""
     return decode_text(read_bytes(path), path)
 
 
 def decode_text(data: bytes, path: StrPath) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if not encoding and len(data) >= 4 and data[:4].count(0) == 2 and data[1] == data[3] == 0:
-        encoding = "utf-16-le"  # which some Windows tools write without its mark
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Error(
-            f"byte {error.start} is not Unicode text", "save it as UTF-8", file=path
-        ) from error
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    """The same text in any encoding that `json` takes, and with any line ending."""
+    with _refusing_other_encodings(path):
+        return (
+            io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().lstrip("\ufeff")
+        )
 
 
 def read_json(path: StrPath) -> dict[str, Any]:
     """A file that holds one JSON object."""
-    return parse_json(read_text(path), path)
+    return parse_json(read_bytes(path), path)
 
 
-def parse_json(text: str, path: StrPath) -> dict[str, Any]:
+def parse_json(data: bytes, path: StrPath) -> dict[str, Any]:
     try:
-        content = json.loads(text)
+        with _refusing_other_encodings(path):
+            content = json.loads(data.removeprefix(codecs.BOM_UTF8))  # some files have two
     except (ValueError, RecursionError) as error:
-        raise Error(
-            f"not valid JSON ({error})", "correct it or fetch it again", file=path
-        ) from error
+        raise Error(f"not valid JSON ({error})", _CORRECT_IT, file=path) from error
     if not isinstance(content, dict):
-        raise Error("expected a JSON object in braces", "correct it or fetch it again", file=path)
+        raise Error("expected a JSON object in braces", _CORRECT_IT, file=path)
     return content
+
+
+@contextmanager
+def _refusing_other_encodings(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        cause = f"byte {error.start} is not Unicode text"
+        raise Error(cause, "save it as UTF-8", file=path) from error
 
 
 def optional_json(path: Path) -> dict[str, Any]:
@@ -102,7 +99,7 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_to_overwrite(path: Path, force: bool) -> None:
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         if path.is_dir():
             raise Error("is a folder", "name a file to write", file=path)
         if path.exists() and not path.is_file():
@@ -116,13 +113,13 @@ def refuse_to_overwrite(path: Path, force: bool) -> None:
 def nearest_folder(folder: Path) -> Path:
     """`folder`, or if it has yet to be made, the one that it would be made in."""
     folder = folder.absolute()
-    with explained(folder, "write"):
+    with refusing_os_errors(folder, "write"):
         return next(path for path in (folder, *folder.parents) if path.is_dir())
 
 
 def free_space(folder: Path) -> int:
     """Bytes. `folder` need not exist yet."""
-    with explained(folder, "write"):
+    with refusing_os_errors(folder, "write"):
         usage = shutil.disk_usage(nearest_folder(folder))
     return usage.free if usage.total else 1 << 62  # some network file systems report no size
 
@@ -145,7 +142,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """
     refuse_to_overwrite(path, force=True)
     partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(path.parent)
         nameless = _open_nameless(path.parent)

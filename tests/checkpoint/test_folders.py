@@ -264,7 +264,9 @@ def test_a_checkpoints_code_does_not_run(folder):
         ("utf-8-sig", "\r\n"),
         ("utf-16", "\r\n"),
         ("utf-16-le", "\n"),
+        ("utf-16-be", "\n"),
         ("utf-32", "\n"),
+        ("two marks", "\n"),
         ("utf-8", "\r"),
     ],
 )
@@ -280,5 +282,8 @@ def test_text_files_give_the_same_file_however_they_were_saved(tmp_path, name, e
     assert b"general.license" in expected
     for path in folder.iterdir():
         if path.suffix in (".json", ".txt", ".md", ".jinja"):
-            path.write_text(path.read_text(), encoding, newline=newline)
+            if encoding == "two marks":
+                path.write_text("\ufeff" + path.read_text(), "utf-8-sig")
+            else:
+                path.write_text(path.read_text(), encoding, newline=newline)
     assert converted(folder).read_bytes() == expected

@@ -17,7 +17,7 @@ from ggufsmith.checkpoint.weight_files import (
     names_in,
 )
 from ggufsmith.errors import Error, TransientError, error_line, warn
-from ggufsmith.files import StrPath, atomic_write, check_free_space, explained, read_text
+from ggufsmith.files import StrPath, atomic_write, check_free_space, read_text, refusing_os_errors
 from ggufsmith.machine import cache_folder
 
 _REPO_ID = re.compile(r"(?:https://huggingface\.co/)?((?:\w[\w.-]*/)?\w[\w.-]*)/?", re.ASCII)
@@ -42,7 +42,7 @@ def locate(source: StrPath, revision: str | None = None, *, weights: bool = True
     if repo := repo_id(source):
         return _fetch(repo, revision, weights)
     folder = Path(source).expanduser()
-    with explained(source, "read"):
+    with refusing_os_errors(source, "read"):
         if not folder.exists():
             raise Error("no such folder", "name a checkpoint folder or a repo id", file=source)
         if not folder.is_dir():
@@ -99,7 +99,7 @@ def drop_weights(folder: Path) -> None:
     """Delete a cached repo's weights, except for the data that another revision shares."""
     if origin(folder) is None:
         raise ValueError(f"{folder} is not in the Hugging Face cache")
-    with explained(folder, "write"):
+    with refusing_os_errors(folder, "write"):
         links = [folder / name for name in _weight_files(folder, names_in(folder))]
         blobs = {link.resolve() for link in links}
         for link in links:

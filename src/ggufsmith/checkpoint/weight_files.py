@@ -9,7 +9,7 @@ from ggufsmith.checkpoint.pickles import read_pickled
 from ggufsmith.checkpoint.safetensors import read_safetensors
 from ggufsmith.container.weights import Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
-from ggufsmith.files import explained, read_json
+from ggufsmith.files import read_json, refusing_os_errors
 
 # Repos often hold the same weights in several forms. The first one found counts, in the order
 # that transformers has.
@@ -36,7 +36,7 @@ _OTHER_FORMS = {  # what each is, and the way out
 
 
 def names_in(folder: Path) -> set[str]:
-    with explained(folder, "read"):
+    with refusing_os_errors(folder, "read"):
         return {path.name for path in folder.iterdir()}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ggufsmith.container.types import TensorType
 from ggufsmith.container.weights import Bytes, Tensor
 from ggufsmith.errors import Error
-from ggufsmith.files import explained, refuse_lfs_pointer
+from ggufsmith.files import refuse_lfs_pointer, refusing_os_errors
 
 
 class SourceFile:
@@ -19,7 +19,7 @@ class SourceFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with explained(path, "read"):
+        with refusing_os_errors(path, "read"):
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor)
@@ -37,7 +37,7 @@ class SourceFile:
         data = np.empty(count, np.uint8)
         done = 0
         while done < count:
-            with explained(self.path, "read"):
+            with refusing_os_errors(self.path, "read"):
                 got = os.preadv(self._descriptor, [data[done:].data], offset + done)
             if got == 0:
                 raise Error("the file ends early", "download or convert it again", file=self.path)
@@ -67,5 +67,5 @@ class SourceFile:
 
     @cached_property
     def _mapping(self) -> Bytes:
-        with explained(self.path, "read"):
+        with refusing_os_errors(self.path, "read"):
             return np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ), np.uint8)

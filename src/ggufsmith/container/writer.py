@@ -23,7 +23,7 @@ from ggufsmith.container.values import (
 )
 from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error
-from ggufsmith.files import atomic_write, explained
+from ggufsmith.files import atomic_write, refusing_os_errors
 from ggufsmith.quantities import round_up
 
 VERSION = 3
@@ -128,7 +128,7 @@ def create_gguf(path: Path, layout: FileLayout, flush: bool = False) -> Iterator
         ]
         places: dict[str, tuple[Path, int, int]] = {}
         for name, descriptor, shard in files:
-            with explained(name, "write"):
+            with refusing_os_errors(name, "write"):
                 os.ftruncate(descriptor, shard.size)
             _write_at(name, descriptor, memoryview(shard.header), 0)
             places |= {tensor: (name, descriptor, at) for tensor, at in shard.offsets.items()}
@@ -151,14 +151,14 @@ def write_gguf(path: Path, weights: Weights) -> None:
 
 
 def _write_at(path: Path, descriptor: int, data: memoryview, offset: int) -> None:
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         while data:
             written = os.pwrite(descriptor, data, offset)
             data, offset = data[written:], offset + written
 
 
 def _read_back(path: Path, descriptor: int, shard: _Shard, flush: bool) -> None:
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         if flush:
             os.fsync(descriptor)
         size, header = os.fstat(descriptor).st_size, os.pread(descriptor, len(shard.header), 0)

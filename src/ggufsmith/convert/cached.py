@@ -14,7 +14,7 @@ from ggufsmith.convert.api import convert
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, warn
 from ggufsmith.evaluate.sources import names_gguf
-from ggufsmith.files import StrPath, explained
+from ggufsmith.files import StrPath, refusing_os_errors
 from ggufsmith.machine import cache_folder
 from ggufsmith.progress import Progress
 
@@ -36,7 +36,7 @@ def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
         state = _downloaded_commit(repo) if repo else _local_state(identity)
         return home / f"v{CONVERTER_VERSION}-{_digest(state)}.gguf"
 
-    with explained(home, "read"):
+    with refusing_os_errors(home, "read"):
         if (target := file_for_now()).exists():
             return target
         earlier = next(home.glob(f"v{CONVERTER_VERSION}-*.gguf"), None)

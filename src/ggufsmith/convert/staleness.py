@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ggufsmith.checkpoint.weight_files import model_files
-from ggufsmith.files import explained
+from ggufsmith.files import refusing_os_errors
 
 # Raising this makes every cached conversion and every batch's output stale.
 CONVERTER_VERSION = 1
@@ -16,7 +16,7 @@ _MAY_BE_READ = re.compile(
 
 def listing(folder: Path) -> list[tuple[str, int, int]]:
     """The name, size and time of each file of a checkpoint."""
-    with explained(folder, "read"):
+    with refusing_os_errors(folder, "read"):
         names = {file.name for file in folder.iterdir() if _MAY_BE_READ.fullmatch(file.name)}
         names.update(model_files(folder, names))  # an index may name shards in a subfolder
         templates = folder.glob("additional_chat_templates/*.jinja")

@@ -7,12 +7,12 @@ from ggufsmith.checkpoint.hub import has_weights
 from ggufsmith.checkpoint.view import as_outline, as_weights
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
-from ggufsmith.files import StrPath, explained
+from ggufsmith.files import StrPath, refusing_os_errors
 
 
 def names_gguf(model: StrPath) -> bool:
     path = Path(model)
-    with explained(model, "read"):
+    with refusing_os_errors(model, "read"):
         return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 
 

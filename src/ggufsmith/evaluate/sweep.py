@@ -13,7 +13,7 @@ from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.gradients import Backward
 from ggufsmith.evaluate.stages import Stage, batches
-from ggufsmith.files import explained
+from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph.ops import Embed, Linear
 from ggufsmith.progress import StageProgress
 from ggufsmith.quant.codec import OutOfRange, decode, encode
@@ -42,7 +42,7 @@ def sweep(
     damaged = Error(
         "its activations are not finite", "the model is damaged, so fetch it again", file=source
     )
-    with explained(scratch, "write"), tempfile.TemporaryFile(dir=scratch) as file:
+    with refusing_os_errors(scratch, "write"), tempfile.TemporaryFile(dir=scratch) as file:
         hidden = gradient = None
         for done, stage in enumerate(order[:-1], 1):
             hidden = stage.run(chunks, hidden, placement)

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ggufsmith.errors import Error, import_extra, listed
-from ggufsmith.files import explained
+from ggufsmith.files import refusing_os_errors
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import FOLDER
 from ggufsmith.jobs.survey import Survey
@@ -83,7 +83,7 @@ class RayCluster:
         probes = sorted({Path(job.output, FOLDER, token) for job in jobs})
         with ExitStack() as stack:
             for path in probes:
-                with explained(path.parent, "write"):
+                with refusing_os_errors(path.parent, "write"):
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.touch()
                 stack.callback(path.unlink, missing_ok=True)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from ggufsmith.checkpoint.hub import Origin, drop_weights, droppable_downloads, has_weights, locate
 from ggufsmith.errors import TransientError
-from ggufsmith.files import explained
+from ggufsmith.files import refusing_os_errors
 from ggufsmith.machine import cache_folder
 
 _FETCHING, _LAST = b"f", b"l"
@@ -21,7 +21,7 @@ def borrowed(download: Origin, last: bool) -> Iterator[None]:
     """
     folder = locate(*download, weights=False)
     path = cache_folder() / "fetched" / f"{download.repo.replace('/', '--')}@{download.commit}"
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         path.parent.mkdir(parents=True, exist_ok=True)
         marker = path.open("ab", buffering=0)
     with marker, droppable_downloads():

@@ -10,7 +10,7 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.evaluate.describe import describe
-from ggufsmith.files import atomic_write, explained, read_json
+from ggufsmith.files import atomic_write, read_json, refusing_os_errors
 from ggufsmith.jobs.card import PLOT, card
 from ggufsmith.jobs.plot import plot
 from ggufsmith.jobs.spec import Job
@@ -70,7 +70,7 @@ def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None
     path, before = job.folder / name, state.pages.pop(name, None)
     if data is not None:
         state.pages[name] = hashlib.sha256(data).hexdigest()
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         found = file_digest(path) if path.is_file() and path.stat().st_size else None
         if found == state.pages.get(name) or (before is None and data is None):
             return

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from ggufsmith.errors import Error
-from ggufsmith.files import atomic_write, explained
+from ggufsmith.files import atomic_write, refusing_os_errors
 from ggufsmith.jobs.spec import Job
 
 VERSION = 1
@@ -27,7 +27,7 @@ class File(BaseModel):
 
     @classmethod
     def of(cls, path: Path) -> "File":
-        with explained(path, "read"):
+        with refusing_os_errors(path, "read"):
             stamp = _stamp(path)
         return cls(name=path.name, size=stamp[0], sha256=file_digest(path), stamp=stamp)
 
@@ -74,7 +74,7 @@ def side_file(job: Job, suffix: str) -> Path:
 def read_state(job: Job) -> State | None:
     """None if no batch has worked on this model. A damaged state remembers nothing."""
     path = side_file(job, "json")
-    with explained(path, "read"):
+    with refusing_os_errors(path, "read"):
         if not path.exists():
             return None
         data = path.read_bytes()
@@ -95,7 +95,7 @@ def write_state(job: Job, state: State) -> None:
 def locked(job: Job) -> Iterator[None]:
     """Waits while another run works on this model. A lock ends with its process."""
     path = side_file(job, "lock")
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab")
     with file:
@@ -109,7 +109,7 @@ def digest(*values: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    with explained(path, "read"), path.open("rb") as file:
+    with refusing_os_errors(path, "read"), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -15,7 +15,7 @@ from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, listed, notices
 from ggufsmith.evaluate.chunks import read_chunks
 from ggufsmith.evaluate.perplexity import base_memory
-from ggufsmith.files import explained, read_text
+from ggufsmith.files import read_text, refusing_os_errors
 from ggufsmith.jobs.publish import PAGES, pages_in_place, published_names
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import State, digest, file_digest, read_state
@@ -157,7 +157,7 @@ def _memory(job: Job, weights: Weights, evaluating: int) -> int:
 
 
 def _protect_other_files(job: Job, settings: Checkpoint, planned: list[Path]) -> None:
-    with explained(job.folder, "write"):
+    with refusing_os_errors(job.folder, "write"):
         sources = [folder.resolve() for folder in (settings.folder, settings.adapter) if folder]
         if job.folder.resolve() in sources:
             raise Error(

@@ -12,7 +12,7 @@ from ggufsmith.container.values import scalar
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import FileLayout, create_gguf
 from ggufsmith.errors import Error
-from ggufsmith.files import explained
+from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph.graph import Graph
 from ggufsmith.runtime.backends.base import CacheContents
 
@@ -23,7 +23,7 @@ _SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
 
 
 def write_session(path: Path, model: Weights, tokens: list[int], contents: CacheContents) -> None:
-    with explained(path, "write"):
+    with refusing_os_errors(path, "write"):
         if path.exists() and not _open(path) and (path.stat().st_size or not path.is_file()):
             raise Error("exists and is no saved session", "choose another name", file=path)
     metadata = {

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.errors import Error
-from ggufsmith.files import decode_text, parse_json, read_bytes, read_json, read_text
-from ggufsmith.text.keys import TokenType
+from ggufsmith.files import parse_json, read_bytes, read_json, read_text
 
 MOST_TOKENS = 1 << 21
 MOST_PIECE_CHARACTERS = 1 << 10  # in a tokenizer.model, whose pieces we cut in every way
@@ -94,11 +93,9 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
         # every character. JSON has no line break inside a string.
         for depth in (8, 6, 4):
             data = data.replace(b"\n" + b" " * depth, b"\n")
-    text = decode_text(data, path)
-    del data
     with _without_collector():
-        content = parse_json(text, path)
-        del text
+        content = parse_json(data, path)
+        del data
         model = content["model"]
         kind = model.get("type") or ("BPE" if "merges" in model else "untyped")
         affix = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
@@ -157,64 +154,28 @@ def _merge_ids(path: Path, ids: Mapping[str, int], merges: Sequence[Any]) -> Mer
 
 @functools.lru_cache(maxsize=1)
 def _read_sentencepiece(path: Path, digest: bytes) -> Pieces:
-    """The sentencepiece package does not tell which pieces are user-defined, so read the fields.
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
-    Their numbers are those of sentencepiece_model.proto.
-    """
-    tokens, scores, types = [], [], []
-    specs: dict[int, dict[int, Any]] = {2: {}, 3: {}}
-    for number, message in _protobuf_fields(read_bytes(path)):
-        if number == 1:
-            piece = dict(_protobuf_fields(message))
-            tokens.append(piece[1].decode())
-            scores.append(piece.get(2, bytes(4)))
-            types.append(piece.get(3, TokenType.NORMAL))
-        elif number in specs:
-            specs[number] = dict(_protobuf_fields(message))
-    trainer, normalizer = specs[2], specs[3]
-    if not tokens or not trainer or len(set(tokens)) < len(tokens):
+    try:
+        proto = ModelProto.FromString(read_bytes(path))
+    except DecodeError as error:
+        raise ValueError("it is cut short, or is no SentencePiece model") from error
+    tokens, normalizer = [piece.piece for piece in proto.pieces], proto.normalizer_spec
+    "".join(tokens)  # a piece that is no UTF-8 comes as bytes
+    if not tokens or not proto.trainer_spec.ByteSize() or len(set(tokens)) < len(tokens):
         raise ValueError("it is cut short, repeats a piece, or is no SentencePiece model")
     if max(map(len, tokens)) > MOST_PIECE_CHARACTERS:
         raise ValueError(f"a piece is longer than {MOST_PIECE_CHARACTERS} characters")
     other_rules = {
-        "unigram segmentation": trainer.get(3, 1) != 2,
-        "a table of character replacements": normalizer.get(2),
-        "the removal of extra spaces": normalizer.get(4, True),
+        "unigram segmentation": proto.trainer_spec.model_type != TrainerSpec.BPE,
+        "a table of character replacements": normalizer.precompiled_charsmap,
+        "the removal of extra spaces": normalizer.remove_extra_whitespaces,
     }
     model = SentencePieceModel(
-        np.frombuffer(b"".join(scores), "<f4").reshape(len(tokens)),
-        np.array(types, np.int32),
-        add_dummy_prefix=bool(normalizer.get(3, True)),
+        np.array([piece.score for piece in proto.pieces], np.float32),
+        np.array([piece.type for piece in proto.pieces], np.int32),
+        add_dummy_prefix=normalizer.add_dummy_prefix,
         other_rules=[rule for rule, present in other_rules.items() if present],
     )
     return Pieces(path, tokens, every_merge(tokens, range(len(tokens))), sentencepiece=model)
-
-
-def _protobuf_fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with an int or its bytes."""
-    position = 0
-    while position < len(data):
-        tag, position = _varint(data, position)
-        if tag & 7 == 0:
-            value, position = _varint(data, position)
-            yield tag >> 3, value
-            continue
-        if tag & 7 == 2:
-            size, position = _varint(data, position)
-        else:
-            size = {1: 8, 5: 4}.get(tag & 7, len(data))
-        if position + size > len(data):
-            raise ValueError("it is cut short, or is no SentencePiece model")
-        yield tag >> 3, data[position : position + size]
-        position += size
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    if data[position] < 0x80:
-        return data[position], position + 1
-    value = 0
-    for count, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, position + count + 1
-    raise ValueError("it is cut short, or is no SentencePiece model")
