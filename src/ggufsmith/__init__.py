@@ -71,7 +71,7 @@ def load(
 
 def load_tokenizer(model: "StrPath") -> "Tokenizer":
     """The tokenizer of a GGUF file, a checkpoint folder or a repo id. No weights are needed."""
-    from ggufsmith.evaluate.sources import open_keys
+    from ggufsmith.checkpoint.sources import open_keys
     from ggufsmith.text.tokenizer import Tokenizer
 
     return Tokenizer(open_keys(model))

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from ggufsmith import arch
+from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.evaluate.gradients import Backward
-from ggufsmith.evaluate.sources import open_weights
-from ggufsmith.evaluate.stages import batches
 from ggufsmith.graph.ops import Embed
 from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.layerwise import batches
 from support import tiny as tiny_models
 from support.tiny import IDS, tiny
 
@@ -43,7 +43,7 @@ def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
     with open_backend(graph, Placement("numpy")) as backend:
         values = dict(zip(graph.results, backend.step(batch), strict=True))
     probe = np.random.default_rng(0).standard_normal(values[whole.results[0]].shape, np.float32)
-    gradients = {op.out: own for op, own, _ in Backward(graph.ops).run(values, probe, batch)}
+    gradients = {op.out: own for op, own, _ in Backward(graph).run(values, probe, batch)}
 
     (lookup,) = (op for op in graph.ops if isinstance(op, Embed) and op.by == "token")
     ours, expected = gradients[lookup.out], torch_gradient(tiny(name).model, chunks, probe)

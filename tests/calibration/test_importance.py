@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.evaluate import importance, stages
+from ggufsmith.evaluate import importance
 from ggufsmith.quant.imatrix import read_imatrix
+from ggufsmith.runtime import layerwise
 from support import peers
 from support.command import refusal, succeed
 from support.tiny import PROSE, tiny
@@ -43,7 +44,7 @@ def test_llama_quantize_uses_it(ours, tmp_path):
 
 
 def test_a_long_text_is_summed_over_all_its_parts(ours, tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "HELD_TOKENS", 3 * 64)
+    monkeypatch.setattr(layerwise, "HELD_TOKENS", 3 * 64)
     importance.calibrate(tiny().folder, PROSE, tmp_path / "parts.gguf", context=64)
     whole = read_imatrix(ours)
     for name, values in read_imatrix(tmp_path / "parts.gguf").items():

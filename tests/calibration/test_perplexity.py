@@ -108,7 +108,7 @@ def test_refuses_a_base_with_another_vocabulary():
 def test_a_base_that_is_run_in_groups_gives_the_same_figures(name, monkeypatch):
     model, options = tiny(name), ("--context", 16, "--chunks", 5)
     whole = score(model.gguf("Q4_0"), "--base", model.folder, *options)
-    monkeypatch.setattr("ggufsmith.evaluate.stages.HELD_TOKENS", 32)
+    monkeypatch.setattr("ggufsmith.runtime.layerwise.HELD_TOKENS", 32)
     assert score(model.gguf("Q4_0"), "--base", model.folder, *options) == whole
     assert whole["base_perplexity"] == pytest.approx(score(model.gguf(), *options)["perplexity"])
 

@@ -14,6 +14,7 @@ from ggufsmith.container.types import F16, Q4_0
 from ggufsmith.container.weights import Tensor
 from ggufsmith.errors import Error, log
 from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
 from ggufsmith.graph.tracer import Tracer
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.ggml.devices import Device
@@ -150,5 +151,5 @@ def test_closing_or_dropping_frees_the_gpu(software_gpu):
 
 def test_cuda_keeps_room_for_its_f32_copy_of_a_16_bit_matrix():
     matrix = Tensor("w", (WIDTH, WIDTH), F16, None)  # 128 MiB, and 256 as F32
-    layers = [[ops.Linear(ops.Value(WIDTH), ops.Value(WIDTH), matrix, None)]] * 8
+    layers = [Graph((ops.Linear(ops.Value(WIDTH), ops.Value(WIDTH), matrix, None),), ())] * 8
     assert [layers_that_fit(layers, kind, 1200 * MiB, 1) for kind in ("vulkan", "cuda")] == [5, 3]

@@ -189,6 +189,7 @@ def test_loading_and_encoding_touch_no_template_and_no_heavy_library(tmp_path):
     code = (
         "import sys; from ggufsmith.container.reader import read_gguf;"
         "from ggufsmith.text import template, tokenizer;"
+        "from ggufsmith.checkpoint.tokenizer import check, vocabulary;"
         "tokenizer.Tokenizer(read_gguf(sys.argv[1])).encode('a');"
         "print(template._worker.stop(), {'jinja2', 'torch', 'transformers'} & set(sys.modules))"
     )

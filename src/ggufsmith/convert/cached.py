@@ -8,12 +8,12 @@ from pathlib import Path
 from ggufsmith.checkpoint.folder import open_settings
 from ggufsmith.checkpoint.hub import locate, origin, repo_id
 from ggufsmith.checkpoint.lora import CONFIG_FILE as ADAPTER_CONFIG
+from ggufsmith.checkpoint.sources import names_gguf
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.convert.api import convert
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, warn
-from ggufsmith.evaluate.sources import names_gguf
 from ggufsmith.files import StrPath, refusing_os_errors
 from ggufsmith.machine import cache_folder
 from ggufsmith.progress import Progress

@@ -13,12 +13,10 @@ from ggufsmith.convert.plan import Output
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import Encoded, refusing_out_of_range
 from ggufsmith.errors import Error, notices, warn
-from ggufsmith.evaluate.chunks import chunk_length, read_chunks
 from ggufsmith.evaluate.own_text import write_chunks
-from ggufsmith.evaluate.stages import Stage, stages
 from ggufsmith.evaluate.sweep import scratch_bytes, sweep
 from ggufsmith.files import nearest_folder
-from ggufsmith.graph.ops import Linear
+from ggufsmith.graph.graph import Graph
 from ggufsmith.machine import thread_count
 from ggufsmith.progress import unwatched
 from ggufsmith.quant.allocation import Losses, smaller_types
@@ -28,6 +26,7 @@ from ggufsmith.quant.products import using_threads
 from ggufsmith.quant.rounding import Rounder
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.chunks import chunk_length, read_chunks
 
 DEFAULT_TOKENS = 16384
 # Choosing types takes one number for each type of a matrix, which this many tokens settle.
@@ -39,7 +38,7 @@ class Calibration:
 
     def __init__(self, weights: Weights, outputs: Sequence[Output], options: Options) -> None:
         self._weights, self._options = weights, options
-        self._stages = stages(arch.trace(weights))
+        self._layers = arch.trace(weights).layers
         self._progress = options.get("progress") or unwatched
         self._placement = Placement(
             options.get("backend"), options.get("threads"), options.get("device")
@@ -60,7 +59,7 @@ class Calibration:
                 f"{text}: it has only {self._count * length:,} tokens in whole chunks; "
                 f"{DEFAULT_TOKENS:,} or more of varied text make a better file"
             )
-        self.scratch_bytes = scratch_bytes(self._stages, self._count * length)  # beside the outputs
+        self.scratch_bytes = scratch_bytes(self._layers, self._count * length)  # beside the outputs
 
     @classmethod
     def of(cls, weights: Weights, outputs: Sequence[Output], options: Options) -> Self | None:
@@ -123,23 +122,24 @@ class Calibration:
         with using_threads(thread_count(self._placement.threads)):
             progress = partial(self._progress, stage)
             found = sweep(
-                self._weights.source, self._stages, chunks, self._placement, self._scratch, progress
+                self._weights.source, self._layers, chunks, self._placement, self._scratch, progress
             )
             yield from (curvature for curvature in found if quantizable(curvature.tensor))
 
 
 def calibration_memory(weights: Weights, tokens: int | None = None) -> int:
-    """Bytes at the peak, roughly: the hidden states, and the costliest stage's matrices."""
+    """Bytes at the peak, roughly: the hidden states, and the costliest layer's matrices."""
 
-    def needs(stage: Stage) -> int:
-        linears = [op for op in stage.ops if isinstance(op, Linear)]
+    def needs(layer: Graph) -> int:
+        matrices = [matrix for matrix, _ in layer.matrices()]
         # H and G of each matrix, with its weights; then two factors of the widest, and scratch.
-        held = sum(8 * op.weight.width**2 + 2 * op.weight.nbytes for op in linears)
-        values = 8 * 1024 * sum(op.out.width for op in stage.ops)
-        return held + max(values, *(28 * op.weight.width**2 for op in linears), 0)
+        held = sum(8 * matrix.width**2 + 2 * matrix.nbytes for matrix in matrices)
+        values = 8 * 1024 * sum(op.out.width for op in layer.ops)
+        return held + max(values, *(28 * matrix.width**2 for matrix in matrices), 0)
 
-    order = stages(arch.trace(weights))
-    return 12 * (tokens or DEFAULT_TOKENS) * order[0].end.width + max(map(needs, order))
+    layers = arch.trace(weights).layers
+    hidden = 12 * (tokens or DEFAULT_TOKENS) * layers[0].end.width
+    return hidden + max(needs(layer.graph()) for layer in layers)
 
 
 def _spread(chunks: Indices, most: int) -> Indices:

@@ -55,7 +55,7 @@ def _running(weights: Weights) -> dict[str, Any]:
     return {
         "layout": "native" if obstacle else "stock",
         "context": architecture.context,
-        "cache_bytes_per_token": sum(2 * (op.k.width + op.v.width) for op in graph.attentions),
+        "cache_bytes_per_token": graph.state_bytes(1),
         "runtimes": {
             "ggufsmith": _runtime(True, None),
             "llama.cpp": _runtime(not obstacle, obstacle or architecture.stock_caveat()),

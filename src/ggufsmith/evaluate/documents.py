@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.errors import Error, listed, warn
-from ggufsmith.evaluate.sources import open_weights
 from ggufsmith.files import StrPath, read_text
 from ggufsmith.progress import Progress, unwatched
 from ggufsmith.runtime.backends import Placement

@@ -1,11 +1,12 @@
-"""The ops run backwards, in numpy: how much each value inside a stage moves the predictions."""
+"""The ops run backwards, in numpy: how much each value inside a layer moves the predictions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.graph import ops
+from ggufsmith.graph.graph import Graph
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.quant.products import each, multiply
 from ggufsmith.runtime.backends.base import Batch
@@ -19,16 +20,13 @@ _LEAST_SCORE = -40
 
 
 class Backward:
-    """Differentiates ops that each come after those that they read."""
-
-    def __init__(self, stage: Sequence[ops.Op]) -> None:
-        self._ops = stage
-        linears = (op for op in stage if isinstance(op, ops.Linear))
-        self._stored = {op.weight: op.weight.read(0, op.weight.rows) for op in linears}
+    def __init__(self, graph: Graph) -> None:
+        self._ops = graph.ops
+        self._stored = {matrix: matrix.read(0, matrix.rows) for matrix, _ in graph.matrices()}
 
     def run(
         self, values: Values, gradient: Floats, batch: Batch
-    ) -> Iterator[tuple[ops.Op, Floats, list[Floats]]]:
+    ) -> Iterator[tuple[ops.Op, Floats, Values]]:
         """From every op's value, and the last one's gradient: each op from the last to the first,
         the gradient of its value, and what it adds to that of each operand.
 
@@ -37,14 +35,16 @@ class Backward:
         gradients = {self._ops[-1].out: gradient}
         for op in reversed(self._ops):
             own = gradients.pop(op.out)
-            parts = self._differentiate(op, values, own, batch)
-            for x, part in zip(op.operands().values(), parts, strict=True):
+            found = self._differentiate(op, values, own, batch)
+            parts = list(zip(op.operands().values(), found, strict=True))
+            for x, part in parts:
                 gradients[x] = gradients[x] + part if x in gradients else part
-            yield op, own, parts
+            yield op, own, dict(parts)
 
     def _differentiate(self, op: ops.Op, values: Values, g: Floats, batch: Batch) -> list[Floats]:
+        """From `g`, the gradient of the op's value, that of each operand in field order."""
         match op:
-            case ops.Input() | ops.Embed():
+            case ops.Source():
                 return []
             case ops.Linear():
                 return [self._multiply(g, op.weight)]

@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith import arch
+from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
-from ggufsmith.evaluate.chunks import read_chunks
-from ggufsmith.evaluate.sources import open_weights
-from ggufsmith.evaluate.stages import batches, groups, stages
 from ggufsmith.files import StrPath, refuse_to_overwrite
-from ggufsmith.graph.ops import Linear
 from ggufsmith.progress import Progress, unwatched
 from ggufsmith.quant.imatrix import write_imatrix
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.chunks import read_chunks
+from ggufsmith.runtime.layerwise import batches, groups
 
 
 def calibrate(
@@ -49,21 +48,21 @@ def _summed_squares(
     progress: Progress,
 ) -> dict[str, NDArray[np.float64]]:
     sums: dict[str, NDArray[np.float64]] = {}
-    work = list(product(groups(chunks), stages(arch.trace(weights))))
-    for done, (group, stage) in enumerate(work, 1):
-        if stage.start is None:
+    work = list(product(groups(chunks), arch.trace(weights).layers))
+    for done, (group, layer) in enumerate(work, 1):
+        if layer.start is None:
             held = [batch for _, batch in batches(group)]
-        linears = [op for op in stage.ops if isinstance(op, Linear)]
+        matrices = layer.graph().matrices()
         # The logits are the costliest value of all, and nothing here needs them.
-        results = [op.x for op in linears] + ([] if stage.is_head else [stage.end])
-        graph = stage.returning(list(dict.fromkeys(results)))
+        results = [x for _, x in matrices] + ([] if layer.name == "head" else [layer.end])
+        graph = layer.graph(list(dict.fromkeys(results)))
         with open_backend(graph, placement) as backend:
             for i, batch in enumerate(held):
                 values = dict(zip(graph.results, backend.step(batch), strict=True))
-                held[i] = replace(batch, hidden=values.get(stage.end))
-                for op in linears:
-                    squares = np.einsum("ti,ti->i", values[op.x], values[op.x])
-                    sums[op.weight.name] = sums.get(op.weight.name, 0) + squares.astype(np.float64)
+                held[i] = replace(batch, hidden=values.get(layer.end))
+                for matrix, x in matrices:
+                    squares = np.einsum("ti,ti->i", values[x], values[x])
+                    sums[matrix.name] = sums.get(matrix.name, 0) + squares.astype(np.float64)
         progress("Calibrating", done, len(work))
     for name, squares in sums.items():
         if not np.isfinite(squares).all():

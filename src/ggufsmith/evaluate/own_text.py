@@ -6,10 +6,10 @@ import numpy as np
 
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
-from ggufsmith.evaluate.chunks import chunk_length
 from ggufsmith.progress import StageProgress
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.chunks import chunk_length
 from ggufsmith.runtime.model import Model
 from ggufsmith.text.template_worker import NOW
 from ggufsmith.text.tokenizer import Tokenizer

@@ -10,17 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith import arch
+from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.container.weights import Floats, Weights
 from ggufsmith.errors import Error
-from ggufsmith.evaluate.chunks import chunk_length, read_chunks
-from ggufsmith.evaluate.sources import open_weights
-from ggufsmith.evaluate.stages import HELD_TOKENS, groups, stages
 from ggufsmith.files import StrPath
 from ggufsmith.graph.graph import Graph
-from ggufsmith.graph.ops import Linear
 from ggufsmith.progress import Progress, StageProgress, unwatched
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Backend, Batch, Indices, Run
+from ggufsmith.runtime.chunks import chunk_length, read_chunks
+from ggufsmith.runtime.layerwise import HELD_TOKENS, groups, run_layer
 from ggufsmith.text import keys
 
 _STEP_TOKENS = 256  # bounds the logits in memory, whatever the context
@@ -68,17 +67,17 @@ class Base:
         cls, weights: Weights, chunks: Indices, placement: Placement, progress: Progress
     ) -> Self:
         """A layer at a time, so that the base need not fit in memory."""
-        *layers, head = stages(arch.trace(weights))
+        *layers, head = arch.trace(weights).layers
         scored, parts = _scored(chunks.shape[1]), groups(chunks)
         states = np.empty((len(chunks), len(scored), layers[-1].end.width), np.float32)
         for number, group in enumerate(parts):
-            hidden = layers[0].run(group, None, placement)
-            for done, stage in enumerate(layers[1:], 2):
-                hidden = stage.run(group, hidden, placement)
+            hidden = run_layer(layers[0], group, None, placement)
+            for done, layer in enumerate(layers[1:], 2):
+                hidden = run_layer(layer, group, hidden, placement)
                 progress("Running the base", number * len(layers) + done, len(parts) * len(layers))
             first = number * len(parts[0])
             states[first : first + len(group)] = hidden.reshape(*group.shape, -1)[:, scored]
-        return cls(weights.source, head.returning([head.end]), states)
+        return cls(weights.source, head.graph(), states)
 
 
 def perplexity(
@@ -131,10 +130,10 @@ def score(
 
 
 def base_memory(weights: Weights, tokens: int) -> int:
-    """Bytes that a `Base` takes at its peak, roughly: a stage's matrices, and hidden states."""
-    order = stages(arch.trace(weights))
-    matrices = (sum(op.weight.nbytes for op in s.ops if isinstance(op, Linear)) for s in order)
-    return max(matrices) + 4 * order[0].end.width * (tokens // 2 + 2 * min(tokens, HELD_TOKENS))
+    """Bytes that a `Base` takes at its peak, roughly: a layer's matrices, and hidden states."""
+    layers = arch.trace(weights).layers
+    matrices = (sum(m.nbytes for m, _ in layer.graph().matrices()) for layer in layers)
+    return max(matrices) + 4 * layers[0].end.width * (tokens // 2 + 2 * min(tokens, HELD_TOKENS))
 
 
 def log_softmax(logits: Floats) -> Floats:

@@ -12,21 +12,22 @@ from ggufsmith.container.types import BF16
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.gradients import Backward
-from ggufsmith.evaluate.stages import Stage, batches
 from ggufsmith.files import refusing_os_errors
-from ggufsmith.graph.ops import Embed, Linear
+from ggufsmith.graph.graph import Layer
+from ggufsmith.graph.ops import Embed
 from ggufsmith.progress import StageProgress
 from ggufsmith.quant.codec import OutOfRange, decode, encode
 from ggufsmith.quant.curvature import Curvature
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.layerwise import batches, run_layer
 
 _HEAD_TOKENS = 256  # at once; a row of logits can take a megabyte
 
 
 def sweep(
     source: str,
-    order: list[Stage],
+    layers: list[Layer],
     chunks: Indices,
     placement: Placement,
     scratch: Path,
@@ -36,45 +37,42 @@ def sweep(
 
     Meanwhile the layers' inputs wait in a nameless file in the folder `scratch`, in BF16.
     """
-    uses = Counter(tensor for stage in order for tensor in _matrices(stage))
+    uses = Counter(tensor for layer in layers for tensor in _matrices(layer))
     pending: dict[Tensor, Curvature] = {}  # a tied head waits for its use as the embedding
-    work = 4 * len(order)  # a stage takes three times as long on the way down
+    work = 4 * len(layers)  # a layer takes three times as long on the way down
     damaged = Error(
         "its activations are not finite", "the model is damaged, so fetch it again", file=source
     )
     with refusing_os_errors(scratch, "write"), tempfile.TemporaryFile(dir=scratch) as file:
         hidden = gradient = None
-        for done, stage in enumerate(order[:-1], 1):
-            hidden = stage.run(chunks, hidden, placement)
+        for done, layer in enumerate(layers[:-1], 1):
+            hidden = run_layer(layer, chunks, hidden, placement)
             try:
                 file.write(encode(hidden, BF16).data)
             except OutOfRange as error:
                 raise damaged from error
             progress(done, work)
-        for done, stage in enumerate(reversed(order), 1):
-            hidden = _pop(file, chunks.size, stage.start.width) if stage.start else None
-            for tensor in _matrices(stage):
+        for done, layer in enumerate(reversed(layers), 1):
+            hidden = _pop(file, chunks.size, layer.start.width) if layer.start else None
+            for tensor in _matrices(layer):
                 pending.setdefault(tensor, Curvature(tensor, chunks.size))
             with np.errstate(all="ignore"):
-                gradient = _backward(stage, chunks, hidden, gradient, placement, pending)
+                gradient = _backward(layer, chunks, hidden, gradient, placement, pending)
             if not all(curvature.finite for curvature in pending.values()):
                 raise damaged
-            uses.subtract(_matrices(stage))
+            uses.subtract(_matrices(layer))
             for tensor in [tensor for tensor in pending if not uses[tensor]]:
                 yield pending.pop(tensor)
-            progress(len(order) + 3 * done, work)
+            progress(len(layers) + 3 * done, work)
 
 
-def scratch_bytes(order: list[Stage], tokens: int) -> int:
-    return tokens * sum(BF16.row_bytes(stage.end.width) for stage in order[:-1])
+def scratch_bytes(layers: list[Layer], tokens: int) -> int:
+    return tokens * sum(BF16.row_bytes(layer.end.width) for layer in layers[:-1])
 
 
-def _matrices(stage: Stage) -> list[Tensor]:
-    return [_matrix(op) for op in stage.ops if isinstance(op, Linear | Embed)]
-
-
-def _matrix(op: Linear | Embed) -> Tensor:
-    return op.weight if isinstance(op, Linear) else op.table
+def _matrices(layer: Layer) -> list[Tensor]:
+    tables = [op.table for op in layer.ops if isinstance(op, Embed)]
+    return tables + [matrix for op in layer.ops for matrix, _ in op.matrices()]
 
 
 def _pop(file: BinaryIO, tokens: int, width: int) -> Floats:
@@ -85,28 +83,29 @@ def _pop(file: BinaryIO, tokens: int, width: int) -> Floats:
 
 
 def _backward(
-    stage: Stage,
+    layer: Layer,
     chunks: Indices,
     hidden: Floats | None,
     gradient: Floats | None,
     placement: Placement,
     curvatures: dict[Tensor, Curvature],
 ) -> Floats | None:
-    """From the gradient at the stage's end, that at its start, written over `hidden`."""
-    graph = stage.returning([op.out for op in stage.ops])
-    backward, random = Backward(graph.ops), np.random.default_rng(0)
+    """From the gradient at the layer's end, that at its start, written over `hidden`."""
+    graph = layer.graph([op.out for op in layer.graph().ops])
+    backward, random = Backward(graph), np.random.default_rng(0)
+    is_head = layer.name == "head"
     # The head treats each token alone, so its batches may be shorter than a chunk.
-    pieces = (chunks.reshape(-1, 1), hidden, _HEAD_TOKENS) if stage.is_head else (chunks, hidden)
+    pieces = (chunks.reshape(-1, 1), hidden, _HEAD_TOKENS) if is_head else (chunks, hidden)
     with open_backend(graph, placement) as backend:
         for rows, batch in batches(*pieces):
             values = dict(zip(graph.results, backend.step(batch), strict=True))
-            last = _probe(values[stage.end], random) if gradient is None else gradient[rows]
+            last = _probe(values[layer.end], random) if gradient is None else gradient[rows]
             for op, own, parts in backward.run(values, last, batch):
-                if isinstance(op, Linear):
-                    curvatures[op.weight].add_product(values[op.x], own, parts[0])
-                elif isinstance(op, Embed):
+                for matrix, x in op.matrices():
+                    curvatures[matrix].add_product(values[x], own, parts[x])
+                if isinstance(op, Embed):
                     curvatures[op.table].add_lookup(own)
-                elif hidden is not None and op.out is stage.start:
+                elif hidden is not None and op.out is layer.start:
                     hidden[rows] = own
     return hidden
 

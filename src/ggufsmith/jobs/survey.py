@@ -13,12 +13,12 @@ from ggufsmith.convert.plan import plan
 from ggufsmith.convert.request import Request
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, listed, notices
-from ggufsmith.evaluate.chunks import read_chunks
 from ggufsmith.evaluate.perplexity import base_memory
 from ggufsmith.files import read_text, refusing_os_errors
 from ggufsmith.jobs.publish import PAGES, pages_in_place, published_names
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import State, digest, file_digest, read_state
+from ggufsmith.runtime.chunks import read_chunks
 
 WORKER_BYTES = 500 << 20  # what a conversion may take, whatever the model's size
 

@@ -12,7 +12,6 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.convert.plan import Output
 from ggufsmith.errors import Error, TransientError, notices
-from ggufsmith.evaluate.chunks import read_chunks
 from ggufsmith.evaluate.perplexity import Base, score
 from ggufsmith.jobs.downloads import borrowed
 from ggufsmith.jobs.publish import pages_in_place, publish
@@ -30,6 +29,7 @@ from ggufsmith.jobs.state import (
 from ggufsmith.jobs.survey import Task, open_source
 from ggufsmith.progress import Progress
 from ggufsmith.runtime.backends import Placement
+from ggufsmith.runtime.chunks import read_chunks
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 

@@ -1,7 +1,6 @@
 """Sizes steps by time, so that a long prompt holds up neither Ctrl-C nor other sequences."""
 
 from ggufsmith.graph.graph import Graph
-from ggufsmith.graph.ops import Linear
 
 STEP_SECONDS = 0.6
 MOST_STEP_TOKENS = 512
@@ -16,10 +15,8 @@ class Pace:
 
     def __init__(self, graph: Graph) -> None:
         self.allowance = STEP_SECONDS * _FIRST_GUESS
-        self._per_token = sum(
-            op.x.width * op.out.width for op in graph.ops if isinstance(op, Linear)
-        )
-        self._per_key = sum(2 * op.q.width for op in graph.attentions)
+        self._per_token = graph.work(0)
+        self._per_key = graph.work(1) - self._per_token
 
     def work(self, start: int, count: int) -> float:
         """An upper bound, which lets every layer see every key."""

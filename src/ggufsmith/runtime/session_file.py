@@ -57,7 +57,7 @@ def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], C
     if not isinstance(ids, np.ndarray) or ids.dtype != np.int32:
         raise damaged
     tensors = saved.tensors.values()
-    shapes = [(2, len(ids), op.k.width) for op in graph.attentions if len(ids)]
+    shapes = graph.state_shapes(len(ids)) if len(ids) else []
     if [t.shape for t in tensors] != shapes or any(t.type not in _DTYPES for t in tensors):
         raise damaged
     contents: CacheContents = [

@@ -14,7 +14,6 @@ from ggufsmith.evaluate.verify.reference import run_reference
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.stored import source_of
 from ggufsmith.graph.graph import Graph
-from ggufsmith.graph.ops import Value
 from ggufsmith.progress import StageProgress
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch
@@ -36,25 +35,23 @@ def check_layers(
     # Pages of a mapping would stay resident from layer to layer.
     tensors = {name: replace(tensor, mapped=None) for name, tensor in file.tensors.items()}
     graph = arch.trace(replace(file, tensors=tensors))
-    taps = list(graph.taps.items())
+    *layers, last = graph.layers
     checks: list[Check] = []
-    start: Value | None = None
-    theirs = ours = np.zeros((len(ids), 1), np.float32)  # the two streams at `start`
+    theirs = ours = np.zeros((len(ids), 1), np.float32)  # at the next layer's start
 
     def on_hidden(wanted: Floats) -> None:
-        nonlocal start, theirs, ours
-        progress(len(checks), len(taps))
-        name, end = taps[len(checks)]
-        layer = graph.cut([end], start)
+        nonlocal theirs, ours
+        progress(len(checks), len(layers))
+        name, layer = layers[len(checks)].name, layers[len(checks)].graph()
         forced, ours = _run(layer, placement, ids, theirs, ours)
         error = _relative_error(forced, wanted, theirs)
         limit = limits.layer_limit(_noise(layer, expected, placement))
         checks.append(Check.measured(name, "relative error", error, limit))
-        start, theirs = end, wanted
+        theirs = wanted
 
     rows = np.unique(np.linspace(0, len(ids) - 1, _MOST_LOGIT_ROWS).round().astype(int))
     wanted = run_reference(checkpoint, ids, rows.tolist(), on_hidden)
-    head = graph.cut(graph.results, start)
+    head = last.graph()
     (logits,) = _run(head, placement, np.take(ids, rows).tolist(), ours[rows])
     noises = _noise(graph, expected, placement), _noise(head, expected, placement)
     limit = limits.kl_limit(*noises, float(np.linalg.norm(wanted)) / wanted.size**0.5)
@@ -81,7 +78,7 @@ def _run(graph: Graph, placement: Placement, ids: Sequence[int], *inputs: Floats
 
 def _noise(graph: Graph, expected: Weights, placement: Placement) -> float:
     """That of the coarsest tensor, or of the back end's own rounding."""
-    used = [tensor for op in graph.ops for tensor in op.tensors()]
+    used = [tensor for op in graph.ops for tensor in op.tensors().values()]
     noises = [limits.noise(t.type, (source_of(t.name, expected) or t).type) for t in used]
     if placement.backend != "numpy":  # an F16 cache, and activations rounded to suit the weights
         noises += [2 * limits.noise(F16)] if graph.attentions else []

@@ -12,8 +12,7 @@ from ggufsmith.container.weights import Floats
 from ggufsmith.graph.graph import Graph
 
 Indices = NDArray[np.int32]
-# For each attention op in order, its keys and values: [2, positions, kv_heads * head_width],
-# in the back end's `cache_dtype`.
+# Arrays of a graph's `state_shapes`, in the back end's `cache_dtype`.
 CacheContents = list[NDArray[np.floating]]
 
 
@@ -64,8 +63,7 @@ class Backend(ABC):
 
     @property
     def cache_bytes_per_token(self) -> int:
-        widths = sum(op.k.width + op.v.width for op in self.graph.attentions)
-        return widths * np.dtype(self.cache_dtype).itemsize
+        return self.graph.state_bytes(1, np.dtype(self.cache_dtype).itemsize)
 
     @abstractmethod
     def step(self, batch: Batch) -> list[Floats]:

@@ -9,7 +9,7 @@ from ggufsmith.quant.codec import decode
 from ggufsmith.runtime.backends.base import Batch, Indices
 
 
-def source_rows(op: ops.Input | ops.Embed, batch: Batch) -> Floats:
+def source_rows(op: ops.Source, batch: Batch) -> Floats:
     if isinstance(op, ops.Embed):
         return _look_up(op.table, batch.tokens if op.by == "token" else batch.positions(), op.by)
     shape = len(batch.tokens), op.out.width

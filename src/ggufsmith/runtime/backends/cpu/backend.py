@@ -7,7 +7,6 @@ import numpy as np
 from ggufsmith import machine
 from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error
-from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.native.runner.binding import Kernels, Program, usable
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents
@@ -33,7 +32,7 @@ class CpuBackend(Backend):
         self.threads = machine.thread_count(threads)
         self.kernels = _chosen_kernels()
         check_shapes(graph)
-        weights = [op.weight for op in graph.ops if isinstance(op, ops.Linear)]
+        weights = [matrix for matrix, _ in graph.matrices()]
         with needing_memory(
             "the model's weights", "convert it to a smaller type and run that file"
         ):
@@ -41,7 +40,7 @@ class CpuBackend(Backend):
             lowering = Lowering(graph, matrices, self.kernels)
             self._arena_row_bytes = lay_out_arena(lowering.stages)
             self._program: Program | None = Program(self.kernels, lowering.stages, self.threads)
-        self._sources = lowering.sources
+        self._sources = graph.sources
         self._selected = {value: lowering.slots[value].selected for value in lowering.external}
         self._attentions = graph.attentions
         self._arena = allocate(0)

@@ -34,8 +34,7 @@ class Lowering:
     def __init__(self, graph: Graph, matrices: Mapping[Tensor, Matrix], kernels: Kernels) -> None:
         self.stages: list[Stage] = []
         self.slots: dict[ops.Value, Slot] = {}
-        self.sources = [op for op in graph.ops if isinstance(op, ops.Input | ops.Embed)]
-        self.external = list(dict.fromkeys([*(op.out for op in self.sources), *graph.results]))
+        self.external = list(dict.fromkeys([*(op.out for op in graph.sources), *graph.results]))
         self._matrices, self._kernels = matrices, kernels
         self._caches = {op: index for index, op in enumerate(graph.attentions)}
         self._angles: dict[tuple[bytes, bool], Slot] = {}
@@ -49,7 +48,7 @@ class Lowering:
 
     def _lower(self, op: ops.Op) -> None:
         match op:
-            case ops.Input() | ops.Embed():
+            case ops.Source():
                 self._slot(op.out, selected=False)
             case ops.Linear():
                 self._multiply(op.x)

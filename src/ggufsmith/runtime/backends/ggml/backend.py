@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error, warn
-from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends import Placement
@@ -41,7 +40,7 @@ class GgmlBackend(Backend):
         super().__init__(graph)
         selected = check_shapes(graph)
         check_limits(graph)
-        self._sources = [op for op in graph.ops if isinstance(op, ops.Input | ops.Embed)]
+        self._sources = graph.sources
         self._windows = list(dict.fromkeys(op.window for op in graph.attentions))
         self._layers = split_layers(graph)
         self._planned_tokens = placement.context or _PLANNED_TOKENS
@@ -53,7 +52,7 @@ class GgmlBackend(Backend):
         homes = {
             op: self.device if i < self.gpu_layers else cpu
             for i, layer in enumerate(self._layers)
-            for op in layer
+            for op in layer.ops
         }
 
         self._plans = Plans()

@@ -1,64 +1,43 @@
-"""A graph's layers, and how many of them a GPU has room for."""
+"""The layers that --gpu-layers counts, and how many of them a GPU has room for."""
 
-import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from ggufsmith.container.types import BF16, F16
 from ggufsmith.container.weights import Tensor
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 
-Layer = list[ops.Op]
-
 MOST_STEP_TOKENS = 512  # a larger batch runs in pieces, which bounds scratch memory
 _DRIVER_BYTES = 512 << 20  # kernels, and the pools that ggml's GPU code keeps for itself
 
 
-def weights_of(op: ops.Op) -> list[Tensor]:
+def weights_of(op: ops.Op) -> dict[str, Tensor]:
     """What ggml must hold for this op. Embeddings are looked up outside it."""
-    if isinstance(op, ops.Linear | ops.Norm):
-        return [tensor for tensor in (op.weight, op.bias) if tensor is not None]
-    return []
+    return {} if isinstance(op, ops.Source) else op.tensors()
 
 
-def split_layers(graph: Graph) -> list[Layer]:
-    """What comes before the first block belongs to it, and the head belongs to the last."""
-    layers: list[Layer] = [[]]
-    current = None
-    for op in graph.ops:
-        for tensor in weights_of(op):
-            if block := re.match(r"blk\.\d+\.", tensor.name):
-                if current not in (None, block[0]):
-                    layers.append([])
-                current = block[0]
-        layers[-1].append(op)
-    return layers
+def split_layers(graph: Graph) -> list[Graph]:
+    """The embedding belongs to the first block, and the head to the last."""
+    blocks = [layer for layer in graph.layers if layer.name.startswith("blk.") and layer.ops]
+    starts = [graph.ops.index(block.ops[0]) for block in blocks[1:]]
+    return [Graph(graph.ops[a:b], ()) for a, b in pairwise([0, *starts, len(graph.ops)])]
 
 
 def layers_that_fit(
-    layers: Sequence[Layer], family: str, free_bytes: int, cached_tokens: int
+    layers: Sequence[Graph], family: str, free_bytes: int, cached_tokens: int
 ) -> int:
     """How many of the first layers fit, with their caches and the scratch memory of a prompt."""
-    count = held = widest = copied = 0
-    for layer in layers:
-        held += sum(_held_bytes(op, cached_tokens) for op in layer)
-        widest = max([widest, *(op.out.width for op in layer)])
+    held = widest = copied = 0
+    for count, layer in enumerate(layers):
+        held += layer.state_bytes(cached_tokens)
+        held += sum(tensor.nbytes for op in layer.ops for tensor in weights_of(op).values())
+        widest = max([widest, *(op.out.width for op in layer.ops)])
         # Two of the widest value are alive at once, beside narrower ones and the masks.
         scratch = MOST_STEP_TOKENS * 4 * (2 * widest + cached_tokens)
-        copied = max([copied, *(_copied_bytes(op) for op in layer if family == "cuda")])
+        # For F32 sums, CUDA widens a 16-bit matrix into a pool, and aborts if that does not fit.
+        widened = (m for m, _ in layer.matrices() if m.type in (F16, BF16) and family == "cuda")
+        copied = max([copied, *(2 * matrix.nbytes for matrix in widened)])
         if held + scratch + copied + _DRIVER_BYTES > free_bytes:
-            break
-        count += 1
-    return count
-
-
-def _held_bytes(op: ops.Op, cached_tokens: int) -> int:
-    if isinstance(op, ops.Attention):
-        return cached_tokens * (op.k.width + op.v.width) * 2
-    return sum(tensor.nbytes for tensor in weights_of(op))
-
-
-def _copied_bytes(op: ops.Op) -> int:
-    """For F32 sums, CUDA widens a 16-bit matrix into a pool, and aborts if that does not fit."""
-    is_widened = isinstance(op, ops.Linear) and op.weight.type in (F16, BF16)
-    return 2 * weights_of(op)[0].nbytes if is_widened else 0
+            return count
+    return len(layers)

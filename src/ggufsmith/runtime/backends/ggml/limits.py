@@ -33,9 +33,10 @@ def lacks_product_kernel(family: str, matrix: Tensor) -> bool:
 
 
 def _obstacle(op: ops.Op) -> str | None:
+    for matrix, _ in op.matrices():
+        if matrix.type.name not in _MATRIX_TYPES:
+            return f"multiply {matrix.name}, which has the type {matrix.type}"
     match op:
-        case ops.Linear() if op.weight.type.name not in _MATRIX_TYPES:
-            return f"multiply {op.weight.name}, which has the type {op.weight.type}"
         case ops.Norm() if not op.epsilon >= 0:
             return f"normalise with an epsilon of {op.epsilon}"
         case ops.Rope() if op.head_width % 2 or not len(op.frequencies):

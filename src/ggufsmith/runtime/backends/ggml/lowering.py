@@ -52,7 +52,7 @@ class Program:
 class Lowered:
     """A ggml graph, not yet allocated. It lives in `arena`.
 
-    Its `inputs` are named by the value of an Input or Embed op, or "positions", "cells",
+    Its `inputs` are named by the value of a Source op, or "positions", "cells",
     "outputs" or ("mask", window). A result with no rows is None.
     """
 
@@ -76,7 +76,7 @@ class Lowered:
     def _lower(self, op: ops.Op) -> Handle:
         node, values = self._node, self._values
         match op:
-            case ops.Input() | ops.Embed():
+            case ops.Source():
                 return self._input(op.out, F32.id, self._shape.tokens, op.out.width)
             case ops.Linear():
                 product = self._multiply(self._program.weights[op, "weight"], values[op.x])

@@ -14,7 +14,7 @@ from ggufsmith.errors import listed, warn
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.ggml.devices import Device
-from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS
+from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, weights_of
 from ggufsmith.runtime.backends.ggml.library import Handle
 from ggufsmith.runtime.backends.ggml.limits import lacks_product_kernel
 from ggufsmith.runtime.backends.ggml.memory import Arena, ask_for_huge_pages, upload
@@ -34,7 +34,7 @@ class LoadedWeights:
         groups: dict[tuple[Device, Handle], dict[tuple[ops.Op, str], Tensor]] = defaultdict(dict)
         for op, device in homes.items():
             for field, tensor in _tensors(op).items():
-                is_matrix = isinstance(op, ops.Linear) and field == "weight"
+                is_matrix = tensor in dict(op.matrices())
                 place = self._place(tensor, device) if is_matrix else (device, device.buffer_type)
                 groups[place][op, field] = tensor
         if self._stranded:
@@ -96,23 +96,17 @@ class LoadedWeights:
 
 
 def _tensors(op: ops.Op) -> dict[str, Tensor]:
-    """ggml adds and scales only by F32 vectors."""
-    match op:
-        case ops.Linear():
-            return {"weight": op.weight} | _vectors(bias=op.bias)
-        case ops.Norm():
-            return _vectors(weight=op.weight, bias=op.bias)
-        case ops.Rope():
-            # With a base of 1, ggml's angle is position / divisor. Its CPU code reads a divisor
-            # for every pair of the head, rotated or not.
-            divisors = np.ones(op.head_width // 2, np.float32)
-            divisors[: len(op.frequencies)] = 1 / np.maximum(op.frequencies, 1e-30)
-            return {"divisors": Tensor.of("divisors", divisors)}
-    return {}
-
-
-def _vectors(**tensors: Tensor | None) -> dict[str, Tensor]:
-    return {field: Tensor.of(t.name, floats(t)) for field, t in tensors.items() if t is not None}
+    if isinstance(op, ops.Rope):
+        # With a base of 1, ggml's angle is position / divisor. Its CPU code reads a divisor for
+        # every pair of the head, rotated or not.
+        divisors = np.ones(op.head_width // 2, np.float32)
+        divisors[: len(op.frequencies)] = 1 / np.maximum(op.frequencies, 1e-30)
+        return {"divisors": Tensor.of("divisors", divisors)}
+    matrices = dict(op.matrices())
+    return {  # ggml adds and scales only by F32 vectors
+        field: tensor if tensor in matrices else Tensor.of(tensor.name, floats(tensor))
+        for field, tensor in weights_of(op).items()
+    }
 
 
 def _repacking_buffer_types(cpu: Device) -> list[Handle]:

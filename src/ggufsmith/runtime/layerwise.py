@@ -1,13 +1,11 @@
 """Runs a model a layer at a time, so that memory follows the widest layer and not the model."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ggufsmith.container.weights import Floats
-from ggufsmith.graph.graph import Graph
-from ggufsmith.graph.ops import Op, Value
+from ggufsmith.graph.graph import Layer
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Indices, Run
 
@@ -15,41 +13,17 @@ HELD_TOKENS = 16384  # whose hidden states are in memory at once
 _STEP_TOKENS = 1024
 
 
-@dataclass(frozen=True)
-class Stage:
-    """The embedding, one layer, or the head: the ops from one tap to the next."""
-
-    whole: Graph
-    start: Value | None  # None for the stage that starts from the tokens
-    end: Value
-
-    @property
-    def ops(self) -> Sequence[Op]:
-        return self.returning([self.end]).ops
-
-    @property
-    def is_head(self) -> bool:
-        return self.end in self.whole.results
-
-    def returning(self, results: Sequence[Value]) -> Graph:
-        return self.whole.cut(results, self.start)
-
-    def run(self, chunks: Indices, hidden: Floats | None, placement: Placement) -> Floats:
-        """From the last stage's result, this one's: [tokens of all chunks, width]."""
-        result = np.empty((chunks.size, self.end.width), np.float32)
-        with open_backend(self.returning([self.end]), placement) as backend:
-            for rows, batch in _in_steps(batches(chunks, hidden)):
-                (result[rows],) = backend.step(batch)
-        return result
-
-
-def stages(graph: Graph) -> list[Stage]:
-    ends = [*graph.taps.values(), *graph.results]
-    return [Stage(graph, start, end) for start, end in zip([None, *ends], ends, strict=False)]
+def run_layer(layer: Layer, chunks: Indices, hidden: Floats | None, placement: Placement) -> Floats:
+    """From the last layer's result, this one's: [tokens of all chunks, width]."""
+    result = np.empty((chunks.size, layer.end.width), np.float32)
+    with open_backend(layer.graph(), placement) as backend:
+        for rows, batch in _in_steps(batches(chunks, hidden)):
+            (result[rows],) = backend.step(batch)
+    return result
 
 
 def groups(chunks: Indices) -> list[Indices]:
-    """Few enough chunks in each to take them through the stages together."""
+    """Few enough chunks in each to take them through the layers together."""
     step = max(1, HELD_TOKENS // chunks.shape[1])
     return [chunks[first : first + step] for first in range(0, len(chunks), step)]
 
