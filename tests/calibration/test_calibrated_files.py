@@ -6,10 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from ggufsmith.calibrate.own_text import write_chunks
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error
-from ggufsmith.evaluate.own_text import write_chunks
 from ggufsmith.runtime.backends import Placement
 from support import peers
 from support import tiny as tiny_models

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ggufsmith import arch
+from ggufsmith.calibrate.gradients import Backward
 from ggufsmith.checkpoint.sources import open_weights
-from ggufsmith.evaluate.gradients import Backward
 from ggufsmith.graph.ops import Embed
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.layerwise import batches
@@ -35,7 +35,7 @@ def torch_gradient(model, chunks, probe):
 
 @pytest.mark.parametrize("name", tiny_models.NAMES)
 def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
-    monkeypatch.setattr("ggufsmith.evaluate.gradients._QUERIES_AT_ONCE", 10)
+    monkeypatch.setattr("ggufsmith.calibrate.gradients._QUERIES_AT_ONCE", 10)
     whole = arch.trace(open_weights(tiny(name).folder))
     graph = whole.cut([op.out for op in whole.ops])
     chunks = np.array(IDS, np.int32).reshape(2, -1)

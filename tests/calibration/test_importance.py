@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from ggufsmith.calibrate import importance
+from ggufsmith.calibrate.imatrix import read_imatrix
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.evaluate import importance
-from ggufsmith.quant.imatrix import read_imatrix
 from ggufsmith.runtime import layerwise
 from support import peers
 from support.command import refusal, succeed

@@ -3,7 +3,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ggufsmith.quant.knapsack import Option, choose
+from ggufsmith.calibrate.knapsack import Option, choose
 
 
 def items(largest):

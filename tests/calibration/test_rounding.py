@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from ggufsmith.calibrate.curvature import Curvature
+from ggufsmith.calibrate.rounding import Rounder
 from ggufsmith.container.types import NATIVE_TYPES, Q4_0
 from ggufsmith.container.weights import Tensor
 from ggufsmith.quant.codec import decode, encode
-from ggufsmith.quant.curvature import Curvature
-from ggufsmith.quant.rounding import Rounder
 
 ROWS, WIDTH, TOKENS = 200, 512, 4096
 QUANTIZED = [type for type in NATIVE_TYPES if type.quantized]

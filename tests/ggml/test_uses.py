@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ggufsmith
-from ggufsmith.quant.imatrix import read_imatrix
+from ggufsmith.calibrate.imatrix import read_imatrix
 from support.command import succeed
 from support.measures import mean_kl
 from support.running import file_logits

@@ -8,12 +8,12 @@ import gguf
 import numpy as np
 import pytest
 
+from ggufsmith.calibrate.feedback import encode_with_feedback
 from ggufsmith.container import types
 from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, NATIVE_TYPES, Q4_K, Q8_0
 from ggufsmith.errors import Error
 from ggufsmith.native.codec.blocks import ISAS
 from ggufsmith.quant.codec import OutOfRange, decode, encode, recode
-from ggufsmith.quant.feedback import encode_with_feedback
 from support import peers
 
 QUANTIZED = [type for type in NATIVE_TYPES if type.quantized]

@@ -18,8 +18,8 @@ from ggufsmith.container.types import BF16, F32, Q4_K, Q6_K, type_with_id
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.convert import convert, quantize, stream
+from ggufsmith.convert.options import Targets
 from ggufsmith.convert.plan import plan
-from ggufsmith.convert.request import Request
 from ggufsmith.evaluate.verify.models import build_model
 from ggufsmith.quant.codec import encode, floats
 from support import peers
@@ -77,7 +77,7 @@ def test_several_types_read_each_weight_once_and_match_single_runs(model, tmp_pa
 
     watched = Weights("m", weights.metadata, {n: counted(t) for n, t in weights.tensors.items()})
     options = {"type": "Q4_K_M,q8_0,Q4_K,F16"}
-    outputs = plan(watched, "model-F32", tmp_path / "all", options, Request.of(options))
+    outputs = plan(watched, "model-F32", tmp_path / "all", options, Targets.of(options))
     assert not rows_read
     stream.write_outputs(watched, outputs, {})
     assert all(rows_read[n] == t.rows for n, t in weights.tensors.items() if t.rows > 1)

@@ -4,11 +4,11 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from ggufsmith.calibrate.imatrix import check_importance, read_imatrix, write_imatrix
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.errors import Error
-from ggufsmith.quant.imatrix import check_importance, read_imatrix, write_imatrix
 from support import peers
 from support.command import attempt, refusal
 from support.skeleton import imatrix_file, random_importance, skeleton

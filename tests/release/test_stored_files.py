@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 
 import ggufsmith
+from ggufsmith.calibrate.imatrix import read_imatrix
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import read_state
-from ggufsmith.quant.imatrix import read_imatrix
 from support.tiny import FIXTURES
 
 STORED = FIXTURES / "stored"

@@ -20,6 +20,7 @@ import numpy as np
 import ggufsmith
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
+from ggufsmith.calibrate.imatrix import read_imatrix, write_imatrix
 from ggufsmith.checkpoint.elements import numbers
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.checkpoint.general import general_keys, sampling_keys
@@ -31,7 +32,6 @@ from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import FileLayout
 from ggufsmith.convert import quantize, upgrade
 from ggufsmith.evaluate.describe import describe
-from ggufsmith.quant.imatrix import read_imatrix, write_imatrix
 from support.old_formats import old_gptj, old_llama
 from support.tiny import FIXTURES, NAMES
 

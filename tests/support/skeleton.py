@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ggufsmith.calibrate.imatrix import write_imatrix
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import write_gguf
-from ggufsmith.quant.imatrix import write_imatrix
 
 
 def skeleton(

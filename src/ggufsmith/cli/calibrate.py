@@ -32,7 +32,7 @@ def calibrate(
     threads: Threads = None,
 ) -> None:
     """Write an importance matrix, for --imatrix here or in llama-quantize."""
-    from ggufsmith.evaluate.importance import calibrate
+    from ggufsmith.calibrate.importance import calibrate
     from ggufsmith.runtime.backends import Placement
 
     with progress_bar() as progress:

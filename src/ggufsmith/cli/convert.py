@@ -23,7 +23,7 @@ from ggufsmith.quantities import human_bytes
 
 if TYPE_CHECKING:
     from ggufsmith.container.types import TensorType
-    from ggufsmith.convert.plan import Output
+    from ggufsmith.convert.output import Output
 
 
 def _shared_options(

@@ -14,12 +14,11 @@ from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.shards import whole_path
 from ggufsmith.container.weights import Weights
-from ggufsmith.convert.options import Options
-from ggufsmith.convert.plan import plan
-from ggufsmith.convert.request import Request
+from ggufsmith.convert.options import Options, Targets
+from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
-from ggufsmith.errors import held_notices, warn
+from ggufsmith.errors import held_notices, notices, warn
 from ggufsmith.files import StrPath, refuse_to_overwrite
 
 
@@ -40,8 +39,8 @@ def convert(
     `name` replaces that of the folder or repo, in the files' names and in `general.name`.
     The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
-    request = Request.of(options)
-    _check_before_download(output, layout, request, options)
+    targets = Targets.of(options)
+    _check_before_download(output, layout, targets, options)
     with held_notices():
         checkpoint = replace(open_checkpoint(source, revision, lora), given_name=name)
         weights = as_weights(checkpoint, layout)
@@ -50,7 +49,7 @@ def convert(
         if layout == "stock":
             _warn_of_stock_limits(weights)
         check_token_ids(checkpoint.tokenizer_folder, checkpoint.config.values, weights.metadata)
-        write = _prepare(weights, checkpoint.name, output, request, options)
+        write = _prepare(weights, checkpoint.name, output, targets, options)
     return write()
 
 
@@ -58,17 +57,17 @@ def quantize(
     model: StrPath, output: StrPath | None = None, **options: Unpack[Options]
 ) -> list[Path]:
     """Like `convert`, from a GGUF file of any architecture."""
-    request, name = Request.of(options), whole_path(Path(model)).stem
+    targets, name = Targets.of(options), whole_path(Path(model)).stem
     with held_notices():
-        write = _prepare(read_gguf(model), name, output, request, options)
+        write = _prepare(read_gguf(model), name, output, targets, options)
     return write()
 
 
 def _check_before_download(
-    output: StrPath | None, layout: str, request: Request, options: Options
+    output: StrPath | None, layout: str, targets: Targets, options: Options
 ) -> None:
     check_layout(layout)
-    if request.is_one_file and output and not options.get("dry_run"):
+    if targets.is_one_file and output and not options.get("dry_run"):
         with suppress(OSError):  # the full check explains a path that cannot be looked at
             if Path(output).is_file():
                 refuse_to_overwrite(Path(output), options.get("force", False))
@@ -83,26 +82,32 @@ def _warn_of_stock_limits(weights: Weights) -> None:
 
 
 def _prepare(
-    weights: Weights, name: str, output: StrPath | None, request: Request, options: Options
+    weights: Weights, name: str, output: StrPath | None, targets: Targets, options: Options
 ) -> Callable[[], list[Path]]:
     """Make every check, and return what does the work."""
-    planned, calibration = plan(weights, name, output, options, request), None
-    if options.get("calibrate") is not None:  # only then is the runtime worth importing
-        from ggufsmith.convert.calibration import Calibration
-
-        calibration = Calibration.of(weights, planned, options)
-    if not options.get("dry_run"):
-        scratch = calibration.scratch_bytes if calibration else 0
-        check_room(planned, options.get("force", False), scratch)
+    planned = plan(weights, name, output, options, targets)
+    calibration = plan_calibration(planned, options)
+    dry_run, force = options.get("dry_run"), options.get("force", False)
+    if not dry_run:
+        check_room(planned, force, calibration.scratch_bytes if calibration else 0)
 
     def write() -> list[Path]:
-        outputs = calibration.with_measured_types(planned) if calibration else planned
+        outputs = planned
+        if calibration and targets.sizes and dry_run:
+            warn("a dry run measures nothing, so --calibrate will choose other types than these")
+        elif calibration and targets.sizes:  # the planned types are only a guess
+            losses = calibration.losses()
+            outputs = [each.fitted(losses) for each in planned]
+            with notices():  # other types may make other shards, whose names must be free too
+                check_room(outputs, force)
         for each in outputs:
             if on_plan := options.get("on_plan"):
                 on_plan(each)
-        if not options.get("dry_run"):
-            ready = calibration.encode(outputs) if calibration else ()
-            write_outputs(weights, outputs, options, ready)
+        if not dry_run:
+            types = {name: {o.choices[name].type for o in outputs} for name in weights.tensors}
+            write_outputs(
+                weights, outputs, options, calibration.encode(types) if calibration else ()
+            )
         return [path for each in outputs for path in each.paths]
 
     return write

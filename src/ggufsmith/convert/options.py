@@ -1,15 +1,16 @@
-"""The options that `convert` and `quantize` share."""
+"""The options that `convert` and `quantize` share, as they are given and as they are parsed."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self, TypedDict
 
+from ggufsmith.container.types import TensorType
+from ggufsmith.convert.output import Output
+from ggufsmith.errors import Error, refuse_unknown_keywords
 from ggufsmith.files import StrPath
+from ggufsmith.machine import thread_count
 from ggufsmith.progress import Progress
-
-if TYPE_CHECKING:
-    from ggufsmith.convert.plan import Output
-
-SELF = "self"  # in the place of a calibration text: the model writes its own
+from ggufsmith.quant.mixes import Mix, mix_named, tensor_type_named
+from ggufsmith.quantities import byte_count
 
 
 class Options(TypedDict, total=False):
@@ -17,7 +18,7 @@ class Options(TypedDict, total=False):
     size: int | str | Sequence[int | str] | None  # in the place of `type`: bytes, or "4.5GB"
     tensor_types: Mapping[str, str] | None  # {"blk.0.ffn_*": "Q8_0"}; the first match counts
     imatrix: StrPath | None
-    calibrate: StrPath | None  # a text file, or SELF
+    calibrate: StrPath | None  # a text file, or "self"
     calibration_tokens: int | None
     backend: str | None  # with `device`, where calibration runs the model
     device: str | None
@@ -28,4 +29,40 @@ class Options(TypedDict, total=False):
     force: bool  # overwrite existing files
     threads: int | None
     progress: Progress | None
-    on_plan: "Callable[[Output], None] | None"  # sees each output before anything is written
+    on_plan: Callable[[Output], None] | None  # sees each output before anything is written
+
+
+class Targets(NamedTuple):
+    """The files that are asked for. No model is needed, so a typo costs no download."""
+
+    mixes: list[Mix]
+    sizes: dict[str, int]  # bytes, by the way in which the user wrote them
+    overrides: dict[str, TensorType]  # by pattern
+    shard_bytes: int | None
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        refuse_unknown_keywords(options, Options.__optional_keys__)
+        thread_count(options.get("threads"))
+        mixes = list(dict.fromkeys(map(mix_named, _listed(options.get("type")))))
+        sizes = {size: byte_count(size, "--size") for size in _listed(options.get("size"))}
+        if mixes and sizes:
+            raise Error("--size chooses the types itself", "give either it or -t")
+        patterns, limit = options.get("tensor_types") or {}, options.get("split_max_size")
+        return cls(
+            mixes,
+            sizes,
+            {pattern: tensor_type_named(type) for pattern, type in patterns.items()},
+            None if limit is None else byte_count(limit, "--split-max-size"),
+        )
+
+    @property
+    def is_one_file(self) -> bool:
+        return len(self.mixes or self.sizes) <= 1 and self.shard_bytes is None
+
+
+def _listed(asked: object) -> list[str]:
+    """One, several with commas between them, or a list."""
+    if isinstance(asked, Iterable) and not isinstance(asked, str):
+        return [str(item).strip() for item in asked]
+    return [] if asked in (None, "") else _listed(str(asked).split(","))

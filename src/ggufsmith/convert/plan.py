@@ -1,22 +1,20 @@
 """Decides each output's path, keys and tensor types, before any weight is read."""
 
 import re
-from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ggufsmith.container.types import F32, TensorType
+from ggufsmith.calibrate.allocation import guess_losses
+from ggufsmith.calibrate.imatrix import Importance, check_importance, read_imatrix
+from ggufsmith.container.types import F32
 from ggufsmith.container.values import scalar
 from ggufsmith.container.weights import Metadata, Weights
-from ggufsmith.container.writer import FileLayout
-from ggufsmith.convert.options import Options
-from ggufsmith.convert.request import Request
+from ggufsmith.convert.options import Options, Targets
+from ggufsmith.convert.output import Output, commonest_type, mix_of
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath
-from ggufsmith.quant.allocation import Losses, allocate, guess_losses
-from ggufsmith.quant.imatrix import Importance, check_importance, read_imatrix
+from ggufsmith.progress import unwatched
 from ggufsmith.quant.mixes import (
     MIXES,
     Choice,
@@ -27,89 +25,20 @@ from ggufsmith.quant.mixes import (
     quantizable,
 )
 
-QUANTIZATION_VERSION = 2
+if TYPE_CHECKING:
+    from ggufsmith.calibrate.calibration import Calibration
+
 _UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
 _TYPE_SUFFIX = re.compile(f"(?<=.)[-._]({'|'.join(mix.name for mix in MIXES)})$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Output:
-    """What `on_plan` is given. Of its members, `paths`, `size` and `types` are public."""
-
-    path: Path
-    weights: Weights
-    mix: Mix
-    choices: dict[str, Choice]
-    importance: Importance = field(default_factory=dict)
-    keys: Metadata = field(default_factory=dict)  # that say how it was quantized
-    shard_bytes: int | None = None  # the most that one file may have
-    most_bytes: int | None = None  # that the whole may have, where a size chooses the types
-    pinned: frozenset[str] = frozenset()  # the tensors whose type the user chose
-
-    @cached_property
-    def layout(self) -> FileLayout:
-        metadata = self.weights.metadata | (self.keys if self.quantized else {})
-        metadata["general.file_type"] = self.mix.file_type
-        metadata["general.quantization_version"] = QUANTIZATION_VERSION
-        tensors = self.weights.tensors.values()
-        entries = [(t, self.choices[t.name].type) for t in tensors]
-        return FileLayout(metadata, entries, self.shard_bytes)
-
-    @property
-    def quantized(self) -> bool:
-        return any(choice.type.quantized for choice in self.choices.values())
-
-    @property
-    def paths(self) -> list[Path]:
-        """`path`, or the shards that are named after it."""
-        return self.layout.paths(self.path)
-
-    @property
-    def size(self) -> int:
-        """Bytes, of all shards together."""
-        return self.layout.size
-
-    @property
-    def types(self) -> dict[str, str]:
-        """The name of each tensor's type."""
-        return {name: choice.type.name for name, choice in self.choices.items()}
-
-    @property
-    def bits_per_weight(self) -> float:
-        tensors = self.weights.tensors.values()
-        size = sum(t.rows * self.choices[t.name].type.row_bytes(t.width) for t in tensors)
-        return 8 * size / sum(t.rows * t.width for t in tensors)
-
-    def fitted(self, losses: Losses) -> "Output":
-        """With the types that lose the least within `most_bytes`."""
-        assert self.most_bytes is not None
-        free = {name: by_type for name, by_type in losses.items() if name not in self.pinned}
-        current = {name: self.choices[name].type for name in free}
-        growth = self.most_bytes - self.layout.size
-        while True:
-            types = allocate(self.weights, free, current, growth)
-            choices = self.choices | {name: Choice(type, type) for name, type in types.items()}
-            commonest = _mix_of(_commonest(self.weights, choices), self.mix.file_type)
-            output = replace(self, choices=choices, mix=replace(commonest, name=self.mix.name))
-            excess = output.size - self.most_bytes
-            if excess <= 0:
-                return output
-            if types == allocate(self.weights, free, current, -self.layout.size):
-                raise Error(
-                    f"its smallest file has {output.size:,} bytes, more than {self.most_bytes:,}",
-                    "allow a larger --size",
-                    file=self.weights.source,
-                )
-            growth -= excess  # more shards have more headers
-
-
 def plan(
-    weights: Weights, name: str, output: StrPath | None, options: Options, request: Request
+    weights: Weights, name: str, output: StrPath | None, options: Options, targets: Targets
 ) -> list[Output]:
     """`output` is a file for one type, and a folder of NAME-TYPE.gguf files for several."""
     if not any(map(quantizable, weights.tensors.values())):
         raise Error("it holds no weight matrices", "name a model", file=weights.source)
-    mixes, sizes, overrides, shard_bytes = request
+    mixes, sizes, overrides, shard_bytes = targets
     importance, keys = _importance(weights, mixes, options)
     recipes = [(mix, choose_types(weights, mix, has_importance=bool(keys))) for mix in mixes]
     if not mixes:
@@ -135,11 +64,22 @@ def plan(
     return outputs
 
 
-def _commonest(weights: Weights, choices: dict[str, Choice]) -> TensorType:
-    shares: Counter[TensorType] = Counter()
-    for name, choice in choices.items():
-        shares[choice.type] += weights.tensors[name].rows * weights.tensors[name].width
-    return shares.most_common(1)[0][0]
+def plan_calibration(outputs: list[Output], options: Options) -> "Calibration | None":
+    """None if none was asked for, or if it would change nothing."""
+    weights = outputs[0].weights
+    if (text := options.get("calibrate")) is None:
+        return None
+    if any(output.quantized or output.most_bytes for output in outputs):
+        from ggufsmith.calibrate.calibration import Calibration  # which imports the runtime
+        from ggufsmith.runtime.backends import Placement
+
+        placement = Placement(options.get("backend"), options.get("threads"), options.get("device"))
+        tokens, progress = options.get("calibration_tokens"), options.get("progress") or unwatched
+        return Calibration(weights, text, tokens, placement, outputs[0].path.parent, progress)
+    if not options.get("type"):
+        raise Error("--calibrate has nothing to round", "add a type, such as -t Q4_K_M, or --size")
+    warn(f"{weights.source}: {outputs[0].mix.name} has nothing for --calibrate to round")
+    return None
 
 
 def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
@@ -149,21 +89,14 @@ def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
         for name, choice in choose_types(weights, mix_named("F16")).items()
     }
     choices = {name: Choice(type, type) for name, type in types.items()}
-    commonest = _commonest(weights, choices)
+    commonest = commonest_type(weights, choices)
     file_type = scalar(weights, "general.file_type", int)
     if commonest.quantized and file_type is not None:
         named = (mix.name for mix in MIXES if mix.file_type == file_type)
         mix = Mix(next(named, commonest.name), file_type, commonest)
     else:
-        mix = _mix_of(commonest, _UNKNOWN_FILE_TYPE)
+        mix = mix_of(commonest, _UNKNOWN_FILE_TYPE)
     return mix, choices
-
-
-def _mix_of(type: TensorType, file_type: int) -> Mix:
-    """`file_type` serves for a type that we can copy but not encode."""
-    with suppress(Error):
-        return mix_named(type.name)
-    return Mix(type.name, file_type, type)
 
 
 def _importance(

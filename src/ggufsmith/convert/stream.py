@@ -3,19 +3,18 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import NamedTuple
 
+from ggufsmith.calibrate.imatrix import head_importance
 from ggufsmith.container.types import FLOAT_TYPES, TensorType
 from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
 from ggufsmith.container.writer import create_gguf
 from ggufsmith.convert.options import Options
-from ggufsmith.convert.plan import Output
-from ggufsmith.errors import Error
+from ggufsmith.convert.output import Output
 from ggufsmith.machine import thread_count
 from ggufsmith.progress import unwatched
-from ggufsmith.quant.codec import ROWS_AT_ONCE, OutOfRange, recode
-from ggufsmith.quant.imatrix import head_importance
+from ggufsmith.quant.codec import ROWS_AT_ONCE, recode, refusing_out_of_range
 
 # A block this small stays in cache from its read to its write.
 BLOCK_WEIGHTS = 1 << 18
@@ -38,14 +37,11 @@ class Block(NamedTuple):
         return part
 
 
-class Encoded(NamedTuple):
-    name: str
-    type: TensorType
-    stored: Bytes
-
-
 def write_outputs(
-    weights: Weights, outputs: Sequence[Output], options: Options, ready: Iterable[Encoded] = ()
+    weights: Weights,
+    outputs: Sequence[Output],
+    options: Options,
+    ready: Iterable[tuple[str, TensorType, Bytes]] = (),
 ) -> None:
     """`outputs` share one importance matrix. Whatever `ready` yields is written as it is."""
     importance = head_importance(weights) | outputs[0].importance
@@ -83,18 +79,6 @@ def _encode(
         return stored
     with refusing_out_of_range(weights, tensor):
         return recode(stored, tensor.type, type, importance)
-
-
-@contextmanager
-def refusing_out_of_range(weights: Weights, tensor: Tensor) -> Iterator[None]:
-    try:
-        yield
-    except OutOfRange as error:
-        raise Error(
-            f"{tensor.name}: {error}",
-            "BF16 holds any finite weight, and a model with others is damaged",
-            file=weights.source,
-        ) from error
 
 
 def _for_each_block(weights: Weights, work: Callable[[Block], None], options: Options) -> None:

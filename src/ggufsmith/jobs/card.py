@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 import yaml
 
+from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.general import size_label
-from ggufsmith.convert.options import SELF
 from ggufsmith.errors import printable
 from ggufsmith.quantities import human_bytes
 

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.hub import repo_id
-from ggufsmith.convert.options import SELF, Options
+from ggufsmith.convert.options import Options
 from ggufsmith.errors import Error, Problems
 from ggufsmith.files import StrPath, read_text
 from ggufsmith.machine import MOST_THREADS

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ggufsmith.calibrate import SELF
+from ggufsmith.calibrate.calibration import calibration_memory
 from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint, open_settings
 from ggufsmith.checkpoint.hub import Origin, file_sizes, has_weights, origin
 from ggufsmith.checkpoint.view import as_outline, as_weights
 from ggufsmith.container.weights import Weights
-from ggufsmith.convert.calibration import Calibration, calibration_memory
-from ggufsmith.convert.options import SELF
-from ggufsmith.convert.plan import plan
-from ggufsmith.convert.request import Request
+from ggufsmith.convert.options import Targets
+from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, listed, notices
 from ggufsmith.evaluate.perplexity import base_memory
@@ -79,8 +79,8 @@ def survey(job: Job) -> Survey:
         outputs, calibration = [], None
         if stale:
             options = job.options(stale)
-            outputs = plan(weights, job.name, f"{job.folder}/", options, Request.of(options))
-            calibration = Calibration.of(weights, outputs, options)
+            outputs = plan(weights, job.name, f"{job.folder}/", options, Targets.of(options))
+            calibration = plan_calibration(outputs, options)
         evaluating = 0
         if job.evaluation_text:  # too short a text fails here, before the work
             chunks = read_chunks(weights, job.evaluation_text, most=job.evaluation_chunks)

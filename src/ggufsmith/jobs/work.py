@@ -10,7 +10,7 @@ from functools import partial
 from ggufsmith import arch
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
-from ggufsmith.convert.plan import Output
+from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, TransientError, notices
 from ggufsmith.evaluate.perplexity import Base, score
 from ggufsmith.jobs.downloads import borrowed

@@ -1,1 +1,1 @@
-"""Tensor types, the mixes of them that make a file, and what guides their encoders."""
+"""The encoders and decoders of the tensor types, and the mixes of types that make a file."""

@@ -1,11 +1,13 @@
 """Rows of floats to stored bytes and back."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from ggufsmith.container.types import F32, NATIVE_TYPES, TensorType
-from ggufsmith.container.weights import Bytes, Floats, Tensor
+from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
 from ggufsmith.errors import Error
 from ggufsmith.native.codec import blocks
 
@@ -19,6 +21,18 @@ class OutOfRange(ValueError):
 
     def __init__(self, type: TensorType) -> None:
         super().__init__(f"a value is NaN, infinite or too large for {type}")
+
+
+@contextmanager
+def refusing_out_of_range(weights: Weights, tensor: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except OutOfRange as error:
+        raise Error(
+            f"{tensor.name}: {error}",
+            "BF16 holds any finite weight, and a model with others is damaged",
+            file=weights.source,
+        ) from error
 
 
 def isa() -> str:

@@ -1,22 +1,11 @@
 """The back ends, which execute a graph."""
 
-from dataclasses import dataclass
-
 from ggufsmith.errors import Error
 from ggufsmith.graph.graph import Graph
 from ggufsmith.quantities import checked
-from ggufsmith.runtime.backends.base import Backend
+from ggufsmith.runtime.backends.base import Backend, Placement
 
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a graph runs. Whatever is None gets the best choice for this machine."""
-
-    backend: str | None = None
-    threads: int | None = None
-    device: str | None = None
-    gpu_layers: int | None = None
-    context: int | None = None  # tokens of KV cache to leave room for on a GPU
+__all__ = ["Placement", "open_backend"]
 
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:

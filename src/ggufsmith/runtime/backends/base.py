@@ -16,6 +16,17 @@ Indices = NDArray[np.int32]
 CacheContents = list[NDArray[np.floating]]
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where a graph runs. Whatever is None gets the best choice for this machine."""
+
+    backend: str | None = None
+    threads: int | None = None
+    device: str | None = None
+    gpu_layers: int | None = None
+    context: int | None = None  # tokens of KV cache to leave room for on a GPU
+
+
 class Run(NamedTuple):
     """`count` tokens of one sequence, at the positions from `start` on."""
 

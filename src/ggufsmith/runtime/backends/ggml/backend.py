@@ -14,8 +14,7 @@ from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error, warn
 from ggufsmith.graph.graph import Graph
 from ggufsmith.machine import thread_count
-from ggufsmith.runtime.backends import Placement
-from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Run
+from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Placement, Run
 from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes
 from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device, choose_device

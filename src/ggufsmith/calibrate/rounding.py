@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from ggufsmith.calibrate.curvature import Curvature
+from ggufsmith.calibrate.feedback import encode_with_feedback
+from ggufsmith.calibrate.products import each, multiply, upper_factors
 from ggufsmith.container.types import TensorType
 from ggufsmith.container.weights import Bytes, Floats
 from ggufsmith.quant.codec import ROWS_AT_ONCE, decode, encode, floats
-from ggufsmith.quant.curvature import Curvature
-from ggufsmith.quant.feedback import encode_with_feedback
-from ggufsmith.quant.products import each, multiply, upper_factors
 
 # A covariance from a short text is believed only so far: these shares of its own diagonal, and of
 # a typical diagonal entry, are added to it. With less, the file fits that text and no other.

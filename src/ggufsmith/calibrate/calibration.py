@@ -1,29 +1,28 @@
 """`--calibrate`: measures a model on a text, to choose its tensors' types and to round them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Self
+from pathlib import Path
 
 import numpy as np
 
 from ggufsmith import arch
-from ggufsmith.container.weights import Weights
-from ggufsmith.convert.options import SELF, Options
-from ggufsmith.convert.plan import Output
-from ggufsmith.convert.room import check_room
-from ggufsmith.convert.stream import Encoded, refusing_out_of_range
-from ggufsmith.errors import Error, notices, warn
-from ggufsmith.evaluate.own_text import write_chunks
-from ggufsmith.evaluate.sweep import scratch_bytes, sweep
-from ggufsmith.files import nearest_folder
+from ggufsmith.calibrate import SELF
+from ggufsmith.calibrate.allocation import Losses, smaller_types
+from ggufsmith.calibrate.curvature import Curvature
+from ggufsmith.calibrate.own_text import write_chunks
+from ggufsmith.calibrate.products import using_threads
+from ggufsmith.calibrate.rounding import Rounder
+from ggufsmith.calibrate.sweep import scratch_bytes, sweep
+from ggufsmith.container.types import TensorType
+from ggufsmith.container.weights import Bytes, Weights
+from ggufsmith.errors import Error, warn
+from ggufsmith.files import StrPath, nearest_folder
 from ggufsmith.graph.graph import Graph
 from ggufsmith.machine import thread_count
-from ggufsmith.progress import unwatched
-from ggufsmith.quant.allocation import Losses, smaller_types
-from ggufsmith.quant.curvature import Curvature
+from ggufsmith.progress import Progress
+from ggufsmith.quant.codec import refusing_out_of_range
 from ggufsmith.quant.mixes import quantizable
-from ggufsmith.quant.products import using_threads
-from ggufsmith.quant.rounding import Rounder
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.backends.base import Indices
 from ggufsmith.runtime.chunks import chunk_length, read_chunks
@@ -36,22 +35,25 @@ _SIZING_TOKENS = 4096
 class Calibration:
     """Making one checks the model and the text; its methods do the work."""
 
-    def __init__(self, weights: Weights, outputs: Sequence[Output], options: Options) -> None:
-        self._weights, self._options = weights, options
-        self._layers = arch.trace(weights).layers
-        self._progress = options.get("progress") or unwatched
-        self._placement = Placement(
-            options.get("backend"), options.get("threads"), options.get("device")
-        )
-        self._scratch = nearest_folder(outputs[0].path.parent)
-
-        text, tokens = options["calibrate"], options.get("calibration_tokens")
+    def __init__(
+        self,
+        weights: Weights,
+        text: StrPath,
+        tokens: int | None,
+        placement: Placement,
+        scratch: Path,
+        progress: Progress,
+    ) -> None:
+        """Meanwhile, the folder `scratch` holds a nameless file of `scratch_bytes`."""
+        self._weights, self._layers = weights, arch.trace(weights).layers
+        self._placement, self._progress = placement, progress
+        self._scratch = nearest_folder(scratch)
         tokens = DEFAULT_TOKENS if tokens is None else tokens
         length = chunk_length(weights)
         if tokens < length:
             raise Error(f"cannot calibrate on {tokens} tokens", f"choose {length} or more")
         self._count, self._given = tokens // length, None
-        if text is not None and text != SELF:
+        if text != SELF:
             self._given = _spread(read_chunks(weights, text), self._count)
             self._count = len(self._given)
         if self._count < min(tokens, _SIZING_TOKENS) // length:
@@ -59,36 +61,9 @@ class Calibration:
                 f"{text}: it has only {self._count * length:,} tokens in whole chunks; "
                 f"{DEFAULT_TOKENS:,} or more of varied text make a better file"
             )
-        self.scratch_bytes = scratch_bytes(self._layers, self._count * length)  # beside the outputs
+        self.scratch_bytes = scratch_bytes(self._layers, self._count * length)
 
-    @classmethod
-    def of(cls, weights: Weights, outputs: Sequence[Output], options: Options) -> Self | None:
-        """None if none was asked for, or if it would change nothing."""
-        if options.get("calibrate") is None:
-            return None
-        if any(output.quantized or output.most_bytes for output in outputs):
-            return cls(weights, outputs, options)
-        if not options.get("type"):
-            raise Error(
-                "--calibrate has nothing to round", "add a type, such as -t Q4_K_M, or --size"
-            )
-        warn(f"{weights.source}: {outputs[0].mix.name} has nothing for --calibrate to round")
-        return None
-
-    def with_measured_types(self, outputs: list[Output]) -> list[Output]:
-        """`outputs`, whose types for a size were so far a guess."""
-        if outputs[0].most_bytes is None:
-            return outputs
-        if self._options.get("dry_run"):
-            warn("a dry run measures nothing, so --calibrate will choose other types than these")
-            return outputs
-        losses = self._measure_losses()
-        measured = [output.fitted(losses) for output in outputs]
-        with notices():  # other types may make other shards, whose names must be free too
-            check_room(measured, self._options.get("force", False))
-        return measured
-
-    def _measure_losses(self) -> Losses:
+    def losses(self) -> Losses:
         chunks = _spread(self._chunks, _SIZING_TOKENS // self._chunks.shape[1])
         losses = {}
         for curvature in self._curvatures(chunks, "Choosing types"):
@@ -101,15 +76,16 @@ class Calibration:
             }
         return losses
 
-    def encode(self, outputs: Sequence[Output]) -> Iterator[Encoded]:
-        """Each matrix in every block type that an output wants for it, the last layer first."""
+    def encode(
+        self, types: Mapping[str, Collection[TensorType]]
+    ) -> Iterator[tuple[str, TensorType, Bytes]]:
+        """Each matrix, by name, in every block type that is wanted for it; the last layer first."""
         for curvature in self._curvatures(self._chunks, "Calibrating"):
-            tensor = curvature.tensor
-            wanted = {output.choices[tensor.name].type for output in outputs} - {tensor.type}
-            rounder = Rounder(curvature)
-            for type in sorted((type for type in wanted if type.quantized), key=str):
-                with refusing_out_of_range(self._weights, tensor):
-                    yield Encoded(tensor.name, type, rounder.encode(type))
+            tensor, rounder = curvature.tensor, Rounder(curvature)
+            for type in sorted(types[tensor.name], key=str):
+                if type.quantized and type != tensor.type:
+                    with refusing_out_of_range(self._weights, tensor):
+                        yield tensor.name, type, rounder.encode(type)
 
     @cached_property
     def _chunks(self) -> Indices:

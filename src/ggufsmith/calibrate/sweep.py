@@ -8,16 +8,16 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ggufsmith.calibrate.curvature import Curvature
+from ggufsmith.calibrate.gradients import Backward
 from ggufsmith.container.types import BF16
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.errors import Error
-from ggufsmith.evaluate.gradients import Backward
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph.graph import Layer
 from ggufsmith.graph.ops import Embed
 from ggufsmith.progress import StageProgress
 from ggufsmith.quant.codec import OutOfRange, decode, encode
-from ggufsmith.quant.curvature import Curvature
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Indices
 from ggufsmith.runtime.layerwise import batches, run_layer

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ggufsmith.calibrate.products import multiply
 from ggufsmith.container.types import F32, TensorType
 from ggufsmith.container.weights import Bytes, Floats
 from ggufsmith.quant import codec
-from ggufsmith.quant.products import multiply
 
 
 def encode_with_feedback(

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from ggufsmith.calibrate.products import each, multiply
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.quant.codec import decode, floats
-from ggufsmith.quant.products import each, multiply
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.numpy import rope
 

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith import arch
+from ggufsmith.calibrate.imatrix import write_imatrix
 from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath, refuse_to_overwrite
 from ggufsmith.progress import Progress, unwatched
-from ggufsmith.quant.imatrix import write_imatrix
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Indices
 from ggufsmith.runtime.chunks import read_chunks

@@ -1,0 +1,102 @@
+"""One planned file: its path, its keys, and the type of each tensor."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from ggufsmith.calibrate.allocation import Losses, allocate
+from ggufsmith.calibrate.imatrix import Importance
+from ggufsmith.container.types import TensorType
+from ggufsmith.container.weights import Metadata, Weights
+from ggufsmith.container.writer import FileLayout
+from ggufsmith.errors import Error
+from ggufsmith.quant.mixes import Choice, Mix, mix_named
+
+QUANTIZATION_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Output:
+    """What `on_plan` is given. Of its members, `paths`, `size` and `types` are public."""
+
+    path: Path
+    weights: Weights
+    mix: Mix
+    choices: dict[str, Choice]
+    importance: Importance = field(default_factory=dict)
+    keys: Metadata = field(default_factory=dict)  # that say how it was quantized
+    shard_bytes: int | None = None  # the most that one file may have
+    most_bytes: int | None = None  # that the whole may have, where a size chooses the types
+    pinned: frozenset[str] = frozenset()  # the tensors whose type the user chose
+
+    @cached_property
+    def layout(self) -> FileLayout:
+        metadata = self.weights.metadata | (self.keys if self.quantized else {})
+        metadata["general.file_type"] = self.mix.file_type
+        metadata["general.quantization_version"] = QUANTIZATION_VERSION
+        tensors = self.weights.tensors.values()
+        entries = [(t, self.choices[t.name].type) for t in tensors]
+        return FileLayout(metadata, entries, self.shard_bytes)
+
+    @property
+    def quantized(self) -> bool:
+        return any(choice.type.quantized for choice in self.choices.values())
+
+    @property
+    def paths(self) -> list[Path]:
+        """`path`, or the shards that are named after it."""
+        return self.layout.paths(self.path)
+
+    @property
+    def size(self) -> int:
+        """Bytes, of all shards together."""
+        return self.layout.size
+
+    @property
+    def types(self) -> dict[str, str]:
+        """The name of each tensor's type."""
+        return {name: choice.type.name for name, choice in self.choices.items()}
+
+    @property
+    def bits_per_weight(self) -> float:
+        tensors = self.weights.tensors.values()
+        size = sum(t.rows * self.choices[t.name].type.row_bytes(t.width) for t in tensors)
+        return 8 * size / sum(t.rows * t.width for t in tensors)
+
+    def fitted(self, losses: Losses) -> "Output":
+        """With the types that lose the least within `most_bytes`."""
+        assert self.most_bytes is not None
+        free = {name: by_type for name, by_type in losses.items() if name not in self.pinned}
+        current = {name: self.choices[name].type for name in free}
+        growth = self.most_bytes - self.layout.size
+        while True:
+            types = allocate(self.weights, free, current, growth)
+            choices = self.choices | {name: Choice(type, type) for name, type in types.items()}
+            commonest = mix_of(commonest_type(self.weights, choices), self.mix.file_type)
+            output = replace(self, choices=choices, mix=replace(commonest, name=self.mix.name))
+            excess = output.size - self.most_bytes
+            if excess <= 0:
+                return output
+            if types == allocate(self.weights, free, current, -self.layout.size):
+                raise Error(
+                    f"its smallest file has {output.size:,} bytes, more than {self.most_bytes:,}",
+                    "allow a larger --size",
+                    file=self.weights.source,
+                )
+            growth -= excess  # more shards have more headers
+
+
+def commonest_type(weights: Weights, choices: dict[str, Choice]) -> TensorType:
+    shares: Counter[TensorType] = Counter()
+    for name, choice in choices.items():
+        shares[choice.type] += weights.tensors[name].rows * weights.tensors[name].width
+    return shares.most_common(1)[0][0]
+
+
+def mix_of(type: TensorType, file_type: int) -> Mix:
+    """`file_type` serves for a type that we can copy but not encode."""
+    with suppress(Error):
+        return mix_named(type.name)
+    return Mix(type.name, file_type, type)
