@@ -8,7 +8,6 @@ import pytest
 
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.rotary import Rotary
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor
@@ -54,7 +53,7 @@ CHANGES = {
 } | {
     f"{name} pairing": (name, ops.Rope, lambda op: {"interleaved": not op.interleaved})
     for name in NAMES
-    if isinstance(arch.from_config(Config(name, fixture(name)["config"])), Rotary)
+    if hasattr(arch.from_config(Config(name, fixture(name)["config"])), "rope")
 }
 
 

@@ -23,7 +23,7 @@ def in_each_head(order):
 
 
 CASES = {
-    "interleave": (t.interleave_halves(6)(half(A)), in_each_head([0, 3, 1, 4, 2, 5])),
+    "interleave": (t.interleave_halves(6, 6)(half(A)), in_each_head([0, 3, 1, 4, 2, 5])),
     "separate": (t.separate_pairs(6, 4)(half(A)), in_each_head([0, 2, 1, 3, 4, 5])),
     "plus one": (t.plus_one(half(A)), A + 1),
     "scale": (t.scale_outputs(half(A), B[0]), A * B[0, :, None]),

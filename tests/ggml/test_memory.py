@@ -40,7 +40,7 @@ def heavy_graph(layers):
     x = g.embed("token_embd")
     for i in range(layers):
         x = g.linear(x, f"blk.{i}.in")
-        x = g.linear(g.attention(x, x, x, 128), f"blk.{i}.out")
+        x = g.tap(f"blk.{i}", g.linear(g.attention(x, x, x, 128), f"blk.{i}.out"))
     return g.finish(x)
 
 

@@ -37,7 +37,7 @@ def random_graph(type=F32, width=100, head_width=8, heads=6, kv_heads=(2, 6), hi
 
     def rms_norm(x, name, group=None):
         vector(f"{name}.weight", group or x.width, 1)
-        return t.rms_norm(x, name, 1e-5)
+        return t.norm(x, name, "rms", 1e-5)
 
     def rope(x, pairs, interleaved):
         frequencies = (100 ** -(np.arange(pairs) / pairs)).astype(np.float32)
@@ -58,7 +58,7 @@ def random_graph(type=F32, width=100, head_width=8, heads=6, kv_heads=(2, 6), hi
     def parallel(x, name, kv_width):
         vector(f"{name}.norm.weight", width, 1)
         vector(f"{name}.norm.bias", width, 0)
-        h = t.layer_norm(x, f"{name}.norm", 1e-5)
+        h = t.norm(x, f"{name}.norm", "layer", 1e-5)
         widths = heads * head_width, kv_width, kv_width, hidden, hidden
         q, k, v, gate, up = t.split(linear(h, f"{name}.fused", sum(widths), True), *widths)
         q, k = rope(q, head_width // 4 + 1, True), rope(k, head_width // 4 + 1, True)
@@ -70,12 +70,12 @@ def random_graph(type=F32, width=100, head_width=8, heads=6, kv_heads=(2, 6), hi
     matrix("token_embd", VOCABULARY, width, 0.1)
     matrix("position_embd", 400, width, 0.3)
     x = t.tap(
-        "embedding", t.add(t.scale(t.embed("token_embd"), 8), t.embed_positions("position_embd"))
+        "embedding", t.add(t.scale(t.embed("token_embd"), 8), t.embed("position_embd", "position"))
     )
     for index, count in enumerate(kv_heads):
         layer = parallel if index % 2 else sequential
         x = t.tap(f"blk.{index}", layer(x, f"blk.{index}", count * head_width))
-    return t.finish(t.softcap(t.head(rms_norm(x, "output_norm")), 5))
+    return t.finish(t.softcap(t.linear(rms_norm(x, "output_norm"), "token_embd"), 5))
 
 
 def random_tokens(count, seed=0):

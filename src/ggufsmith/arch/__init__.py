@@ -1,4 +1,4 @@
-"""One file for each architecture: its hyperparameters, its tensor table and its forward pass."""
+"""One file for each family of models: its hyperparameters, and the parts that it is made of."""
 
 from ggufsmith.arch.registry import from_config, from_weights, trace
 

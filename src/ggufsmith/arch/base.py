@@ -1,12 +1,12 @@
-"""What every architecture has. An instance is one model's hyperparameters."""
+"""What every architecture has, and what every part of one has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.keys import MOST_LAYERS, PerLayer, key, write_keys
+from ggufsmith.arch.keys import MOST_LAYERS, Hyperparameters, PerLayer, key, write_keys
 from ggufsmith.arch.table import Row
 from ggufsmith.container.weights import Metadata
 from ggufsmith.graph.ops import Value
@@ -15,17 +15,56 @@ from ggufsmith.graph.tracer import Tracer
 TRUE_ARCHITECTURE = "ggufsmith.architecture"  # the key of a file that goes by another's name
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture(ABC):
+@dataclass_transform(frozen_default=True)
+class Part(ABC):
+    """A piece of a model: its tensors and its mathematics. Each subclass is a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+    @abstractmethod
+    def rows(self) -> Iterable[Row]:
+        """Inside a layer, both of a row's names leave the layer's prefix out."""
+
+    @abstractmethod
+    def forward(self, g: Tracer, x: Value) -> Value: ...
+
+
+class Sizes(NamedTuple):
+    """One layer's."""
+
+    context: int
+    width: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+
+
+class KeyGroup(Hyperparameters):
+    """Hyperparameters that several families have as one field, such as a rotation."""
+
+    def check(self, model: "Architecture") -> None:
+        """Raise ValueError if they do not fit the model."""
+
+    def omission(self, model: "Architecture") -> str | None:
+        """What the checkpoint has that no file can hold, and when that matters."""
+        return None
+
+
+class Architecture(Hyperparameters, ABC):
+    """A subclass is a family, and an instance is one model's hyperparameters."""
+
     name: ClassVar[str]  # general.architecture, and the prefix of its keys
     stands_for: ClassVar[str | None] = None  # the true architecture, if `name` is borrowed
     checkpoint_classes: ClassVar[tuple[str, ...]] = ()  # config.json's `architectures`
     model_types: ClassVar[tuple[str, ...]] = ()  # its `model_type`, where it names no class
-    leftovers: ClassVar[tuple[str, ...]] = ()  # endings of checkpoint tensors that are no weights
+    tokenizer_class: ClassVar[str] = ""  # the one that transformers picks for those types
+    # Endings of checkpoint tensors that are no weights.
+    leftovers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # transformers', for settings left out
-    # Keys that llama.cpp obeys and we do not, each with the value that changes nothing.
-    neutral_keys: ClassVar[Mapping[str, float]] = {"attention.causal": True}
     uniform: ClassVar[bool] = True  # every layer has the same heads and feed-forward width
+    neutral_keys: ClassVar[Mapping[str, float]] = {"attention.causal": True}
 
     layers: int = key("block_count")
     context: int = key("context_length")
@@ -38,10 +77,11 @@ class Architecture(ABC):
         "attention.value_length",
         absent=lambda a: a.width // max(1, *a.heads),
     )
+    tied: bool = False  # the checkpoint's head is its embedding
 
     def __post_init__(self) -> None:
         """Raise ValueError for numbers that make no model, whether from a config or a file."""
-        for name, value in vars(self).items():
+        for name, _, value in self.flattened():
             most = 3.4e38 if isinstance(value, float) else 1 << 31  # C's float and int
             for number in value if isinstance(value, tuple) else [value]:
                 if isinstance(number, int | float) and not 0 <= number < most:
@@ -56,26 +96,27 @@ class Architecture(ABC):
         for heads, kv_heads in zip(self.heads, self.kv_heads, strict=True):
             if kv_heads and (heads < kv_heads or heads % kv_heads):
                 raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads")
+        for group in self._groups():
+            group.check(self)
 
     @classmethod
     @abstractmethod
     def from_config(cls, config: Config) -> Self: ...
 
     @abstractmethod
-    def table(self) -> Iterator[Row]:
+    def parts(self) -> Part:
+        """The whole model, as a `Decoder`."""
+
+    def table(self) -> Iterable[Row]:
         """Every tensor that a file may hold, in file order."""
+        return self.parts().rows()
 
-    @abstractmethod
-    def forward(self, g: Tracer) -> Value:
-        """Trace the logits, tapping "embedding" and each layer's output as "blk.N"."""
-
-    def qkv_widths(self, layer: int) -> tuple[int, int, int]:
-        kv = self.kv_heads[layer] * self.head_width
-        return self.heads[layer] * self.head_width, kv, kv
+    def sizes(self, layer: int = 0) -> Sizes:
+        own = self.ffn_widths[layer], self.heads[layer], self.kv_heads[layer]
+        return Sizes(self.context, self.width, *own, self.head_width)
 
     def omission(self) -> str | None:
-        """What the checkpoint has that no file can hold, and when that matters."""
-        return None
+        return " and ".join(filter(None, (g.omission(self) for g in self._groups()))) or None
 
     def stock_form(self) -> "Architecture":
         """The same function in a form that llama.cpp runs, where there is one."""
@@ -92,3 +133,6 @@ class Architecture(ABC):
     def metadata(self) -> Metadata:
         names = {"general.architecture": self.name, TRUE_ARCHITECTURE: self.stands_for}
         return {k: name for k, name in names.items() if name} | write_keys(self, self.name)
+
+    def _groups(self) -> list[KeyGroup]:
+        return [value for value in vars(self).values() if isinstance(value, KeyGroup)]

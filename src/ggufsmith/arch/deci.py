@@ -5,67 +5,66 @@ KV heads has one matrix in place of attention, and one with no heads at all has 
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
+from ggufsmith.arch import parts as p
+from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.llama import Llama
+from ggufsmith.arch.keys import key
+from ggufsmith.arch.settings import usual_fields
 from ggufsmith.arch.table import Row, filled
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
 
 _FFN_MULTIPLE = 256
 _KV_HEADS = "num_key_value_heads_per_layer"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Deci(Llama):
+class Deci(Architecture):
     name = "deci"
     checkpoint_classes = ("DeciLMForCausalLM",)
     model_types = ("deci", "deci_lm", "nemotron-nas", "nemotron_nas")
     uniform = False
 
+    rope: p.Rotation
+    epsilon: float = key("attention.layer_norm_rms_epsilon")
+    attention_bias: bool = False
+    ffn_bias: bool = False
     zero_ffns: tuple[int, ...] = ()  # the layers that get a feed-forward which adds nothing
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        layers = config.get("num_hidden_layers", int)
-        if config.values.get("block_configs") is None:
-            kv_heads = tuple(item.get(_KV_HEADS, int) for item in config.each(_KV_HEADS, layers))
-            llama = super().from_config(_with_one(config, "num_key_value_heads"))
-            return replace(llama, kv_heads=kv_heads)
-        llama = super().from_config(_with_one(config, "num_key_value_heads", "intermediate_size"))
-        blocks = [item.section("block_configs") for item in config.each("block_configs", layers)]
-        attentions = [_heads(block.section("attention"), llama.heads[0]) for block in blocks]
-        heads, kv_heads = zip(*attentions, strict=True)
-        ffn_widths = tuple(_ffn_width(block.section("ffn"), llama.width) for block in blocks)
-        return replace(llama, heads=heads, kv_heads=kv_heads, ffn_widths=ffn_widths)
+        config.require("hidden_act", ["silu", "swish"])
+        return cls(
+            **_fields(config),
+            attention_bias=config.get("attention_bias", bool, False),
+            ffn_bias=config.get("mlp_bias", bool, False),
+        )
 
-    def attention_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        d = self.width
-        if self.kv_heads[i]:
-            yield from super().attention_table(i, blk, hf)
-        elif self.heads[i]:
-            yield Row(blk + "attn_norm.weight", hf + "input_layernorm.weight", (d,))
-            yield Row(blk + "attn_output.weight", hf + "self_attn.linear_attn.weight", (d, d))
+    def parts(self) -> Part:
+        norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
 
-    def ffn_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        rows = super().ffn_table(i, blk, hf)
-        if i in self.zero_ffns:
-            yield from (filled(row.name, row.shape, 0) for row in rows if row.when is None)
-        elif self.ffn_widths[i]:
-            yield from rows
+        def layer(i: int) -> Iterator[Part | Row]:
+            sizes, bias, d = self.sizes(i), self.attention_bias, self.width
+            attention: Part = p.SelfAttention(
+                sizes, qkv_bias=bias, output_bias=bias, rotation=self.rope, interleaved=True
+            )
+            if not sizes.kv_heads:
+                attention = p.Projection("attn_output", "self_attn.linear_attn", (d, d))
+            if sizes.heads:
+                yield p.Residual([norm("attn_norm", "input_layernorm"), attention])
+            ffn = p.FeedForward(sizes, "silu", bias=self.ffn_bias)
+            branch = p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn])
+            if i in self.zero_ffns:
+                yield from (filled(r.name, r.shape, 0) for r in branch.rows() if r.when is None)
+            elif sizes.ffn_width:
+                yield branch
 
-    def attend(self, g: Tracer, x: Value, blk: str, window: int | None = None) -> Value:
-        if g.has(blk + "attn_q"):
-            return super().attend(g, x, blk, window)
-        if g.has(blk + "attn_output"):
-            h = g.rms_norm(x, blk + "attn_norm", self.epsilon)
-            return g.add(x, g.linear(h, blk + "attn_output"))
-        return x
-
-    def feed_forward(self, g: Tracer, x: Value, blk: str) -> Value:
-        return super().feed_forward(g, x, blk) if g.has(blk + "ffn_up") else x
+        return p.Decoder(
+            embedding=[self.rope.divisors_row(), p.Embedding("model.embed_tokens", self.width)],
+            layers=[list(layer(i)) for i in range(self.layers)],
+            head=[norm("output_norm", "model.norm"), p.Head("lm_head", self.width, self.tied)],
+        )
 
     def stock_form(self) -> Self:
         mistaken = self._mistaken_by_stock()
@@ -86,9 +85,19 @@ class Deci(Llama):
         return tuple(i for i in bare if self.heads[i] or i == self.layers - 1)
 
 
-def _with_one(config: Config, *names: str) -> Config:
-    """These settings are null or false in a DeciLM's config, and get replaced layer by layer."""
-    return Config(config.source, {**config.values, **dict.fromkeys(names, 1)})
+def _fields(config: Config) -> dict[str, Any]:
+    """What differs from layer to layer is null or false under its usual name."""
+    has_blocks = config.values.get("block_configs") is not None
+    unused = {"num_key_value_heads": 1} | ({"intermediate_size": 1} if has_blocks else {})
+    fields = usual_fields(Config(config.source, {**config.values, **unused}))
+    if not has_blocks:
+        items = config.each(_KV_HEADS, fields["layers"])
+        return fields | {"kv_heads": tuple(item.get(_KV_HEADS, int) for item in items)}
+    blocks = [x.section("block_configs") for x in config.each("block_configs", fields["layers"])]
+    attentions = [_heads(block.section("attention"), fields["heads"][0]) for block in blocks]
+    fields["heads"], fields["kv_heads"] = zip(*attentions, strict=True)
+    fields["ffn_widths"] = tuple(_ffn_width(x.section("ffn"), fields["width"]) for x in blocks)
+    return fields
 
 
 def _heads(attention: Config, heads: int) -> tuple[int, int]:

@@ -1,19 +1,21 @@
 """Gemma 2: four norms a layer, capped scores and logits, and a window in every other layer."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Collection
+from functools import partial
+from typing import Self
 
 import numpy as np
 
+from ggufsmith.arch import parts as p
+from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import GELUS, Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.llama import Llama
-from ggufsmith.arch.table import VOCABULARY, Row
-from ggufsmith.arch.transforms import plus_one, scale_outputs
+from ggufsmith.arch.settings import usual_fields
+from ggufsmith.arch.transforms import (
+    plus_one,
+    scale_outputs,
+)
 from ggufsmith.container.weights import Tensor
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
 
 # llama.cpp always caps, so this stands for no cap: it moves a score of 50 by 4e-5.
 NO_CAP = 32768.0
@@ -25,12 +27,12 @@ _NORMS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gemma2(Llama):
+class Gemma2(Architecture):
     name = "gemma2"
     checkpoint_classes = ("Gemma2ForCausalLM",)
     model_types = ("gemma2",)
-    config_defaults: ClassVar[Mapping[str, Any]] = {
+    tokenizer_class = "Gemma"
+    config_defaults = {
         "num_key_value_heads": 4,
         "head_dim": 256,
         "max_position_embeddings": 8192,
@@ -40,6 +42,8 @@ class Gemma2(Llama):
         "final_logit_softcapping": 30.0,
     }
 
+    rope: p.Rotation
+    epsilon: float = key("attention.layer_norm_rms_epsilon")
     attention_cap: float = key("attn_logit_softcapping", absent=50.0, expected=True)
     logit_cap: float = key("final_logit_softcapping", absent=30.0, expected=True)
     window: int = key("attention.sliding_window", absent=4096, expected=True)
@@ -52,7 +56,7 @@ class Gemma2(Llama):
         super().__post_init__()
         if min(self.attention_cap, self.logit_cap, self.window, self.query_scalar) < 1e-3:
             raise ValueError("a softcap, the sliding window or query_pre_attn_scalar is 0")
-        if self.window_rope_base not in (None, self.rope_base):
+        if self.window_rope_base not in (None, self.rope.base):
             raise ValueError("a rope.freq_base_swa of its own is not implemented")
 
     @classmethod
@@ -60,7 +64,7 @@ class Gemma2(Llama):
         config.require("hidden_activation", GELUS)
         config.require("attention_bias", [False])
         config.require("use_bidirectional_attention", [False])
-        fields = cls.fields_from_config(config)
+        fields = usual_fields(config)
         window = config.get("sliding_window", int, fields["context"])
         if (period := _period(config, fields["layers"])) == 1:  # llama.cpp needs a layer to slide
             period, window = 2, fields["context"]
@@ -73,48 +77,38 @@ class Gemma2(Llama):
             query_scalar=config.get("query_pre_attn_scalar", float, 256),
         )
 
-    @property
-    def stock_scalar(self) -> int:
-        """No key holds the query scale: llama.cpp takes a model of 46 layers for the 27b."""
-        return self.width // self.heads[0] if self.layers == 46 else self.head_width
+    def parts(self) -> Part:
+        d = self.width
+        norm = partial(p.RmsNorm, width=d, epsilon=self.epsilon, transform=plus_one)
+        # No key holds the query scale: llama.cpp takes a model of 46 layers for the 27b.
+        stock_scalar = d // self.heads[0] if self.layers == 46 else self.head_width
 
-    def table(self) -> Iterator[Row]:
         def rescaled(q: Tensor) -> Tensor:
-            factor = (self.stock_scalar / self.query_scalar) ** 0.5
+            factor = (stock_scalar / self.query_scalar) ** 0.5
             return scale_outputs(q, np.full(q.shape[0], factor, np.float32))
 
-        d = self.width
-        yield Row("token_embd.weight", "model.embed_tokens.weight", (VOCABULARY, d))
-        for i in range(self.layers):
-            blk, hf = f"blk.{i}.", f"model.layers.{i}."
-            ffn, (q, k, v) = self.ffn_widths[i], self.qkv_widths(i)
-            for name, source in _NORMS.items():
-                yield Row(f"{blk}{name}.weight", f"{hf}{source}.weight", (d,), plus_one)
-            yield Row(blk + "attn_q.weight", hf + "self_attn.q_proj.weight", (q, d), rescaled)
-            yield Row(blk + "attn_k.weight", hf + "self_attn.k_proj.weight", (k, d))
-            yield Row(blk + "attn_v.weight", hf + "self_attn.v_proj.weight", (v, d))
-            yield Row(blk + "attn_output.weight", hf + "self_attn.o_proj.weight", (d, q))
-            yield Row(blk + "ffn_gate.weight", hf + "mlp.gate_proj.weight", (ffn, d))
-            yield Row(blk + "ffn_up.weight", hf + "mlp.up_proj.weight", (ffn, d))
-            yield Row(blk + "ffn_down.weight", hf + "mlp.down_proj.weight", (d, ffn))
-        yield Row("output_norm.weight", "model.norm.weight", (d,), plus_one)
-        yield Row("output.weight", "lm_head.weight", (VOCABULARY, d), when=not self.tied)
+        def layer(i: int) -> list[Part]:
+            attention = p.SelfAttention(
+                self.sizes(),
+                transforms={"attn_q": rescaled},
+                qkv_bias="never",
+                output_bias="never",
+                rotation=self.rope,
+                scale=stock_scalar**-0.5,
+                softcap=_cap(self.attention_cap),
+                window=self.window if _slides(i, self.period) else None,
+            )
+            ffn = p.FeedForward(self.sizes(), "gelu", bias="never")
+            first, second, third, fourth = (norm(*names) for names in _NORMS.items())
+            return [p.Residual([first, attention, second]), p.Residual([third, ffn, fourth])]
 
-    def forward(self, g: Tracer) -> Value:
-        x = g.tap("embedding", g.scale(g.embed("token_embd"), self.width**0.5))
-        scale, cap, epsilon = self.stock_scalar**-0.5, _cap(self.attention_cap), self.epsilon
-        for i in range(self.layers):
-            blk, window = f"blk.{i}.", self.window if _slides(i, self.period) else None
-            q, k, v = self.project(g, g.rms_norm(x, blk + "attn_norm", epsilon), blk)
-            q, k = self.rotate(g, q, k, interleaved=False)
-            h = g.attention(q, k, v, self.head_width, scale=scale, softcap=cap, window=window)
-            h = g.linear(h, blk + "attn_output")
-            x = g.add(x, g.rms_norm(h, blk + "post_attention_norm", epsilon))
-            h = g.rms_norm(x, blk + "ffn_norm", epsilon)
-            gate, up = g.linear(h, blk + "ffn_gate"), g.linear(h, blk + "ffn_up")
-            h = g.linear(g.activate(gate, "gelu", times=up), blk + "ffn_down")
-            x = g.tap(f"blk.{i}", g.add(x, g.rms_norm(h, blk + "post_ffw_norm", epsilon)))
-        return g.softcap(g.head(g.rms_norm(x, "output_norm", epsilon)), _cap(self.logit_cap))
+        head = p.Head("lm_head", d, self.tied, softcap=_cap(self.logit_cap))
+        return p.Decoder(
+            embedding=[p.Embedding("model.embed_tokens", d, scale=d**0.5)],
+            layers=[layer(i) for i in range(self.layers)],
+            head=[norm("output_norm", "model.norm"), head],
+            first=list(_NORMS),
+        )
 
     def stock_obstacle(self, tensors: Collection[str]) -> str | None:
         if not 2 <= self.period <= self.layers:

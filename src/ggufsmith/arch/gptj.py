@@ -3,71 +3,68 @@
 llama.cpp has no GPT-J, but its Phi-2 is the same function with the rotary pairs laid out otherwise.
 """
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from collections.abc import Collection
+from functools import partial
+from typing import Self
 
-from ggufsmith.arch.base import Architecture
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.gpt2 import MASK_BUFFERS, gpt_fields
+from ggufsmith.arch import parts as p
+from ggufsmith.arch.base import Architecture, Part
+from ggufsmith.arch.config import GELUS, Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.rotary import Rotary
-from ggufsmith.arch.table import VOCABULARY, Row, filled, layer_norm, linear
-from ggufsmith.arch.transforms import separate_pairs
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.arch.settings import plain_sizes
+from ggufsmith.arch.table import VOCABULARY, Row, filled
+
+_ATTENTION = {f"attn_{x}": f"attn.{x}_proj" for x in "qkv"} | {"attn_output": "attn.out_proj"}
+_FFN = {"ffn_up": "mlp.fc_in", "ffn_down": "mlp.fc_out"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class GptJ(Rotary):
+class GptJ(Architecture):
     name = "gptj"
     checkpoint_classes = ("GPTJForCausalLM",)
     model_types = ("gptj",)
-    leftovers = MASK_BUFFERS
-    interleaved: ClassVar[bool] = True  # as in the checkpoint
+    tokenizer_class = "GPT2"
+    leftovers = (".attn.bias", ".attn.masked_bias")
 
+    rope: p.PartialRotation
     epsilon: float = key("attention.layer_norm_epsilon")
-    tied: bool = False
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
+        config.require("activation_function", GELUS)
+        layers, width = config.get("n_layer", int), config.get("n_embd", int)
+        context, ffn = config.get("n_positions", int, 2048), config.get("n_inner", int, 4 * width)
         return cls(
-            **gpt_fields(config, context=2048),
-            rope_width=config.get("rotary_dim", int, 64),
+            **plain_sizes(layers, context, width, ffn, config.get("n_head", int)),
+            epsilon=config.get("layer_norm_epsilon", float, 1e-5),
+            rope=p.PartialRotation(width=config.get("rotary_dim", int, 64)),
             tied=config.get("tie_word_embeddings", bool, False),
         )
 
-    def table(self) -> Iterator[Row]:
-        d, embedding = self.width, "transformer.wte.weight"
-        yield Row("token_embd.weight", embedding, (VOCABULARY, d))
-        for i in range(self.layers):
-            yield from self.layer_table(i, f"blk.{i}.", f"transformer.h.{i}.")
-        yield from layer_norm("output_norm", "transformer.ln_f", d)
-        yield Row("output.weight", embedding if self.tied else "lm_head.weight", (VOCABULARY, d))
-        yield Row("output.bias", "lm_head.bias", (VOCABULARY,))
-
-    def layer_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        d, ffn, (q, k, v) = self.width, self.ffn_widths[i], self.qkv_widths(i)
-        pairs = None if self.interleaved else separate_pairs(self.head_width, self.rope_width)
-        yield from layer_norm(blk + "attn_norm", hf + "ln_1", d)
-        yield Row(blk + "attn_q.weight", hf + "attn.q_proj.weight", (q, d), pairs)
-        yield Row(blk + "attn_k.weight", hf + "attn.k_proj.weight", (k, d), pairs)
-        yield Row(blk + "attn_v.weight", hf + "attn.v_proj.weight", (v, d))
-        yield Row(blk + "attn_output.weight", hf + "attn.out_proj.weight", (d, q))
-        yield from linear(blk + "ffn_up", hf + "mlp.fc_in", (ffn, d), bias=None)
-        yield from linear(blk + "ffn_down", hf + "mlp.fc_out", (d, ffn), bias=None)
-
-    def forward(self, g: Tracer) -> Value:
-        x = g.tap("embedding", g.embed("token_embd"))
-        for i in range(self.layers):
-            blk = f"blk.{i}."
-            h = g.layer_norm(x, blk + "attn_norm", self.epsilon)
-            q, k, v = (g.linear(h, blk + name) for name in ("attn_q", "attn_k", "attn_v"))
-            q, k = self.rotate(g, q, k, interleaved=self.interleaved)
-            x = g.add(x, g.linear(g.attention(q, k, v, self.head_width), blk + "attn_output"))
-            up = g.linear(h, blk + "ffn_up")
-            x = g.tap(f"blk.{i}", g.add(x, g.linear(g.activate(up, "gelu"), blk + "ffn_down")))
-        return g.head(g.layer_norm(x, "output_norm", self.epsilon))
+    def parts(self) -> Part:
+        d, as_phi2 = self.width, self.name == "phi2"
+        norm = partial(p.LayerNorm, width=d, epsilon=self.epsilon)
+        attention = p.SelfAttention(
+            self.sizes(),
+            _ATTENTION,
+            qkv_bias="never",
+            output_bias="never",
+            rotation=self.rope,
+            interleaved=not as_phi2,
+            saved_interleaved=True,
+        )
+        ffn = p.FeedForward(self.sizes(), "gelu", _FFN, bias="always")
+        block = p.Parallel(norm("attn_norm", "ln_1"), [attention, ffn])
+        zeros = [filled("attn_output.bias", (d,), 0)] if as_phi2 else []
+        return p.Decoder(
+            embedding=[p.Embedding("transformer.wte", d)],
+            layers=[[block, *zeros]] * self.layers,
+            head=[
+                norm("output_norm", "transformer.ln_f"),
+                p.Head("transformer.wte" if self.tied else "lm_head", d, tied=None),
+                Row("output.bias", "lm_head.bias", (VOCABULARY,)),
+            ],
+            source="transformer.h",
+        )
 
     def stock_form(self) -> Architecture:
         return GptJAsPhi2(**vars(self))
@@ -79,8 +76,3 @@ class GptJ(Rotary):
 class GptJAsPhi2(GptJ):
     name = "phi2"
     stands_for = "gptj"
-    interleaved = False
-
-    def layer_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        yield from super().layer_table(i, blk, hf)
-        yield filled(blk + "attn_output.bias", (self.width,), 0)

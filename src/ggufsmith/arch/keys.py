@@ -1,9 +1,9 @@
 """Hyperparameters as dataclass fields that know their GGUF keys, read and written from there."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import MISSING, Field, field, fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
 from types import SimpleNamespace, UnionType
-from typing import Any, get_args
+from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
 
 import numpy as np
 
@@ -13,6 +13,29 @@ from ggufsmith.errors import Error
 
 PerLayer = tuple[int, ...]  # stored as one number when all layers agree
 MOST_LAYERS = 1024
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclass(frozen=True)
+class Hyperparameters:
+    """Each subclass is a frozen dataclass. A field is a `key`, a plain value, or a nested group."""
+
+    # Keys that llama.cpp obeys and we do not, each with the value that changes nothing.
+    neutral_keys: ClassVar[Mapping[str, float]] = {}
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def flattened(self) -> Iterator[tuple[str, Field[Any], Any]]:
+        """Each field's name, declaration and value; in the place of a group, its own fields."""
+        for declared in fields(self):
+            if isinstance(value := getattr(self, declared.name), Hyperparameters):
+                yield from ((f"{declared.name}_{n}", f, v) for n, f, v in value.flattened())
+            else:
+                yield declared.name, declared, value
+
+
+H = TypeVar("H", bound=Hyperparameters)
 
 
 def key(
@@ -34,10 +57,9 @@ def key(
     return field(default=default, metadata=facts)
 
 
-def write_keys(hyperparameters: Any, prefix: str) -> Metadata:
+def write_keys(hyperparameters: Hyperparameters, prefix: str) -> Metadata:
     metadata: Metadata = {}
-    for declared in _stored_fields(hyperparameters):
-        value = getattr(hyperparameters, declared.name)
+    for declared, value in _stored(hyperparameters):
         if declared.type == PerLayer:
             value = value[0] if len(set(value)) == 1 else np.array(value, np.int32)
         elif value is not None:
@@ -47,15 +69,23 @@ def write_keys(hyperparameters: Any, prefix: str) -> Metadata:
     return metadata
 
 
-def read_keys(cls: type, prefix: str, weights: Weights) -> dict[str, Any]:
-    """The arguments of `cls`, whose first stored field is `layers`."""
+def read_keys(cls: type[H], prefix: str, weights: Weights, **outer: Any) -> H:
+    """`outer` are the earlier fields of a group's owner. The very first is `layers`."""
+    for name, neutral in cls.neutral_keys.items():
+        if not np.array_equal(weights.metadata.get(f"{prefix}.{name}", neutral), neutral):
+            raise ValueError(f"{prefix}.{name} is not implemented")
     values: dict[str, Any] = {}
-    for declared in _stored_fields(cls):
+    for declared in fields(cls):
+        earlier = outer | values
+        if Hyperparameters in getattr(declared.type, "__mro__", ()):
+            values[declared.name] = read_keys(_kind(declared), prefix, weights, **earlier)
+        if "keys" not in declared.metadata:
+            continue
         names = [f"{prefix}.{name}" for name in declared.metadata["keys"]]
         if declared.metadata["formerly"] and names[0] not in weights.metadata:
             names = [f"{prefix}.{declared.metadata['formerly']}"]
         if declared.type == PerLayer:
-            found = {_per_layer(weights, name, values["layers"]) for name in names} - {None}
+            found = {_per_layer(weights, name, earlier["layers"]) for name in names} - {None}
         else:
             found = {scalar(weights, name, _kind(declared)) for name in names} - {None}
         absent = declared.metadata["absent"]
@@ -69,17 +99,19 @@ def read_keys(cls: type, prefix: str, weights: Weights) -> dict[str, Any]:
             )
         else:
             values[declared.name] = (
-                absent(SimpleNamespace(**values)) if callable(absent) else absent
+                absent(SimpleNamespace(**earlier)) if callable(absent) else absent
             )
-    return values
+    return cls(**values)
 
 
-def assumed_keys(hyperparameters: Any, prefix: str, weights: Weights) -> Iterator[tuple[str, Any]]:
+def assumed_keys(
+    hyperparameters: Hyperparameters, prefix: str, weights: Weights
+) -> Iterator[tuple[str, Any]]:
     """Each expected key that the file lacks, with the value that stands in for it."""
-    for declared in _stored_fields(hyperparameters):
+    for declared, value in _stored(hyperparameters):
         name = f"{prefix}.{declared.metadata['keys'][0]}"
         if declared.metadata["expected"] and name not in weights.metadata:
-            yield name, getattr(hyperparameters, declared.name)
+            yield name, value
 
 
 def per_layer(value: int, layers: int) -> PerLayer:
@@ -88,8 +120,8 @@ def per_layer(value: int, layers: int) -> PerLayer:
     return (value,) * layers
 
 
-def _stored_fields(hyperparameters: Any) -> Iterator[Field[Any]]:
-    return (declared for declared in fields(hyperparameters) if "keys" in declared.metadata)
+def _stored(hyperparameters: Hyperparameters) -> list[tuple[Field[Any], Any]]:
+    return [(f, value) for _, f, value in hyperparameters.flattened() if "keys" in f.metadata]
 
 
 def _kind(declared: Field[Any]) -> Any:

@@ -4,30 +4,33 @@ llama.cpp runs it as `llama`, which has no window. The two agree while a text fi
 so that is all the context that the stock form declares.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from typing import Self
 
-from ggufsmith.arch.base import Architecture
+from ggufsmith.arch import parts as p
+from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.llama import Llama
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.arch.settings import usual_fields
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mistral(Llama):
+class Mistral(Architecture):
     name = "mistral"
     checkpoint_classes = ("MistralForCausalLM",)
     model_types = ("mistral",)
-    config_defaults: ClassVar[Mapping[str, Any]] = {
+    config_defaults = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
         "sliding_window": 4096,
     }
 
+    rope: p.Rotation
+    epsilon: float = key("attention.layer_norm_rms_epsilon")
     window: int | None = key("attention.sliding_window", absent=None)
+    attention_bias: bool = False
+    ffn_bias: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,12 +39,36 @@ class Mistral(Llama):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
+        config.require("hidden_act", ["silu", "swish"])
         config.require("layer_types", [None])
-        llama, window = super().from_config(config), config.optional("sliding_window", int)
-        return llama if window is None or window >= llama.context else replace(llama, window=window)
+        fields, window = usual_fields(config), config.optional("sliding_window", int)
+        return cls(
+            **fields,
+            window=None if window is None or window >= fields["context"] else window,
+            attention_bias=config.get("attention_bias", bool, False),
+            ffn_bias=config.get("mlp_bias", bool, False),
+        )
 
-    def attend(self, g: Tracer, x: Value, blk: str, window: int | None = None) -> Value:
-        return super().attend(g, x, blk, self.window)
+    def parts(self) -> Part:
+        norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
+        attention = p.SelfAttention(
+            self.sizes(),
+            qkv_bias=self.attention_bias,
+            output_bias=self.attention_bias,
+            rotation=self.rope,
+            interleaved=True,
+            window=self.window,
+        )
+        ffn = p.FeedForward(self.sizes(), "silu", bias=self.ffn_bias)
+        layer = [
+            p.Residual([norm("attn_norm", "input_layernorm"), attention]),
+            p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn]),
+        ]
+        return p.Decoder(
+            embedding=[self.rope.divisors_row(), p.Embedding("model.embed_tokens", self.width)],
+            layers=[layer] * self.layers,
+            head=[norm("output_norm", "model.norm"), p.Head("lm_head", self.width, self.tied)],
+        )
 
     def stock_form(self) -> Architecture:
         return replace(MistralAsLlama(**vars(self)), context=self.window or self.context)

@@ -4,38 +4,50 @@ embedding narrower than its layers.
 llama.cpp has no OPT. Its MPT has everything but ReLU, for which gelu(kx) / k stands in.
 """
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Self, cast
 
-from ggufsmith.arch.base import Architecture
+from ggufsmith.arch import parts as p
+from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import GELUS, Config
-from ggufsmith.arch.keys import key, per_layer
-from ggufsmith.arch.table import VOCABULARY, Row, filled, layer_norm, linear
-from ggufsmith.arch.transforms import amplified, product, stacked, transposed, without_first_rows
-from ggufsmith.container.weights import Tensor
-from ggufsmith.graph.ops import Value
+from ggufsmith.arch.keys import key
+from ggufsmith.arch.settings import plain_sizes
+from ggufsmith.arch.table import Row, Sources, filled
+from ggufsmith.arch.transforms import (
+    amplified,
+    product,
+    stacked,
+    transposed,
+    without_first_rows,
+)
+from ggufsmith.graph.ops import Activation, Value
 from ggufsmith.graph.tracer import Tracer
 from ggufsmith.quant.codec import floats
 
 # The k above. gelu(kx) / k is within 0.17 / k of ReLU, and a GPU that sums in f16 needs kx < 65504.
 RELU_GAIN = 64
 _HF = "model.decoder."
-_EMBEDDING = _HF + "embed_tokens.weight"
+_TOKENS, _IN, _OUT = (_HF + name for name in ("embed_tokens", "project_in", "project_out"))
+_APART: dict[str, Sources] = {f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"}
+_FUSED: dict[str, Sources] = {"attn_qkv": tuple(f"self_attn.{x}_proj" for x in "qkv")}
+_FFN = {"ffn_up": "fc1", "ffn_down": "fc2"}
+_FIRST = ("token_embd", "output", "project_in", "project_out")
+_FIRST_IN_A_LAYER = ("attn_norm", *_APART, *_FUSED, "attn_output", "ffn_norm")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Opt(Architecture):
     name = "opt"
     checkpoint_classes = ("OPTForCausalLM",)
     model_types = ("opt",)
+    tokenizer_class = "GPT2"
 
     epsilon: float = key("attention.layer_norm_epsilon", absent=1e-5)
     activation: str = key("hidden_activation", absent="relu")
     norm_first: bool = key("norm_before_residual", absent=True)
     final_norm: bool = key("final_norm", absent=True)
     token_width: int = key("token_embedding_length", absent=lambda a: a.width)
-    tied: bool = True
     bias: bool = True
     affine: bool = True  # the norms have weights
 
@@ -48,16 +60,11 @@ class Opt(Architecture):
     def from_config(cls, config: Config) -> Self:
         config.require("activation_function", ["relu", *GELUS])
         layers, width = config.get("num_hidden_layers", int), config.get("hidden_size", int)
-        heads = config.get("num_attention_heads", int)
+        context = config.get("max_position_embeddings", int, 2048)
+        ffn, heads = config.get("ffn_dim", int), config.get("num_attention_heads", int)
         norm_first = config.get("do_layer_norm_before", bool, True)
         return cls(
-            layers=layers,
-            context=config.get("max_position_embeddings", int, 2048),
-            width=width,
-            ffn_widths=per_layer(config.get("ffn_dim", int), layers),
-            heads=per_layer(heads, layers),
-            kv_heads=per_layer(heads, layers),
-            head_width=width // heads,
+            **plain_sizes(layers, context, width, ffn, heads),
             activation="gelu" if config.values.get("activation_function") in GELUS else "relu",
             norm_first=norm_first,
             final_norm=norm_first and not config.get("_remove_final_layer_norm", bool, False),
@@ -67,75 +74,41 @@ class Opt(Architecture):
             affine=config.get("layer_norm_elementwise_affine", bool, True),
         )
 
-    def table(self) -> Iterator[Row]:
-        d, offset = self.width, without_first_rows(2)  # position p reads row p + 2
-        yield from self.token_table()
-        yield Row("position_embd.weight", _HF + "embed_positions.weight", (self.context, d), offset)
-        for i in range(self.layers):
-            blk, hf, ffn = f"blk.{i}.", f"{_HF}layers.{i}.", self.ffn_widths[i]
-            out = (d, self.heads[i] * self.head_width)
-            yield from self.norm_table(blk + "attn_norm", hf + "self_attn_layer_norm")
-            yield from self.qkv_table(i, blk, hf + "self_attn.")
-            yield from linear(blk + "attn_output", hf + "self_attn.out_proj", out, bias=self.bias)
-            yield from self.norm_table(blk + "ffn_norm", hf + "final_layer_norm")
-            yield from self.up_table(ffn, blk, hf)
-            yield from linear(blk + "ffn_down", hf + "fc2", (d, ffn), bias=self.bias)
+    def parts(self) -> Part:
+        d, narrow, bias, as_mpt = self.width, self.token_width, self.bias, self.name == "mpt"
+        norm = partial(p.LayerNorm, width=d, epsilon=self.epsilon, affine=self.affine)
+        sources = (_FUSED if as_mpt else _APART) | {"attn_output": "self_attn.out_proj"}
+        attention = p.SelfAttention(
+            self.sizes(), sources, {"attn_qkv": stacked}, qkv_bias=bias, output_bias=bias
+        )
+        ffn = p.FeedForward(self.sizes(), cast(Activation, self.activation), _FFN, bias=bias)
+        if as_mpt and self.activation == "relu":
+            gain = _ReluGain(self.ffn_widths[0])
+            ffn = replace(ffn, transforms={"ffn_up": amplified(RELU_GAIN)}, inner=[gain])
+        first = norm("attn_norm", "self_attn_layer_norm")
+        second = norm("ffn_norm", "final_layer_norm")
+        layer: list[Part] = [p.Residual([first, attention]), p.Residual([second, ffn])]
+        if not self.norm_first:
+            layer = [p.Residual([attention]), first, p.Residual([ffn]), second]
+
+        tokens: list[Part] = [p.Embedding(_TOKENS, narrow)]
+        head: list[Part] = [p.Head("lm_head", narrow, self.tied)]
+        if narrow != d and as_mpt:  # which has no projections, so they are multiplied out
+            tokens = [p.Embedding((_TOKENS, _IN), d, lambda e, w: product(e, transposed(w)))]
+            head = [p.Head((_TOKENS if self.tied else "lm_head", _OUT), d, None, product)]
+        elif narrow != d:
+            tokens.append(p.Projection("project_in", _IN, (d, narrow)))
+            head.insert(0, p.Projection("project_out", _OUT, (narrow, d)))
         if self.final_norm:
-            yield from self.norm_table("output_norm", _HF + "final_layer_norm")
-
-    def token_table(self) -> Iterator[Row]:
-        d, narrow = self.width, self.token_width
-        yield Row("token_embd.weight", _EMBEDDING, (VOCABULARY, narrow))
-        yield Row("output.weight", "lm_head.weight", (VOCABULARY, narrow), when=not self.tied)
-        if narrow != d:
-            yield Row("project_in.weight", _HF + "project_in.weight", (d, narrow))
-            yield Row("project_out.weight", _HF + "project_out.weight", (narrow, d))
-
-    def norm_table(self, name: str, source: str) -> list[Row]:
-        if self.affine:
-            return layer_norm(name, source, self.width)
-        return [
-            filled(name + ".weight", (self.width,), 1),
-            filled(name + ".bias", (self.width,), 0),
-        ]
-
-    def qkv_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        for x, rows in zip("qkv", self.qkv_widths(i), strict=True):
-            yield from linear(f"{blk}attn_{x}", f"{hf}{x}_proj", (rows, self.width), bias=self.bias)
-
-    def up_table(self, ffn: int, blk: str, hf: str) -> list[Row]:
-        return linear(blk + "ffn_up", hf + "fc1", (ffn, self.width), bias=self.bias)
-
-    def forward(self, g: Tracer) -> Value:
-        x = g.embed("token_embd")
-        x = g.linear(x, "project_in") if g.has("project_in") else x
-        x = g.tap("embedding", g.add(x, g.embed_positions("position_embd")))
-        for i in range(self.layers):
-            for norm, branch in (("attn_norm", self.attend), ("ffn_norm", self.feed_forward)):
-                name = f"blk.{i}.{norm}"
-                if self.norm_first:
-                    x = g.add(x, branch(g, g.layer_norm(x, name, self.epsilon), i))
-                else:
-                    x = g.layer_norm(g.add(x, branch(g, x, i)), name, self.epsilon)
-            g.tap(f"blk.{i}", x)
-        x = g.layer_norm(x, "output_norm", self.epsilon) if self.final_norm else x
-        return g.head(g.linear(x, "project_out") if g.has("project_out") else x)
-
-    def attend(self, g: Tracer, h: Value, i: int) -> Value:
-        if g.has(f"blk.{i}.attn_qkv"):
-            q, k, v = g.split(g.linear(h, f"blk.{i}.attn_qkv"), *self.qkv_widths(i))
-        else:
-            q, k, v = (g.linear(h, f"blk.{i}.attn_{x}") for x in "qkv")
-        return g.linear(g.attention(q, k, v, self.head_width), f"blk.{i}.attn_output")
-
-    def feed_forward(self, g: Tracer, h: Value, i: int) -> Value:
-        up = g.linear(h, f"blk.{i}.ffn_up")
-        active = g.activate(up, "relu" if self.activation == "relu" else "gelu")
-        return g.linear(g.scale(active, 1 / self.gain(g, i)), f"blk.{i}.ffn_down")
-
-    def gain(self, g: Tracer, i: int) -> float:
-        """What the file's ffn_up has been multiplied by."""
-        return 1
+            head.insert(0, norm("output_norm", _HF + "final_layer_norm"))
+        offset = without_first_rows(2)  # position p reads row p + 2
+        return p.Decoder(
+            embedding=[*tokens, p.Positions(_HF + "embed_positions", (self.context, d), offset)],
+            layers=[layer] * self.layers,
+            head=head,
+            source=_HF + "layers",
+            first=_FIRST + _FIRST_IN_A_LAYER,
+        )
 
     def stock_form(self) -> Architecture:
         return OptAsMpt(**vars(self)) if self.norm_first and self.final_norm else self
@@ -149,48 +122,9 @@ class Opt(Architecture):
 
 
 class OptAsMpt(Opt):
-    """Q, K and V are fused, and the embedding's projections are multiplied out."""
-
     name = "mpt"
     stands_for = "opt"
-    neutral_keys: ClassVar[Mapping[str, float]] = {
-        **Opt.neutral_keys,
-        "attention.max_alibi_bias": 0,
-        "attention.clamp_kqv": 0,
-    }
-
-    def token_table(self) -> Iterator[Row]:
-        if self.token_width == self.width:
-            yield from super().token_table()
-            return
-
-        def project_in(embedding: Tensor, projection: Tensor) -> Tensor:
-            return product(embedding, transposed(projection))
-
-        shape, head = (VOCABULARY, self.width), _EMBEDDING if self.tied else "lm_head.weight"
-        yield Row("token_embd.weight", (_EMBEDDING, _HF + "project_in.weight"), shape, project_in)
-        yield Row("output.weight", (head, _HF + "project_out.weight"), shape, product)
-
-    def qkv_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        rows = sum(self.qkv_widths(i))
-        weights, biases = (tuple(f"{hf}{x}_proj.{p}" for x in "qkv") for p in ("weight", "bias"))
-        yield Row(blk + "attn_qkv.weight", weights, (rows, self.width), stacked)
-        yield Row(blk + "attn_qkv.bias", biases, (rows,), stacked, when=self.bias)
-
-    def up_table(self, ffn: int, blk: str, hf: str) -> list[Row]:
-        if self.activation != "relu":
-            return super().up_table(ffn, blk, hf)
-        gain = amplified(RELU_GAIN)
-        up = linear(blk + "ffn_up", hf + "fc1", (ffn, self.width), gain, bias=self.bias)
-        return [*up, filled(blk + "ffn.act.scales", (ffn,), RELU_GAIN)]  # llama.cpp divides by it
-
-    def gain(self, g: Tracer, i: int) -> float:
-        if (scales := g.tensors.get(f"blk.{i}.ffn.act.scales")) is None:
-            return 1
-        values = floats(scales)
-        if not 1 <= values.min() == values.max() < 65504:
-            raise ValueError(f"{scales.name} is not one number from 1 to 65504 throughout")
-        return float(values.min())
+    neutral_keys = {**Opt.neutral_keys, "attention.max_alibi_bias": 0, "attention.clamp_kqv": 0}
 
     def stock_caveat(self) -> str | None:
         if self.activation != "relu":
@@ -200,3 +134,18 @@ class OptAsMpt(Opt):
             f"{0.17 / RELU_GAIN:.3f} of it; on a GPU that sums in f16, x must stay under "
             f"{65504 // RELU_GAIN}"
         )
+
+
+class _ReluGain(Part):
+    """Divides, as llama.cpp does, by what ffn_up has been multiplied by."""
+
+    width: int
+
+    def rows(self) -> Iterator[Row]:
+        yield filled("ffn.act.scales", (self.width,), RELU_GAIN)
+
+    def forward(self, g: Tracer, x: Value) -> Value:
+        values = floats(scales := g.tensors[g.scope + "ffn.act.scales"])
+        if not 1 <= values.min() == values.max() < 65504:
+            raise ValueError(f"{scales.name} is not one number from 1 to 65504 throughout")
+        return g.scale(x, 1 / float(values.min()))

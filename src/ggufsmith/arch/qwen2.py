@@ -1,36 +1,45 @@
 """Qwen1.5, Qwen2 and Qwen2.5: a Llama with biases on Q, K and V."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, Self
+from collections.abc import Collection
+from functools import partial
+from typing import Self
 
+from ggufsmith.arch import parts as p
+from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.llama import Llama
-from ggufsmith.arch.table import Row
+from ggufsmith.arch.keys import key
+from ggufsmith.arch.settings import require_full_attention, usual_fields
 
 
-class Qwen2(Llama):
+class Qwen2(Architecture):
     name = "qwen2"
     checkpoint_classes = ("Qwen2ForCausalLM",)
     model_types = ("qwen2",)
-    config_defaults: ClassVar[Mapping[str, Any]] = {
-        "num_key_value_heads": 32,
-        "max_position_embeddings": 32768,
-    }
-    interleaved = False
+    tokenizer_class = "Qwen2"
+    config_defaults = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+
+    rope: p.Rotation
+    epsilon: float = key("attention.layer_norm_rms_epsilon")
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        llama = super().from_config(config)
-        # The published configs name a window, and leave it switched off or give it no layer.
-        if config.values.get("layer_types") is not None:
-            config.require("layer_types", [["full_attention"] * llama.layers])
-        elif config.get("max_window_layers", int, 28) < llama.layers:
-            config.require("use_sliding_window", [False])
-        return replace(llama, qkv_bias=True, output_bias=False, ffn_bias=False)
+        config.require("hidden_act", ["silu", "swish"])
+        require_full_attention(config)
+        return cls(**usual_fields(config))
 
-    def rope_table(self) -> Iterator[Row]:
-        yield from ()
+    def parts(self) -> Part:
+        norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
+        attention = p.SelfAttention(self.sizes(), qkv_bias=True, rotation=self.rope)
+        ffn = p.FeedForward(self.sizes(), "silu")
+        layer = [
+            p.Residual([norm("attn_norm", "input_layernorm"), attention]),
+            p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn]),
+        ]
+        return p.Decoder(
+            embedding=[p.Embedding("model.embed_tokens", self.width)],
+            layers=[layer] * self.layers,
+            head=[norm("output_norm", "model.norm"), p.Head("lm_head", self.width, self.tied)],
+        )
 
     def stock_obstacle(self, tensors: Collection[str]) -> str | None:
         if self.heads[0] * self.head_width != self.width:

@@ -1,37 +1,43 @@
-"""Qwen3: Qwen2 without the biases, and with a norm on each head of Q and K."""
+"""Qwen3: a Llama with a norm on each head of Q and K."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, Self
+from functools import partial
+from typing import Self
 
+from ggufsmith.arch import parts as p
+from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.qwen2 import Qwen2
-from ggufsmith.arch.table import Row
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.arch.keys import key
+from ggufsmith.arch.settings import require_full_attention, usual_fields
 
 
-class Qwen3(Qwen2):
+class Qwen3(Architecture):
     name = "qwen3"
     checkpoint_classes = ("Qwen3ForCausalLM",)
     model_types = ("qwen3",)
-    config_defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.config_defaults, "head_dim": 128}
+    tokenizer_class = "Qwen2"
+    config_defaults = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "head_dim": 128}
+
+    rope: p.Rotation
+    epsilon: float = key("attention.layer_norm_rms_epsilon")
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
+        config.require("hidden_act", ["silu", "swish"])
         config.require("attention_bias", [False])
-        return replace(super().from_config(config), qkv_bias=False)
+        require_full_attention(config)
+        return cls(**usual_fields(config))
 
-    def attention_table(self, i: int, blk: str, hf: str) -> Iterator[Row]:
-        yield from super().attention_table(i, blk, hf)
-        for x in "qk":
-            source = f"{hf}self_attn.{x}_norm.weight"
-            yield Row(f"{blk}attn_{x}_norm.weight", source, (self.head_width,))
-
-    def project(self, g: Tracer, h: Value, blk: str) -> list[Value]:
-        q, k, v = super().project(g, h, blk)
-        q = g.rms_norm(q, blk + "attn_q_norm", self.epsilon)
-        return [q, g.rms_norm(k, blk + "attn_k_norm", self.epsilon), v]
-
-    def stock_obstacle(self, tensors: Collection[str]) -> str | None:
-        return None  # unlike its qwen2, llama.cpp's qwen3 takes heads of any width
+    def parts(self) -> Part:
+        norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
+        q, k = (norm(f"attn_{x}_norm", f"self_attn.{x}_norm", width=self.head_width) for x in "qk")
+        attention = p.SelfAttention(self.sizes(), qk_norms=(q, k), rotation=self.rope)
+        ffn = p.FeedForward(self.sizes(), "silu")
+        layer = [
+            p.Residual([norm("attn_norm", "input_layernorm"), attention]),
+            p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn]),
+        ]
+        return p.Decoder(
+            embedding=[p.Embedding("model.embed_tokens", self.width)],
+            layers=[layer] * self.layers,
+            head=[norm("output_norm", "model.norm"), p.Head("lm_head", self.width, self.tied)],
+        )

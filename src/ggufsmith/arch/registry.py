@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import assumed_keys, read_keys
@@ -17,6 +15,7 @@ from ggufsmith.container.values import scalar
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.graph.graph import Graph
+from ggufsmith.graph.ops import Value
 from ggufsmith.graph.tracer import Tracer
 
 LAYOUTS = ("stock", "native")
@@ -46,20 +45,18 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
     named = str(classes[0]) if isinstance(classes, list) and classes else ""
     # A bare model, saved without its head, is the same checkpoint when the head is tied.
     bare = not named or (named.endswith("Model") and "auto_map" not in config.values)
-    matches = [cls for cls in architectures() if named in vars(cls).get("checkpoint_classes", ())]
-    if bare:
-        matches += [
-            cls for cls in architectures() if model_type in vars(cls).get("model_types", ())
-        ]
+    families = [cls for cls in architectures() if not cls.stands_for]
+    matches = [cls for cls in families if named in cls.checkpoint_classes]
+    matches += [cls for cls in families if bare and model_type in cls.model_types]
     if not matches:
-        known = sorted({c.checkpoint_classes[0] for c in architectures() if c.checkpoint_classes})
+        known = sorted(cls.checkpoint_classes[0] for cls in families)
         raise Error(
             f"unknown architecture {named or model_type}",
             f"the known ones are {', '.join(known)}",
             file=config.source,
         )
     config.require("is_causal", [True])
-    with _sensible(config.source, "check the config against the base model's"):
+    with _refusing_nonsense(config.source, "check the config against the base model's"):
         settings = {**matches[0].config_defaults, **config.values}
         native = matches[0].from_config(Config(config.source, settings))
         return native.stock_form() if layout == "stock" else native
@@ -70,13 +67,12 @@ def from_weights(weights: Weights) -> Architecture:
     true_name = scalar(weights, TRUE_ARCHITECTURE, str)
     for cls in architectures():
         if (cls.name, cls.stands_for) == (name, true_name):
-            with _sensible(weights.source, "convert the model again, or run it in llama.cpp"):
-                for key, neutral in cls.neutral_keys.items():
-                    if not np.array_equal(weights.metadata.get(f"{name}.{key}", neutral), neutral):
-                        raise ValueError(f"{name}.{key} is not implemented")
+            with _refusing_nonsense(
+                weights.source, "convert the model again, or run it in llama.cpp"
+            ):
                 if _HADAMARD in weights.metadata:
                     raise ValueError(f"{_HADAMARD} is not implemented")
-                return cls(**read_keys(cls, cls.name, weights))
+                return read_keys(cls, cls.name, weights)
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
     raise Error(
         f"cannot run the architecture {true_name or name}",
@@ -98,8 +94,8 @@ def trace(weights: Weights) -> Graph:
             "as in the published models"
         )
     tracer = Tracer(weights.tensors)
-    with _sensible(weights.source, "convert the model again"):
-        return tracer.finish(architecture.forward(tracer))
+    with _refusing_nonsense(weights.source, "convert the model again"):
+        return tracer.finish(architecture.parts().forward(tracer, Value(0)))
 
 
 def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
@@ -121,7 +117,7 @@ def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
 
 
 @contextmanager
-def _sensible(source: str, way_out: str) -> Iterator[None]:
+def _refusing_nonsense(source: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, ArithmeticError) as error:

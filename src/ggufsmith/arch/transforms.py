@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.arch.table import Transform
 from ggufsmith.container.memo import remembering
 from ggufsmith.container.weights import Bytes, Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.quant.codec import OutOfRange, encode, floats
-
-Transform = Callable[[Tensor], Tensor]
 
 _STRIPE_BYTES = 1 << 24
 
@@ -22,13 +21,16 @@ def constant(values: NDArray[np.floating]) -> Callable[[], Tensor]:
     return lambda: Tensor.of("", values)
 
 
-def interleave_halves(head_width: int) -> Transform:
-    """Turn rotary pairs (i, i + half) into (2i, 2i + 1), in each head of a weight or a bias."""
-    return _reorder_heads(head_width, lambda rows: rows.reshape(2, -1).T.ravel())
+def interleave_halves(head_width: int, rotated: int) -> Transform:
+    """Turn rotary pairs (i, i + half) into (2i, 2i + 1), in the first `rotated` outputs of each
+    head of a weight or a bias."""
+    return _reorder_heads(
+        head_width, lambda rows: np.r_[rows[:rotated].reshape(2, -1).T.ravel(), rows[rotated:]]
+    )
 
 
 def separate_pairs(head_width: int, rotated: int) -> Transform:
-    """The reverse, for the first `rotated` outputs of each head."""
+    """The reverse."""
     return _reorder_heads(
         head_width, lambda rows: np.r_[rows[0:rotated:2], rows[1:rotated:2], rows[rotated:]]
     )

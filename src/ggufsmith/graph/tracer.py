@@ -1,7 +1,8 @@
-"""What an architecture's forward pass is written against: each call records one op."""
+"""What a part's forward pass is written against: each call records one op."""
 
 from collections.abc import Mapping
 from itertools import accumulate
+from typing import Literal
 
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.graph import ops
@@ -17,48 +18,40 @@ class Tracer:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
+        self.scope = ""  # what names start with, such as "blk.0."
         self._ops: list[ops.Op] = []
         self._taps: dict[str, Value] = {}
 
     def finish(self, logits: Value) -> Graph:
         return Graph(tuple(self._ops), (logits,), self._taps)
 
-    def has(self, name: str) -> bool:
-        return f"{name}.weight" in self.tensors
+    def find(self, name: str) -> Tensor | None:
+        return self.tensors.get(self.scope + name)
 
     def tap(self, name: str, x: Value) -> Value:
         self._taps[name] = x
         return x
 
-    def embed(self, name: str) -> Value:
-        table = self.tensors[f"{name}.weight"]
-        return self._record(ops.Embed(Value(table.width), table, "token"))
-
-    def embed_positions(self, name: str) -> Value:
-        table = self.tensors[f"{name}.weight"]
-        return self._record(ops.Embed(Value(table.width), table, "position"))
+    def embed(self, name: str, by: Literal["token", "position"] = "token") -> Value:
+        table = self.tensors[f"{self.scope}{name}.weight"]
+        return self.record(ops.Embed(Value(table.width), table, by))
 
     def linear(self, x: Value, name: str) -> Value:
-        weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
-        return self._record(ops.Linear(Value(weight.rows), x, weight, bias))
-
-    def head(self, x: Value) -> Value:
-        """The logits, from the embedding if the file has no head of its own."""
-        return self.linear(x, "output" if self.has("output") else "token_embd")
+        weight, bias = self.tensors[f"{self.scope}{name}.weight"], self.find(f"{name}.bias")
+        return self.record(ops.Linear(Value(weight.rows), x, weight, bias))
 
     def split(self, x: Value, *widths: int) -> list[Value]:
         starts = accumulate(widths[:-1], initial=0)
         parts = zip(starts, widths, strict=True)
-        return [self._record(ops.Columns(Value(width), x, start)) for start, width in parts]
+        return [self.record(ops.Columns(Value(width), x, start)) for start, width in parts]
 
-    def rms_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        return self._norm(x, name, "rms", epsilon)
-
-    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        return self._norm(x, name, "layer", epsilon)
+    def norm(self, x: Value, name: str, kind: NormKind, epsilon: float) -> Value:
+        weight, bias = self.find(f"{name}.weight"), self.find(f"{name}.bias")
+        group = weight.width if weight else x.width  # a narrower weight normalises each head
+        return self.record(ops.Norm(Value(x.width), x, kind, epsilon, group, weight, bias))
 
     def rope(self, x: Value, head_width: int, frequencies: Floats, *, interleaved: bool) -> Value:
-        return self._record(ops.Rope(Value(x.width), x, head_width, frequencies, interleaved))
+        return self.record(ops.Rope(Value(x.width), x, head_width, frequencies, interleaved))
 
     def attention(
         self,
@@ -66,7 +59,6 @@ class Tracer:
         k: Value,
         v: Value,
         head_width: int,
-        *,
         scale: float | None = None,
         softcap: float | None = None,
         window: int | None = None,
@@ -74,25 +66,20 @@ class Tracer:
         heads, kv_heads = q.width // head_width, k.width // head_width
         scale = head_width**-0.5 if scale is None else scale
         out = Value(q.width)
-        return self._record(ops.Attention(out, q, k, v, heads, kv_heads, scale, softcap, window))
+        return self.record(ops.Attention(out, q, k, v, heads, kv_heads, scale, softcap, window))
 
     def activate(self, x: Value, function: Activation, *, times: Value | None = None) -> Value:
-        return self._record(ops.Activate(Value(x.width), x, function, times))
+        return self.record(ops.Activate(Value(x.width), x, function, times))
 
     def add(self, x: Value, y: Value) -> Value:
-        return self._record(ops.Add(Value(x.width), x, y))
+        return self.record(ops.Add(Value(x.width), x, y))
 
     def scale(self, x: Value, factor: float) -> Value:
-        return x if factor == 1 else self._record(ops.Scale(Value(x.width), x, factor))
+        return x if factor == 1 else self.record(ops.Scale(Value(x.width), x, factor))
 
     def softcap(self, x: Value, cap: float | None) -> Value:
-        return x if cap is None else self._record(ops.Softcap(Value(x.width), x, cap))
+        return x if cap is None else self.record(ops.Softcap(Value(x.width), x, cap))
 
-    def _norm(self, x: Value, name: str, kind: NormKind, epsilon: float) -> Value:
-        weight, bias = self.tensors.get(f"{name}.weight"), self.tensors.get(f"{name}.bias")
-        group = weight.width if weight else x.width  # a narrower weight normalises each head
-        return self._record(ops.Norm(Value(x.width), x, kind, epsilon, group, weight, bias))
-
-    def _record(self, op: ops.Op) -> Value:
+    def record(self, op: ops.Op) -> Value:
         self._ops.append(op)
         return op.out

@@ -31,7 +31,12 @@ _LLAMA_NAMES = {
 }
 _LLAMA_1 = {"context": 2048, "epsilon": 1e-6, "rope_base": 10000.0}
 _LLAMA_2 = {"context": 4096, "epsilon": 1e-5, "rope_base": 10000.0}
-_GPTJ = {"epsilon": 1e-5}
+_GPTJ = {"epsilon": 1e-5}  # as a config without one has
+_SETTINGS = {
+    "context": "max_position_embeddings",
+    "epsilon": "rms_norm_eps",
+    "rope_base": "rope_theta",
+}
 
 
 def old_weights(old: OldFile, layout: str, given: Collection[str]) -> Weights:
@@ -43,8 +48,8 @@ def old_weights(old: OldFile, layout: str, given: Collection[str]) -> Weights:
         if name not in given
     ]:
         warn(f"{old.source}: {old.format} lacks these, so assuming {kind}'s: {' '.join(assumed)}")
+    config |= {_SETTINGS[name]: value for name, value in defaults.items()}
     architecture = arch.from_config(Config(old.source, config), layout)
-    architecture = replace(architecture, **defaults)  # type: ignore[arg-type]
     ordered = {}
     for row in architecture.table():
         if old.is_gptj and all(name in tensors for name in row.sources):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from ggufsmith import arch
 from ggufsmith.arch.base import Architecture
 from ggufsmith.arch.keys import assumed_keys
-from ggufsmith.arch.llama import Llama
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error, warn
 from ggufsmith.text import keys
@@ -32,7 +31,7 @@ def with_current_keys(weights: Weights) -> Weights:
     model = weights.metadata.get(keys.MODEL)
     if isinstance(model, str) and model == keys.BYTE_LEVEL and keys.PRE not in weights.metadata:
         pre = TokenTable(weights).rules.pre  # which says what it assumes
-        if pre == "gpt-2" and isinstance(architecture, Llama):  # for which that is a mere guess
+        if pre == "gpt-2" and architecture.tokenizer_class != "GPT2":  # a mere guess, then
             warn(f"{weights.source}: leaving {keys.PRE} unset; --tokenizer or --set gives it")
         else:
             added[keys.PRE] = pre

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.arch.registry import architectures
 from ggufsmith.checkpoint.tokenizer.added import AddedTokens, read_added_tokens
 from ggufsmith.checkpoint.tokenizer.pieces import (
     Merges,
@@ -43,11 +44,6 @@ _CLASS_TOKENS = {
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
 }
 _BYTE_LEVEL_CLASSES = ("GPT2", "Qwen2")
-_CLASS_OF_MODEL_TYPE = {
-    **dict.fromkeys(("gemma", "gemma2"), "Gemma"),
-    **dict.fromkeys(("gpt2", "gptj", "opt"), "GPT2"),
-    **dict.fromkeys(("qwen2", "qwen3"), "Qwen2"),
-}
 
 
 @dataclass(frozen=True)
@@ -114,7 +110,8 @@ def _class_name(config: Mapping[str, Any], settings: Mapping[str, Any], byte_lev
     if declared and model_type != "qwen2":
         name = str(declared).removesuffix("Fast").removesuffix("Tokenizer")
     else:
-        name = _CLASS_OF_MODEL_TYPE.get(model_type, "")
+        classes = {type: cls.tokenizer_class for cls in architectures() for type in cls.model_types}
+        name = (classes | {"gemma": "Gemma"}).get(model_type, "")
     # A class of the other kind cannot be what the model was trained with.
     fits = name in _CLASS_TOKENS and (name in _BYTE_LEVEL_CLASSES) == byte_level
     return name if fits else ""

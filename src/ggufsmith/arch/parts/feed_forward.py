@@ -1,0 +1,39 @@
+"""A feed-forward, gated or plain."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import field
+
+from ggufsmith.arch.base import Part, Sizes
+from ggufsmith.arch.parts.leaves import Bias, Projection
+from ggufsmith.arch.parts.structure import Chain
+from ggufsmith.arch.table import Row, Sources, Transform
+from ggufsmith.graph.ops import Activation, Value
+from ggufsmith.graph.tracer import Tracer
+
+_USUAL = {f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
+
+
+class FeedForward(Part):
+    sizes: Sizes
+    activation: Activation
+    # By GGUF name: ffn_up and ffn_down, and first ffn_gate if it is gated.
+    sources: Mapping[str, Sources] = field(default_factory=_USUAL.copy)
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
+    bias: Bias = False
+    inner: Sequence[Part] = ()  # between the activation and ffn_down
+
+    def rows(self) -> Iterator[Row]:
+        shape = self.sizes.ffn_width, self.sizes.width
+        for name, source in self.sources.items():
+            if name == "ffn_down":
+                yield from Chain(self.inner).rows()
+            own = shape[::-1] if name == "ffn_down" else shape
+            yield from Projection(name, source, own, self.transforms.get(name), self.bias).rows()
+
+    def forward(self, g: Tracer, x: Value) -> Value:
+        if "ffn_gate" in self.sources:
+            gate, up = g.linear(x, "ffn_gate"), g.linear(x, "ffn_up")
+            x = g.activate(gate, self.activation, times=up)
+        else:
+            x = g.activate(g.linear(x, "ffn_up"), self.activation)
+        return g.linear(Chain(self.inner).forward(g, x), "ffn_down")
