@@ -40,25 +40,26 @@ struct format {
     bool folded;               /* the multiples are in the order of `FOLDED` */
 };
 
+/* Integers read {low, high, {{at, bits, span}, ...}}. */
 static const struct format FORMATS[] = {
-    [Q4_0] = {32, 32, 18, .codes = {-8, 7, {{2, 4, 16}}}},
-    [Q4_1] = {32, 32, 20, .min_at = 2, .codes = {0, 15, {{4, 4, 16}}}},
-    [Q5_0] = {32, 32, 22, .codes = {-16, 15, {{6, 4, 16}, {2, 1, 1}}}},
-    [Q5_1] = {32, 32, 24, .min_at = 2, .codes = {0, 31, {{8, 4, 16}, {4, 1, 1}}}},
+    [Q4_0] = {.weights = 32, .group = 32, .bytes = 18, .codes = {-8, 7, {{2, 4, 16}}}},
+    [Q4_1] = {.weights = 32, .group = 32, .bytes = 20, .min_at = 2, .codes = {0, 15, {{4, 4, 16}}}},
+    [Q5_0] = {.weights = 32, .group = 32, .bytes = 22, .codes = {-16, 15, {{6, 4, 16}, {2, 1, 1}}}},
+    [Q5_1] = {.weights = 32, .group = 32, .bytes = 24, .min_at = 2, .codes = {0, 31, {{8, 4, 16}, {4, 1, 1}}}},
     /* No -128: ggml's kernels negate codes. */
-    [Q8_0] = {32, 32, 34, .codes = {-127, 127, {{2, 8, 32}}}},
-    [Q2_K] = {256, 16, 84, .d_at = 80, .min_at = 82, .codes = {0, 3, {{16, 2, 32}}},
-              .multiples = {0, 15, {{0, 4, 16}}}},
-    [Q3_K] = {256, 16, 110, .d_at = 108, .codes = {-4, 3, {{32, 2, 32}, {0, 1, 32}}},
-              .multiples = {-32, 31, {{96, 4, 8}, {104, 2, 4}}}},
-    [Q4_K] = {256, 32, 144, .min_at = 2, .codes = {0, 15, {{16, 4, 32}}},
+    [Q8_0] = {.weights = 32, .group = 32, .bytes = 34, .codes = {-127, 127, {{2, 8, 32}}}},
+    [Q2_K] = {.weights = 256, .group = 16, .bytes = 84, .d_at = 80, .min_at = 82,
+              .codes = {0, 3, {{16, 2, 32}}}, .multiples = {0, 15, {{0, 4, 16}}}},
+    [Q3_K] = {.weights = 256, .group = 16, .bytes = 110, .d_at = 108,
+              .codes = {-4, 3, {{32, 2, 32}, {0, 1, 32}}}, .multiples = {-32, 31, {{96, 4, 8}, {104, 2, 4}}}},
+    [Q4_K] = {.weights = 256, .group = 32, .bytes = 144, .min_at = 2, .codes = {0, 15, {{16, 4, 32}}},
               .multiples = {.high = 63}, .folded = true},
-    [Q5_K] = {256, 32, 176, .min_at = 2, .codes = {0, 31, {{48, 4, 32}, {16, 1, 32}}},
-              .multiples = {.high = 63}, .folded = true},
-    [Q6_K] = {256, 16, 210, .d_at = 208, .codes = {-32, 31, {{0, 4, 64}, {128, 2, 32}}},
-              .multiples = {-128, 127, {{192, 8, 16}}}},
-    [IQ4_NL] = {32, 32, 18, .codes = {0, 15, {{2, 4, 16}}}, .curved = true},
-    [IQ4_XS] = {256, 32, 136, .codes = {0, 15, {{8, 4, 16}}},
+    [Q5_K] = {.weights = 256, .group = 32, .bytes = 176, .min_at = 2,
+              .codes = {0, 31, {{48, 4, 32}, {16, 1, 32}}}, .multiples = {.high = 63}, .folded = true},
+    [Q6_K] = {.weights = 256, .group = 16, .bytes = 210, .d_at = 208,
+              .codes = {-32, 31, {{0, 4, 64}, {128, 2, 32}}}, .multiples = {-128, 127, {{192, 8, 16}}}},
+    [IQ4_NL] = {.weights = 32, .group = 32, .bytes = 18, .codes = {0, 15, {{2, 4, 16}}}, .curved = true},
+    [IQ4_XS] = {.weights = 256, .group = 32, .bytes = 136, .codes = {0, 15, {{8, 4, 16}}},
                 .multiples = {-32, 31, {{4, 4, 1}, {2, 2, 1}}}, .curved = true},
 };
 

@@ -14,6 +14,8 @@ cdef extern from "pool.h" nogil:
 
 
 cdef extern from "program.h" nogil:
+    const char *OPCODE_NAMES
+
     struct place:
         int buffer
         size_t offset, row_bytes
@@ -83,7 +85,8 @@ cdef place placed(slot) except *:
 
 
 cdef void translate(source, instruction *op) except *:
-    op.opcode, op.width, op.function = source.opcode, source.width, source.function
+    op.opcode = OPCODE_NAMES.decode().split().index(source.opcode)
+    op.width, op.function = source.width, source.function
     op.out, op.x, op.y = placed(source.out), placed(source.x), placed(source.y)
     op.weight, op.bias = <float *>address(source.weight), <float *>address(source.bias)
     op.gated, op.centered, op.interleaved = source.gated, source.centered, source.interleaved

@@ -1,5 +1,5 @@
-// Each thread owns a range of a job's tasks, so that it reads memory in one stream, and helps with
-// the others' ranges when its own is done. A job waits for its tasks and never for its threads: one
+// Each thread owns a range of a launch's tasks, so that it reads memory in one stream, and helps with
+// the others' ranges when its own is done. A launch waits for its tasks and never for its threads: one
 // that the system has not scheduled delays nobody.
 #include "pool.h"
 
@@ -7,11 +7,11 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "clock.h"
 
 enum {
     CACHE_LINE = 128,  // Apple's; and x86 fetches its lines of 64 in pairs
@@ -34,7 +34,7 @@ struct worker {
 };
 
 struct pool {
-    struct counter posted, finished;  // jobs
+    struct counter posted, finished;  // launches
     _Alignas(CACHE_LINE) atomic_int unfinished_tasks;
     // Only a thread that holds an unfinished task may read these four.
     _Alignas(CACHE_LINE) pool_function *function;
@@ -46,12 +46,6 @@ struct pool {
     pid_t process;            // where the workers run
     struct worker workers[];  // the first is the calling thread
 };
-
-int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 static void relax(void) {
 #if defined(__x86_64__)

@@ -3,7 +3,6 @@
 
 #include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 
 struct pool;
 
@@ -22,6 +21,3 @@ bool pool_reserve(struct pool *pool, size_t scratch_bytes);
 
 // Calls `function` once for each task in [0, tasks), and returns when all have finished.
 void pool_run(struct pool *pool, pool_function *function, const void *context, int tasks);
-
-// On a clock that never goes back.
-int64_t nanoseconds(void);

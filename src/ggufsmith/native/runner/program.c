@@ -1,7 +1,7 @@
 // Chooses the kernels, and runs a program's stages one after another.
 #include "program.h"
 
-#include "pool.h"
+#include "clock.h"
 
 extern const struct kernels kernels_scalar, kernels_avx2, kernels_avx512, kernels_neon,
     kernels_neon_dotprod;
@@ -44,8 +44,8 @@ const struct kernels *usable_kernels(int index) {
 }
 
 static void run_task(const void *context, int task, void *scratch) {
-    const struct job *job = context;
-    job->run(job, task, scratch);
+    const struct launch *launch = context;
+    launch->run(launch, task, scratch);
 }
 
 int run_stages(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
@@ -56,10 +56,10 @@ int run_stages(const struct kernels *kernels, struct pool *pool, const struct st
         const struct stage *stage = &stages[done++];
         int rows = stage->selected ? batch->output_count : batch->tokens;
         if (rows == 0) continue;
-        struct job job = {.stage = stage, .batch = batch, .rows = rows, .threads = threads};
-        kernels->divide(&job);
-        if (!pool_reserve(pool, job.scratch_bytes)) return 0;
-        pool_run(pool, run_task, &job, job.tasks);
+        struct launch launch = {.stage = stage, .batch = batch, .rows = rows, .threads = threads};
+        kernels->divide(&launch);
+        if (!pool_reserve(pool, launch.scratch_bytes)) return 0;
+        pool_run(pool, run_task, &launch, launch.tasks);
     } while (done < count && nanoseconds() < deadline);
     return done;
 }

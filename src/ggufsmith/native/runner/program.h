@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "pool.h"
+
 // Where a value lives. Buffer 0 is the arena, whose offsets are multiplied by the batch's tokens;
 // the others are a step's inputs and results.
 struct place {
@@ -23,23 +25,26 @@ struct matrix {
     struct place x;     // the input, as PREPARE left it for `type`
 };
 
-enum opcode {
-    // Each row of `out` comes from the same row of x and y.
-    OP_COPY,      // from column `first` of x on
-    OP_NORM,      // group, centered, epsilon, weight, bias
-    OP_ANGLES,    // the cosines and then the sines of position * weight[i]
-    OP_ROPE,      // by the angles in y: head_width, pairs, interleaved
-    OP_ACTIVATE,  // function(x), times y if `gated`
-    OP_ADD,
-    OP_SCALE,    // by `factor`
-    OP_SOFTCAP,  // at `cap`
-    OP_PREPARE,  // quantize and tile x as the input of matrices of `type`
-    OP_STORE,    // keys x and values y into `cache`: kv_heads, head_width
-    // The others read across rows.
-    OP_SELECT,    // the rows of x that the batch's `outputs` lists
-    OP_MULTIPLY,  // function(matrices[0] @ x), times matrices[1] @ x if `gated`
-    OP_ATTEND,    // queries x over `cache`: kv_heads, head_width, factor, cap, window
-};
+// Python names an opcode by its string. Down to STORE, a row of `out` comes from the same row of x
+// and y; the others read across rows.
+#define OPCODES(X)                                                                  \
+    X(COPY)     /* from column `first` of x on */                                   \
+    X(NORM)     /* group, centered, epsilon, weight, bias */                        \
+    X(ANGLES)   /* the cosines and then the sines of position * weight[i] */        \
+    X(ROPE)     /* by the angles in y: head_width, pairs, interleaved */            \
+    X(ACTIVATE) /* function(x), times y if `gated` */                               \
+    X(ADD)                                                                          \
+    X(SCALE)    /* by `factor` */                                                   \
+    X(SOFTCAP)  /* at `cap` */                                                      \
+    X(PREPARE)  /* quantize and tile x as the input of matrices of `type` */        \
+    X(STORE)    /* keys x and values y into `cache`: kv_heads, head_width */        \
+    X(SELECT)   /* the rows of x that the batch's `outputs` lists */                \
+    X(MULTIPLY) /* function(matrices[0] @ x), times matrices[1] @ x if `gated` */   \
+    X(ATTEND)   /* queries x over `cache`: kv_heads, head_width, factor, cap, window */
+#define OPCODE(name) OP_##name,
+#define OPCODE_NAME(name) #name " "
+#define OPCODE_NAMES OPCODES(OPCODE_NAME)
+enum opcode { OPCODES(OPCODE) };
 
 enum function { IDENTITY, SILU, GELU, RELU };
 
@@ -81,12 +86,12 @@ struct batch {
 };
 
 // One stage of one step, cut into tasks that may run in any order on any thread.
-struct job {
+struct launch {
     const struct stage *stage;
     const struct batch *batch;
     int rows, threads;
     // The rest is set by `struct kernels.divide`.
-    void (*run)(const struct job *job, int task, void *scratch);
+    void (*run)(const struct launch *launch, int task, void *scratch);
     int tasks;
     int grain;  // rows, queries or panels in one task
     size_t scratch_bytes;
@@ -99,13 +104,11 @@ struct kernels {
     size_t (*prepared_row_bytes)(int type, int width);
     // `out` has room for `rows` rounded up to whole panels.
     void (*pack)(int type, int width, int rows, const uint8_t *stored, uint8_t *out);
-    void (*divide)(struct job *job);
+    void (*divide)(struct launch *launch);
 };
 
 // The tables that this processor can run, best first; NULL after the last.
 const struct kernels *usable_kernels(int index);
-
-struct pool;
 
 // Runs some of the stages, and returns how many: the caller gets a chance to handle signals about
 // ten times a second. 0 if memory ran out.

@@ -19,7 +19,7 @@ INLINE int window_start(const struct instruction *op, int position) {
 // Turns one query's scores into unnormalised shares, and returns their sum. `scores` has a record
 // every `stride` vectors, and only [from, to) of its positions are visible. A position always
 // falls in the same lane and the others add exactly zero, so the tile's extent changes nothing.
-static float soften(floats *scores, int stride, int records, int from, int to, float cap) {
+static float softmax_numerators(floats *scores, int stride, int records, int from, int to, float cap) {
     floats largest = splat(-INFINITY), sum = {0};
     for (int record = 0; record < records; record++) {
         bool edge = record * PANEL < from || (record + 1) * PANEL > to;
@@ -43,9 +43,9 @@ static float soften(floats *scores, int stride, int records, int from, int to, f
     return lane_sum(sum);
 }
 
-static void attend(const struct job *job, const struct run *run, int head, int first, int rows,
+static void attend(const struct launch *launch, const struct run *run, int head, int first, int rows,
                    floats *scratch) {
-    const struct instruction *op = job->stage->instructions;
+    const struct instruction *op = launch->stage->instructions;
     int group = group_size(op), width = op->head_width, panels = ceil_div(width, PANEL);
     int stride = rows * STRIPS;  // vectors from one record of a row to its next
     floats *queries = scratch, *scores = queries + panels * stride;
@@ -53,10 +53,10 @@ static void attend(const struct job *job, const struct run *run, int head, int f
     float *outs[FLOAT_TILE], sums[FLOAT_TILE];
     for (int r = 0; r < rows; r++) {
         int token = (first + r) / group, column = (head * group + (first + r) % group) * width;
-        const float *q = (float *)row_of(job, op->x, run->first + token) + column;
+        const float *q = (float *)row_of(launch, op->x, run->first + token) + column;
         for (int i = 0; i < width; i += LANES)
             queries[i / PANEL * stride + r * STRIPS + i % PANEL / LANES] = AT(q) * op->factor;
-        outs[r] = (float *)row_of(job, op->out, run->first + token) + column;
+        outs[r] = (float *)row_of(launch, op->out, run->first + token) + column;
         positions[r] = run->start + token;
     }
 
@@ -70,7 +70,7 @@ static void attend(const struct job *job, const struct run *run, int head, int f
     }
     for (int r = 0; r < rows; r++) {
         int from = window_start(op, positions[r]) - start, to = positions[r] + 1 - start;
-        sums[r] = soften(scores + r * STRIPS, stride, records, from, to, op->cap);
+        sums[r] = softmax_numerators(scores + r * STRIPS, stride, records, from, to, op->cap);
     }
     for (int panel = 0; panel < panels; panel++) {
         floats mixed[FLOAT_TILE * STRIPS];
@@ -83,29 +83,29 @@ static void attend(const struct job *job, const struct run *run, int head, int f
     }
 }
 
-INLINE int tiles_of(const struct job *job, const struct run *run) {
-    return ceil_div(run->count * group_size(job->stage->instructions), job->grain);
+INLINE int tiles_of(const struct launch *launch, const struct run *run) {
+    return ceil_div(run->count * group_size(launch->stage->instructions), launch->grain);
 }
 
-static void run_attend(const struct job *job, int task, void *scratch) {
-    const struct instruction *op = job->stage->instructions;
-    const struct run *run = job->batch->runs;
-    for (; task >= op->kv_heads * tiles_of(job, run); run++) task -= op->kv_heads * tiles_of(job, run);
-    int head = task / tiles_of(job, run), first = task % tiles_of(job, run) * job->grain;
-    attend(job, run, head, first, MIN(job->grain, run->count * group_size(op) - first), scratch);
+static void run_attend(const struct launch *launch, int task, void *scratch) {
+    const struct instruction *op = launch->stage->instructions;
+    const struct run *run = launch->batch->runs;
+    for (; task >= op->kv_heads * tiles_of(launch, run); run++) task -= op->kv_heads * tiles_of(launch, run);
+    int head = task / tiles_of(launch, run), first = task % tiles_of(launch, run) * launch->grain;
+    attend(launch, run, head, first, MIN(launch->grain, run->count * group_size(op) - first), scratch);
 }
 
-static void divide_attend(struct job *job) {
-    const struct instruction *op = job->stage->instructions;
-    const struct run *runs = job->batch->runs, *end = runs + job->batch->run_count;
+static void divide_attend(struct launch *launch) {
+    const struct instruction *op = launch->stage->instructions;
+    const struct run *runs = launch->batch->runs, *end = runs + launch->batch->run_count;
     // Smaller tiles read the cache more often, which is still better than idle threads.
-    int queries = job->rows * op->kv_heads * group_size(op), longest = 0;
-    job->grain = MAX(1, MIN(FLOAT_TILE, queries / job->threads));
+    int queries = launch->rows * op->kv_heads * group_size(op), longest = 0;
+    launch->grain = MAX(1, MIN(FLOAT_TILE, queries / launch->threads));
     for (const struct run *run = runs; run < end; run++) {
-        job->tasks += op->kv_heads * tiles_of(job, run);
+        launch->tasks += op->kv_heads * tiles_of(launch, run);
         longest = MAX(longest, run->start + run->count);
     }
     size_t records = ceil_div(op->head_width, PANEL) + ceil_div(longest, PANEL);
-    job->scratch_bytes = records * sizeof(floats[FLOAT_TILE][STRIPS]);
-    job->run = run_attend;
+    launch->scratch_bytes = records * sizeof(floats[FLOAT_TILE][STRIPS]);
+    launch->run = run_attend;
 }

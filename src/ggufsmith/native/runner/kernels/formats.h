@@ -2,7 +2,12 @@
 //
 // A panel is PANEL rows of a matrix, interleaved field by field, so that a lane is a row and no
 // product needs a sum across lanes. The field at byte `at` of a row's block becomes PANEL such
-// fields from byte `at * PANEL` on.
+// fields from byte `at * PANEL` on. Here are rows a to d of Q4_0, if PANEL were 4. A letter is a byte:
+//
+//   file    aa aaaa aaaa aaaa aaaa | a's next block ...   bb bbbb bbbb bbbb bbbb | ...
+//   panel   aa bb cc dd  aaaa bbbb cccc dddd  aaaa bbbb cccc dddd  (two more words) | next blocks ...
+//           F16 scales   word 0 of the codes  word 1
+//                        '-strip-' '-strip-'  (a vector each, if LANES were 2)
 //
 // A block keeps its size, but its fields come in the order in which a kernel wants them, because
 // the processor's prefetcher loses half of the bandwidth on any other: the 16-bit units, the words
@@ -14,31 +19,32 @@
 // A quantized weight is scale * (code - offset) + minimum, with a scale and minimum for each group.
 // Q8_0 counts as two groups with one scale, which gives its activations two scales: with one, they
 // would lose more than its weights do.
-// name, GGUF's id, and then the fields of `struct format`
-#define QUANTIZED_TYPES(X)                                \
-    X(Q4_0, 2, 32, 18, 32, 4, 8, false, 2)                \
-    X(Q4_1, 3, 32, 20, 32, 4, 0, true, 4)                 \
-    X(Q5_0, 6, 32, 22, 32, 5, 16, false, 2)               \
-    X(Q5_1, 7, 32, 24, 32, 5, 0, true, 4)                 \
-    X(Q8_0, 8, 32, 34, 16, 8, BYTE_BIAS, false, 2)        \
-    X(Q2_K, 10, 256, 84, 16, 2, 0, true, 4)               \
-    X(Q3_K, 11, 256, 110, 16, 3, 4, false, 2)             \
-    X(Q4_K, 12, 256, 144, 32, 4, 0, true, 4)              \
-    X(Q5_K, 13, 256, 176, 32, 5, 0, true, 4)              \
-    X(Q6_K, 14, 256, 210, 16, 6, 32, false, 2)            \
-    X(IQ4_NL, 20, 32, 18, 32, 4, BYTE_BIAS, false, 2)     \
-    X(IQ4_XS, 23, 256, 136, 32, 4, BYTE_BIAS, false, 4)
-#define FLOAT_TYPES(X)                      \
-    X(F32, 0, 1, 4, 1, 32, 0, false, 0)     \
-    X(F16, 1, 1, 2, 1, 16, 0, false, 0)     \
-    X(BF16, 30, 1, 2, 1, 16, 0, false, 0)
+// A row is a name, GGUF's id, and a `struct format`.
+#define QUANTIZED_TYPES(X)                                                                                  \
+    X(Q4_0, 2, .block = 32, .bytes = 18, .group = 32, .bits = 4, .unit_bytes = 2, .offset = 8)              \
+    X(Q4_1, 3, .block = 32, .bytes = 20, .group = 32, .bits = 4, .unit_bytes = 4, .has_minimum = true)      \
+    X(Q5_0, 6, .block = 32, .bytes = 22, .group = 32, .bits = 5, .unit_bytes = 2, .offset = 16)             \
+    X(Q5_1, 7, .block = 32, .bytes = 24, .group = 32, .bits = 5, .unit_bytes = 4, .has_minimum = true)      \
+    X(Q8_0, 8, .block = 32, .bytes = 34, .group = 16, .bits = 8, .unit_bytes = 2, .offset = BYTE_BIAS)      \
+    X(Q2_K, 10, .block = 256, .bytes = 84, .group = 16, .bits = 2, .unit_bytes = 4, .has_minimum = true)    \
+    X(Q3_K, 11, .block = 256, .bytes = 110, .group = 16, .bits = 3, .unit_bytes = 2, .offset = 4)           \
+    X(Q4_K, 12, .block = 256, .bytes = 144, .group = 32, .bits = 4, .unit_bytes = 4, .has_minimum = true)   \
+    X(Q5_K, 13, .block = 256, .bytes = 176, .group = 32, .bits = 5, .unit_bytes = 4, .has_minimum = true)   \
+    X(Q6_K, 14, .block = 256, .bytes = 210, .group = 16, .bits = 6, .unit_bytes = 2, .offset = 32)          \
+    X(IQ4_NL, 20, .block = 32, .bytes = 18, .group = 32, .bits = 4, .unit_bytes = 2, .offset = BYTE_BIAS)   \
+    X(IQ4_XS, 23, .block = 256, .bytes = 136, .group = 32, .bits = 4, .unit_bytes = 4, .offset = BYTE_BIAS)
+#define FLOAT_TYPES(X)                                          \
+    X(F32, 0, .block = 1, .bytes = 4, .group = 1, .bits = 32)   \
+    X(F16, 1, .block = 1, .bytes = 2, .group = 1, .bits = 16)   \
+    X(BF16, 30, .block = 1, .bytes = 2, .group = 1, .bits = 16)
 
 #define ENUMERATOR(name, id, ...) name = id,
 enum { FLOAT_TYPES(ENUMERATOR) QUANTIZED_TYPES(ENUMERATOR) };
 
 struct format {
     int block, bytes;  // weights in a block, and its size
-    int group, bits, offset;
+    int group, bits;   // weights that share a scale, and the size of a code
+    int offset;
     bool has_minimum;
     int unit_bytes;  // of the 16-bit fields that a block starts with
 };

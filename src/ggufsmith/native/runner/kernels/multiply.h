@@ -17,7 +17,7 @@ enum {
 
 // One panel's part of an instruction.
 struct part {
-    const struct job *job;
+    const struct launch *launch;
     const struct instruction *op;
     int first, count;  // rows of the matrices, which are columns of the result
     floats *sums[2];   // for each matrix, [row][strip]
@@ -32,7 +32,7 @@ INLINE floats biased_sum(const struct part *part, int which, int row, int i) {
 }
 
 INLINE float *result_of(const struct part *part, int row) {
-    return (float *)row_of(part->job, part->op->out, row) + part->first;
+    return (float *)row_of(part->launch, part->op->out, row) + part->first;
 }
 
 static void finish_rows(const struct part *part, int from, int to) {
@@ -57,10 +57,10 @@ INLINE const uint8_t *panel_of(const struct part *part, const struct matrix *mat
 
 static void multiply_band(struct part *band, struct part *end, int which) {
     const struct matrix *matrix = &band->op->matrices[which];
-    int type = matrix->type, tile = tile_rows(type), all_rows = band->job->rows;
+    int type = matrix->type, tile = tile_rows(type), all_rows = band->launch->rows;
     const struct tile_kernels *kernels = &TILES[type];
     bool wide = kernels->widen && all_rows >= WIDEN_FROM_TILES * tile;
-    const uint8_t *prepared = row_of(band->job, matrix->x, 0);
+    const uint8_t *prepared = row_of(band->launch, matrix->x, 0);
     size_t row_bytes = prepared_row_bytes(type, matrix->width);
     EACH_PART part->panel = panel_of(part, matrix);
     for (int column = 0; column < matrix->width; column += CHUNK) {
@@ -85,27 +85,27 @@ static void multiply_band(struct part *band, struct part *end, int which) {
     }
 }
 
-INLINE int bands_of(const struct job *job, const struct instruction *op) {
-    return ceil_div(op->width, job->grain * PANEL);
+INLINE int bands_of(const struct launch *launch, const struct instruction *op) {
+    return ceil_div(op->width, launch->grain * PANEL);
 }
 
-static void run_multiply(const struct job *job, int task, void *scratch) {
-    const struct instruction *op = job->stage->instructions;
-    for (; task >= bands_of(job, op); op++) task -= bands_of(job, op);
+static void run_multiply(const struct launch *launch, int task, void *scratch) {
+    const struct instruction *op = launch->stage->instructions;
+    for (; task >= bands_of(launch, op); op++) task -= bands_of(launch, op);
     struct part band[MOST_PANELS], *end = band;
-    int first = task * job->grain * PANEL, stop = MIN(op->width, first + job->grain * PANEL);
+    int first = task * launch->grain * PANEL, stop = MIN(op->width, first + launch->grain * PANEL);
     for (; first < stop; first += PANEL, end++) {
-        *end = (struct part){.job = job, .op = op, .first = first, .count = MIN(PANEL, stop - first)};
-        end->sums[0] = (floats *)((uint8_t *)scratch + (end - band) * (job->scratch_bytes / job->grain));
-        end->sums[1] = end->sums[0] + job->rows * STRIPS;
-        end->wide = (uint8_t *)(end->sums[1] + job->rows * STRIPS);
+        *end = (struct part){.launch = launch, .op = op, .first = first, .count = MIN(PANEL, stop - first)};
+        end->sums[0] = (floats *)((uint8_t *)scratch + (end - band) * (launch->scratch_bytes / launch->grain));
+        end->sums[1] = end->sums[0] + launch->rows * STRIPS;
+        end->wide = (uint8_t *)(end->sums[1] + launch->rows * STRIPS);
         end->packed = end->wide + WIDE_BYTES;
     }
     for (int which = 0; which <= op->gated; which++) multiply_band(band, end, which);
 }
 
-static void divide_multiply(struct job *job) {
-    const struct instruction *ops = job->stage->instructions, *end = ops + job->stage->count;
+static void divide_multiply(struct launch *launch) {
+    const struct instruction *ops = launch->stage->instructions, *end = ops + launch->stage->count;
     size_t packing_bytes = 0;
     int panels = 0;
     for (const struct instruction *op = ops; op < end; op++) {
@@ -115,9 +115,9 @@ static void divide_multiply(struct job *job) {
                 packing_bytes = MAX(packing_bytes, PANEL * stored_bytes(matrix->type, matrix->width));
     }
     // A few rows are quickest with one stream of weights, and threads need tasks to end together.
-    job->grain = MAX(1, MIN(MOST_PANELS, MIN(job->rows / 32, panels / (6 * job->threads))));
-    for (const struct instruction *op = ops; op < end; op++) job->tasks += bands_of(job, op);
-    size_t part_bytes = job->rows * sizeof(floats[2][STRIPS]) + WIDE_BYTES + packing_bytes;
-    job->scratch_bytes = job->grain * ((part_bytes + 63) / 64 * 64);
-    job->run = run_multiply;
+    launch->grain = MAX(1, MIN(MOST_PANELS, MIN(launch->rows / 32, panels / (6 * launch->threads))));
+    for (const struct instruction *op = ops; op < end; op++) launch->tasks += bands_of(launch, op);
+    size_t part_bytes = launch->rows * sizeof(floats[2][STRIPS]) + WIDE_BYTES + packing_bytes;
+    launch->scratch_bytes = launch->grain * ((part_bytes + 63) / 64 * 64);
+    launch->run = run_multiply;
 }

@@ -7,9 +7,9 @@
 #include "../program.h"
 #include "prepare.h"
 
-INLINE void *row_of(const struct job *job, struct place place, int row) {
-    uint8_t *buffer = job->batch->buffers[place.buffer];
-    return buffer + place.offset * job->batch->tokens + row * place.row_bytes;
+INLINE void *row_of(const struct launch *launch, struct place place, int row) {
+    uint8_t *buffer = launch->batch->buffers[place.buffer];
+    return buffer + place.offset * launch->batch->tokens + row * place.row_bytes;
 }
 
 static const struct run *run_of(const struct batch *batch, int row) {
@@ -114,11 +114,11 @@ static void store_position(const struct instruction *op, const struct run *run, 
     }
 }
 
-static void execute_row(const struct job *job, const struct instruction *op, int row) {
-    const struct batch *batch = job->batch;
-    const float *x = row_of(job, op->x, op->opcode == OP_SELECT ? batch->outputs[row] : row);
-    const float *y = row_of(job, op->y, row);
-    float *out = row_of(job, op->out, row);
+static void execute_row(const struct launch *launch, const struct instruction *op, int row) {
+    const struct batch *batch = launch->batch;
+    const float *x = row_of(launch, op->x, op->opcode == OP_SELECT ? batch->outputs[row] : row);
+    const float *y = row_of(launch, op->y, row);
+    float *out = row_of(launch, op->out, row);
     int width = op->width;
     switch (op->opcode) {
     case OP_COPY:
@@ -144,25 +144,30 @@ static void execute_row(const struct job *job, const struct instruction *op, int
         MAP(out, capped(AT(x), op->cap));
         break;
     case OP_PREPARE:
-        prepare(op->type, x, width, row, job->rows, row_of(job, op->out, 0));
+        prepare(op->type, x, width, row, launch->rows, row_of(launch, op->out, 0));
         break;
-    default: {
+    case OP_ANGLES:
+    case OP_STORE: {
         const struct run *run = run_of(batch, row);
         int position = run->start + row - run->first;
         if (op->opcode == OP_ANGLES) find_angles(op, position, out);
         else store_position(op, run, position, x, y);
+        break;
     }
+    case OP_MULTIPLY:
+    case OP_ATTEND:  // stages of their own; with no default, the compiler names a missing case
+        break;
     }
 }
 
-static void run_rows(const struct job *job, int task, void *scratch) {
-    for (int row = task * job->grain; row < MIN(job->rows, (task + 1) * job->grain); row++)
-        for (int i = 0; i < job->stage->count; i++) execute_row(job, &job->stage->instructions[i], row);
+static void run_rows(const struct launch *launch, int task, void *scratch) {
+    for (int row = task * launch->grain; row < MIN(launch->rows, (task + 1) * launch->grain); row++)
+        for (int i = 0; i < launch->stage->count; i++) execute_row(launch, &launch->stage->instructions[i], row);
 }
 
-static void divide_rows(struct job *job) {
+static void divide_rows(struct launch *launch) {
     // Whole tiles where there are enough, so that two threads do not write to the same lines.
-    job->grain = job->rows >= 2 * FLOAT_TILE * job->threads ? FLOAT_TILE : CODE_TILE;
-    job->tasks = ceil_div(job->rows, job->grain);
-    job->run = run_rows;
+    launch->grain = launch->rows >= 2 * FLOAT_TILE * launch->threads ? FLOAT_TILE : CODE_TILE;
+    launch->tasks = ceil_div(launch->rows, launch->grain);
+    launch->run = run_rows;
 }

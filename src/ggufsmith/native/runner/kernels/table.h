@@ -4,14 +4,14 @@
 #include "attend.h"
 #include "multiply.h"
 
-static void divide(struct job *job) {
-    switch (job->stage->instructions->opcode) {
+static void divide(struct launch *launch) {
+    switch (launch->stage->instructions->opcode) {
     case OP_MULTIPLY:
-        return divide_multiply(job);
+        return divide_multiply(launch);
     case OP_ATTEND:
-        return divide_attend(job);
+        return divide_attend(launch);
     default:
-        return divide_rows(job);
+        return divide_rows(launch);
     }
 }
 

@@ -21,7 +21,6 @@ from ggufsmith.runtime.backends.cpu.program import (
     ARENA,
     FUNCTIONS,
     Instruction,
-    Opcode,
     Product,
     Slot,
     Stage,
@@ -53,7 +52,7 @@ class Lowering:
             case ops.Linear():
                 self._multiply(op.x)
             case ops.Columns():
-                self._map(Opcode.COPY, op, op.x, first=op.start)
+                self._map("COPY", op, op.x, first=op.start)
             case ops.Norm():
                 settings = {
                     "group": op.group,
@@ -61,7 +60,7 @@ class Lowering:
                     "epsilon": op.epsilon,
                 }
                 weight, bias = _vector(op.weight), _vector(op.bias)
-                self._map(Opcode.NORM, op, op.x, weight=weight, bias=bias, **settings)
+                self._map("NORM", op, op.x, weight=weight, bias=bias, **settings)
             case ops.Rope():
                 self._rotate(op)
             case ops.Attention():
@@ -69,15 +68,15 @@ class Lowering:
             case ops.Activate():
                 times = self.slots[op.times] if op.times else None
                 function = FUNCTIONS[op.function]
-                self._map(Opcode.ACTIVATE, op, op.x, y=times, function=function, gated=bool(times))
+                self._map("ACTIVATE", op, op.x, y=times, function=function, gated=bool(times))
             case ops.Add():
-                self._map(Opcode.ADD, op, op.x, y=self.slots[op.y])
+                self._map("ADD", op, op.x, y=self.slots[op.y])
             case ops.Scale():
-                self._map(Opcode.SCALE, op, op.x, factor=op.factor)
+                self._map("SCALE", op, op.x, factor=op.factor)
             case ops.Softcap():
-                self._map(Opcode.SOFTCAP, op, op.x, cap=op.cap)
+                self._map("SOFTCAP", op, op.x, cap=op.cap)
             case ops.Outputs():
-                self._map(Opcode.SELECT, op, op.x)
+                self._map("SELECT", op, op.x)
             case _:
                 raise NotImplementedError(op)
 
@@ -89,13 +88,13 @@ class Lowering:
     def _chain(self, instruction: Instruction) -> None:
         selected = instruction.slots()[0].selected
         last = self.stages[-1] if self.stages else None
-        across_rows = Opcode.MULTIPLY, Opcode.ATTEND
+        across_rows = "MULTIPLY", "ATTEND"
         if not last or last.selected != selected or last.instructions[0].opcode in across_rows:
             self.stages.append(Stage(selected))
         self.stages[-1].instructions.append(instruction)
 
-    def _map(self, opcode: Opcode, op: ops.Op, x: ops.Value, **settings: Any) -> None:
-        out = self._slot(op.out, opcode == Opcode.SELECT or self.slots[x].selected)
+    def _map(self, opcode: str, op: ops.Op, x: ops.Value, **settings: Any) -> None:
+        out = self._slot(op.out, opcode == "SELECT" or self.slots[x].selected)
         self._chain(Instruction(opcode, op.out.width, out, self.slots[x], **settings))
 
     def _rotate(self, op: ops.Rope) -> None:
@@ -105,13 +104,13 @@ class Lowering:
         if key not in self._angles:
             width = 4 * len(frequencies)
             angles = self._angles[key] = Slot(4 * width, selected=False)
-            self._chain(Instruction(Opcode.ANGLES, width, angles, weight=frequencies, **pairing))
-        self._map(Opcode.ROPE, op, op.x, y=self._angles[key], head_width=op.head_width, **pairing)
+            self._chain(Instruction("ANGLES", width, angles, weight=frequencies, **pairing))
+        self._map("ROPE", op, op.x, y=self._angles[key], head_width=op.head_width, **pairing)
 
     def _attend(self, op: ops.Attention) -> None:
         q, k, v = self.slots[op.q], self.slots[op.k], self.slots[op.v]
-        store = Instruction(Opcode.STORE, op.k.width, None, k, v)
-        attend = Instruction(Opcode.ATTEND, op.out.width, self._slot(op.out, selected=False), q)
+        store = Instruction("STORE", op.k.width, None, k, v)
+        attend = Instruction("ATTEND", op.out.width, self._slot(op.out, selected=False), q)
         for each in store, attend:
             each.cache, each.kv_heads, each.head_width = (
                 self._caches[op],
@@ -133,7 +132,7 @@ class Lowering:
             if (type := matrix.type.id) not in prepared:
                 row_bytes = self._kernels.prepared_row_bytes(type, x.width)
                 prepared[type] = Slot(row_bytes, source.selected)
-                self._chain(Instruction(Opcode.PREPARE, x.width, prepared[type], source, type=type))
+                self._chain(Instruction("PREPARE", x.width, prepared[type], source, type=type))
             products[op.out] = Product(matrix, _vector(op.bias), prepared[type])
 
         stage = Stage(source.selected)
@@ -141,7 +140,7 @@ class Lowering:
         def emit(result: ops.Value, factors: list[ops.Value], function: int) -> None:
             out = self._slot(result, source.selected)
             parts = tuple(products.pop(factor) for factor in factors)
-            instruction = Instruction(Opcode.MULTIPLY, result.width, out, products=parts)
+            instruction = Instruction("MULTIPLY", result.width, out, products=parts)
             instruction.function, instruction.gated = function, len(parts) == 2
             stage.instructions.append(instruction)
             self.slots.update(dict.fromkeys(factors, out))  # nothing else reads them

@@ -1,7 +1,6 @@
 """The Python side of program.h, which says what each field means, and the arena's layout."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 
 from ggufsmith.container.weights import Floats
 from ggufsmith.quantities import round_up
@@ -10,22 +9,6 @@ from ggufsmith.runtime.backends.cpu.memory import LINE_BYTES
 
 ARENA = 0
 FUNCTIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3}
-
-
-class Opcode(IntEnum):
-    COPY = 0
-    NORM = 1
-    ANGLES = 2
-    ROPE = 3
-    ACTIVATE = 4
-    ADD = 5
-    SCALE = 6
-    SOFTCAP = 7
-    PREPARE = 8
-    STORE = 9
-    SELECT = 10
-    MULTIPLY = 11
-    ATTEND = 12
 
 
 @dataclass(eq=False)
@@ -47,7 +30,7 @@ class Product:
 
 @dataclass
 class Instruction:
-    opcode: Opcode
+    opcode: str  # one of OPCODES
     width: int
     out: Slot | None
     x: Slot | None = None
