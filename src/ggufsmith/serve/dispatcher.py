@@ -1,27 +1,28 @@
-"""Between the event loop and the engine: a bounded queue, and waking requests that have news."""
+"""Between the event loop and the engine: a bounded queue, a thread for steps, and their news."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ggufsmith.runtime.background import Background
 from ggufsmith.runtime.generation import Generation
 from ggufsmith.runtime.model import Model
 from ggufsmith.serve.refusals import Refusal
 
 
 class Dispatcher:
-    """Lives in the event loop's thread."""
+    """Lives in the event loop's thread, but for `_run_steps`."""
 
     def __init__(self, model: Model, max_queue: int) -> None:
-        loop = asyncio.get_running_loop()
-        self._background = Background(model, lambda: loop.call_soon_threadsafe(self.wake))
-        self.prepare, self.source = self._background.prepare, self._background.source
-        self.capacity = self._background.parallel + max_queue
+        self.prepare, self._engine = model._generations, model._engine
+        self.capacity = self._engine.parallel + max_queue
         self.sequences = 0  # running or waiting
         self._jobs: set[Generation] = set()
         self._sleepers: dict[asyncio.Event, Callable[[], bool]] = {}
         self._stopping: Refusal | None = None
+        self._loop, self._has_work = asyncio.get_running_loop(), threading.Event()
+        self._thread = threading.Thread(target=self._run_steps, name="ggufsmith-steps", daemon=True)
+        self._thread.start()
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:
@@ -44,7 +45,8 @@ class Dispatcher:
             raise self._stopping
         self._jobs.update(jobs)
         try:
-            self._background.submit(jobs)
+            self._engine.submit(jobs)
+            self._has_work.set()
             yield
         finally:
             self._jobs.difference_update(jobs)
@@ -72,4 +74,13 @@ class Dispatcher:
         for job in self._jobs:
             job.end(self._stopping)
         self.wake()
-        await asyncio.to_thread(self._background.stop)
+        self._has_work.set()
+        await asyncio.to_thread(self._thread.join)
+
+    def _run_steps(self) -> None:
+        while not self._stopping:
+            self._has_work.wait()
+            self._has_work.clear()
+            while self._engine.has_jobs and not self._stopping:
+                self._engine.step()
+                self._loop.call_soon_threadsafe(self.wake)
