@@ -35,8 +35,8 @@ class Exchange(NamedTuple):
 
 
 def make_prompts():
-    words, chance = PROSE.read_text().split(), random.Random(0)
-    return [" ".join(chance.choices(words, k=chance.randrange(20, 140))) for _ in range(PROMPTS)]
+    words, rng = PROSE.read_text().split(), random.Random(0)
+    return [" ".join(rng.choices(words, k=rng.randrange(20, 140))) for _ in range(PROMPTS)]
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-# Called with the name of a stage of the work, how much of it is done, and its total.
+# Called with the name of a phase of the work, how much of it is done, and its total.
 Progress = Callable[[str, int, int], None]
-StageProgress = Callable[[int, int], None]  # the same, with the name already given
+PhaseProgress = Callable[[int, int], None]  # the same, with the name already given
 
 
-def unwatched(stage: str, done: int, total: int) -> None:
+def unwatched(phase: str, done: int, total: int) -> None:
     """The `Progress` of work that nobody watches."""

@@ -24,13 +24,13 @@ def targets(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ROUNDS)
 def test_damage_gives_one_error_or_none(targets, name):
-    samples, chance = targets.by_name[name].samples, random.Random(0)
+    samples, rng = targets.by_name[name].samples, random.Random(0)
     accepted = [sample for sample in samples if targets.attempt(name, sample)]
     assert accepted == samples or (name == "config" and accepted)  # only Llama's fits the weights
     outcomes = set()
     for _ in range(ROUNDS[name]):
-        data = chance.choice(samples)
-        for _ in range(chance.choice([1, 1, 2])):
-            data = targets.mutated(name, data, chance)
+        data = rng.choice(samples)
+        for _ in range(rng.choice([1, 1, 2])):
+            data = targets.mutated(name, data, rng)
         outcomes.add(targets.attempt(name, data))
     assert False in outcomes

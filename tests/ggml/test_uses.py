@@ -61,7 +61,7 @@ def test_error_feedback_gains_as_much_as_on_the_reference(one_target, tmp_path):
 
 
 def test_the_server_answers_requests_that_share_steps(one_target, path):
-    from ggufsmith.serve.app import Terms
+    from ggufsmith.serve.app import ServerConfig
     from ggufsmith.serve.server import Server, base_url, listen
 
     def complete(prompt):
@@ -76,7 +76,9 @@ def test_the_server_answers_requests_that_share_steps(one_target, path):
         ggufsmith.load(path, **one_target.options()) as model,
         listen("127.0.0.1", 0, None) as listener,
     ):
-        server = Server(model, Terms(name="tiny", api_key=None, max_queue=4, max_body=10_000))
+        server = Server(
+            model, ServerConfig(name="tiny", api_key=None, max_queue=4, max_body=10_000)
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from ggufsmith.convert import convert
-from ggufsmith.convert.options import Options
+from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.jobs.spec import Job, read_batch
 from support.command import refusal
 
@@ -48,7 +48,7 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
 
 
 def test_it_takes_every_setting_of_convert():
-    settings = {*inspect.signature(convert).parameters, *Options.__annotations__}
+    settings = {*inspect.signature(convert).parameters, *ConvertOptions.__annotations__}
     not_settings = {"options", "progress", "on_plan", "dry_run", "allow_requantize"}
     assert settings - not_settings - set(Job.model_fields) == {"type"}  # which is `types` here
 

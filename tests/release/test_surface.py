@@ -11,7 +11,7 @@ import typer
 
 import ggufsmith
 from ggufsmith.cli import app
-from ggufsmith.jobs.spec import Job, _File
+from ggufsmith.jobs.spec import Job, _JobFile
 from support.command import succeed
 from support.tiny import FIXTURES
 
@@ -50,7 +50,7 @@ def surface():
             )
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"$ {name} {flag}" for option in command.params for flag in option.opts)
-    yield from (f"jobs.toml: {key}" for key in Job.model_fields | _File.model_fields)
+    yield from (f"jobs.toml: {key}" for key in Job.model_fields | _JobFile.model_fields)
 
 
 def test_the_surface_is_the_recorded_one():

@@ -56,8 +56,8 @@ def test_a_prompt_reuses_a_session_and_leaves_it_alone(model):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_tight_budget_changes_no_token_and_is_never_passed(model, monkeypatch, seed):
-    chance = random.Random(seed)
-    prompts = [IDS[: chance.randrange(25)] + IDS[i : i + 1 + chance.randrange(9)] for i in range(9)]
+    rng = random.Random(seed)
+    prompts = [IDS[: rng.randrange(25)] + IDS[i : i + 1 + rng.randrange(9)] for i in range(9)]
     options = {"max_tokens": 25, "ignore_eos": True, "seed": seed}
     expected = [model.generate(prompt, **options) for prompt in prompts]
     held, step = [], CpuBackend.step
@@ -153,7 +153,7 @@ def test_an_interrupted_call_leaves_everything_usable(model, monkeypatch, troubl
                 call(IDS[:30])
     assert session.tokens == IDS[:20]
     assert (session.feed(IDS[20:]) == expected).all()
-    assert not model._engine.has_jobs
+    assert not model._engine.has_tasks
 
 
 def test_a_closed_model_refuses_every_call(model):

@@ -6,24 +6,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ggufsmith.errors import Error
+from ggufsmith.runtime.params import SamplingParams
 from ggufsmith.runtime.sampling import Sampler
-from ggufsmith.runtime.settings import Settings
 from ggufsmith.runtime.stops import StopFinder
 
 DRAWS = 4000
 
 
-def transformers_distribution(logits, prompt, settings):
+def transformers_distribution(logits, prompt, params):
     import torch
     import transformers
 
     scores, ids = torch.tensor(logits[None]), torch.tensor([prompt])
     for processor in (
-        transformers.RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty)),
-        transformers.TemperatureLogitsWarper(float(settings.temperature)),
-        transformers.TopKLogitsWarper(settings.top_k or len(logits)),
-        transformers.TopPLogitsWarper(settings.top_p),
-        transformers.MinPLogitsWarper(settings.min_p),
+        transformers.RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty)),
+        transformers.TemperatureLogitsWarper(float(params.temperature)),
+        transformers.TopKLogitsWarper(params.top_k or len(logits)),
+        transformers.TopPLogitsWarper(params.top_p),
+        transformers.MinPLogitsWarper(params.min_p),
     ):
         scores = processor(ids, scores)
     return scores.softmax(-1)[0].numpy()
@@ -46,9 +46,9 @@ def transformers_distribution(logits, prompt, settings):
 def test_tokens_are_drawn_from_transformers_distribution(options):
     logits = 3 * np.random.default_rng(0).standard_normal(1300, np.float32)
     prompt = logits.argsort()[[-1, -4, 0]].tolist()
-    settings, chance = Settings(**options), random.Random(0)
-    expected = DRAWS * transformers_distribution(logits, prompt, settings)
-    drawn = [Sampler(settings, prompt, chance).pick(logits) for _ in range(DRAWS)]
+    params, rng = SamplingParams(**options), random.Random(0)
+    expected = DRAWS * transformers_distribution(logits, prompt, params)
+    drawn = [Sampler(params, prompt, rng).pick(logits) for _ in range(DRAWS)]
     counts = np.bincount(drawn, minlength=len(logits))
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 3).all()
@@ -56,7 +56,7 @@ def test_tokens_are_drawn_from_transformers_distribution(options):
 
 
 def test_a_flat_distribution_is_sampled_all_over():
-    sampler = Sampler(Settings(temperature=1, top_p=0.5), [], random.Random(0))
+    sampler = Sampler(SamplingParams(temperature=1, top_p=0.5), [], random.Random(0))
     assert len({sampler.pick(np.zeros(100_000, np.float32)) for _ in range(50)}) == 50
 
 
@@ -72,7 +72,7 @@ def test_a_flat_distribution_is_sampled_all_over():
 )
 def test_penalties_and_bias(options, expected):
     logits = np.array([3, 2, 1], np.float32)
-    sampler = Sampler(Settings(**options), [0], random.Random(0))
+    sampler = Sampler(SamplingParams(**options), [0], random.Random(0))
     assert [sampler.pick(logits) for _ in expected] == expected
     assert logits.tolist() == [3, 2, 1]
 
@@ -80,7 +80,9 @@ def test_penalties_and_bias(options, expected):
 @pytest.mark.parametrize("logits", [[1, np.nan], [-np.inf, -np.inf], [np.inf, 0]])
 def test_logits_that_give_no_distribution_are_an_error(logits):
     with pytest.raises(Error, match="finite"):
-        Sampler(Settings(temperature=1), [], random.Random(0)).pick(np.array(logits, np.float32))
+        Sampler(SamplingParams(temperature=1), [], random.Random(0)).pick(
+            np.array(logits, np.float32)
+        )
 
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=5)))

@@ -6,7 +6,7 @@ import pytest
 
 import ggufsmith
 from ggufsmith.runtime.backends.cpu import CpuBackend
-from ggufsmith.serve.app import Terms
+from ggufsmith.serve.app import ServerConfig
 from ggufsmith.serve.server import Server, base_url, listen
 from support.tiny import tiny
 
@@ -14,10 +14,10 @@ from support.tiny import tiny
 @contextmanager
 def serving(name="llama"):
     """A client of a server on loopback, with room for four sequences and two that wait."""
-    terms = Terms(name="tiny", api_key="secret", max_queue=2, max_body=10_000)
+    config = ServerConfig(name="tiny", api_key="secret", max_queue=2, max_body=10_000)
     model = ggufsmith.load(tiny(name).gguf(), threads=1, parallel=4)
-    with model, listen("127.0.0.1", 0, terms.api_key) as listener:
-        server = Server(model, terms)
+    with model, listen("127.0.0.1", 0, config.api_key) as listener:
+        server = Server(model, config)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

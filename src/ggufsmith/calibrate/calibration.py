@@ -94,9 +94,9 @@ class Calibration:
         progress = partial(self._progress, "Writing its own text")
         return write_chunks(self._weights, self._count, self._placement, progress)
 
-    def _curvatures(self, chunks: Indices, stage: str) -> Iterator[Curvature]:
+    def _curvatures(self, chunks: Indices, phase: str) -> Iterator[Curvature]:
         with using_threads(thread_count(self._placement.threads)):
-            progress = partial(self._progress, stage)
+            progress = partial(self._progress, phase)
             found = sweep(
                 self._weights.source, self._layers, chunks, self._placement, self._scratch, progress
             )

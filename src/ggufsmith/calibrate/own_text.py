@@ -6,7 +6,7 @@ import numpy as np
 
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
-from ggufsmith.progress import StageProgress
+from ggufsmith.progress import PhaseProgress
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.backends.base import Indices
 from ggufsmith.runtime.chunks import chunk_length
@@ -55,7 +55,7 @@ _ANY_DAY = "2025-01-15"  # some templates print the date, which must not change 
 
 
 def write_chunks(
-    weights: Weights, count: int, placement: Placement, progress: StageProgress
+    weights: Weights, count: int, placement: Placement, progress: PhaseProgress
 ) -> Indices:
     """[count, chunk length], the same on every run. This needs the whole model at once."""
     length, chunks = chunk_length(weights), list[list[int]]()

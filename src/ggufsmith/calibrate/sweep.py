@@ -16,7 +16,7 @@ from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph.graph import Layer
 from ggufsmith.graph.ops import Embed
-from ggufsmith.progress import StageProgress
+from ggufsmith.progress import PhaseProgress
 from ggufsmith.quant.codec import OutOfRange, decode, encode
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Indices
@@ -31,7 +31,7 @@ def sweep(
     chunks: Indices,
     placement: Placement,
     scratch: Path,
-    progress: StageProgress,
+    progress: PhaseProgress,
 ) -> Iterator[Curvature]:
     """Each matrix once, from the last layer to the first.
 

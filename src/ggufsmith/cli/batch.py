@@ -13,9 +13,9 @@ from ggufsmith.cli.output import print_json, print_table
 from ggufsmith.quantities import human_bytes
 
 if TYPE_CHECKING:
-    from ggufsmith.jobs.engine import Engine
-    from ggufsmith.jobs.runner import Result
-    from ggufsmith.jobs.spec import Batch
+    from ggufsmith.jobs.executor import Executor
+    from ggufsmith.jobs.runner import JobRun
+    from ggufsmith.jobs.spec import BatchSpec
 
 
 def batch(
@@ -44,38 +44,38 @@ def batch(
     # Ray prints its own notices, which must not end up in the report.
     with watching(len(batch.jobs), quiet=dry_run) as watcher, redirect_stdout(sys.stderr):
         if dry_run:
-            results = survey_all(batch, watcher)
+            runs = survey_all(batch, watcher)
         else:
-            results = run_batch(batch, lambda: _engine(batch, ray), watcher)
+            runs = run_batch(batch, lambda: _executor(batch, ray), watcher)
     if dry_run:
-        summary = forecast(batch, results)
+        summary = forecast(batch, runs)
         print_json(summary) if json else _print_forecast(summary)
     else:
-        summary = report(results)
-        print_json(summary) if json else _print_results(results)
+        summary = report(runs)
+        print_json(summary) if json else _print_runs(runs)
         write_report(batch, summary)
     if summary["errors" if dry_run else "failed"]:
         raise Exit(1)
 
 
-def _engine(batch: "Batch", ray: str | None) -> "Engine":
+def _executor(batch: "BatchSpec", ray: str | None) -> "Executor":
     from ggufsmith.jobs.cluster import RayCluster
     from ggufsmith.jobs.local import LocalPool
 
     return LocalPool(batch.workers) if ray is None else RayCluster(ray, batch.jobs, batch.workers)
 
 
-def _print_results(results: list["Result"]) -> None:
+def _print_runs(runs: list["JobRun"]) -> None:
     rows: list[tuple[object, ...]] = [("Model", "Status", "Outputs", "Written", "Size", "Seconds")]
-    for result in results:
-        outputs, written = result.outcome.outputs, result.outcome.written
+    for run in runs:
+        outputs, written = run.outcome.outputs, run.outcome.written
         size = human_bytes(sum(made.size for made in outputs))
         counts = len(outputs), len(written)
-        rows.append((result.job.name, result.status, *counts, size, f"{result.seconds:.1f}"))
+        rows.append((run.job.name, run.status, *counts, size, f"{run.seconds:.1f}"))
     print_table(rows)
-    for result in results:
-        if result.outcome.error:
-            print(f"{result.job.name} failed: {result.outcome.error}")
+    for run in runs:
+        if run.outcome.error:
+            print(f"{run.job.name} failed: {run.outcome.error}")
 
 
 def _print_forecast(forecast: dict[str, Any]) -> None:

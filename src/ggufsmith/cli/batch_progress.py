@@ -9,32 +9,32 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
-from ggufsmith.jobs.runner import Result
+from ggufsmith.jobs.runner import JobRun
 from ggufsmith.jobs.spec import Job
 
 
 class Log:
     def __init__(self, count: int, quiet: bool) -> None:
         self._count, self._quiet, self._ended = count, quiet, 0
-        self._stages: dict[Path, str] = {}
+        self._phases: dict[Path, str] = {}
 
     def checking(self, job: Job) -> None:
         pass
 
-    def progressed(self, job: Job, stage: str, done: int, total: int) -> None:
-        if stage != self._stages.get(job.folder):
-            self._stages[job.folder] = stage
-            self._say(_title(job, stage))
+    def progressed(self, job: Job, phase: str, done: int, total: int) -> None:
+        if phase != self._phases.get(job.folder):
+            self._phases[job.folder] = phase
+            self._say(_title(job, phase))
 
-    def will_retry(self, result: Result) -> None:
-        self._say(f"{result.job.name}: will try again after: {result.outcome.error}")
+    def will_retry(self, run: JobRun) -> None:
+        self._say(f"{run.job.name}: will try again after: {run.outcome.error}")
 
-    def ended(self, result: Result) -> None:
+    def ended(self, run: JobRun) -> None:
         self._ended += 1
-        for warning in result.outcome.warnings:
+        for warning in run.outcome.warnings:
             self._say(f"warning: {warning}")
-        reason = f": {result.outcome.error}" if result.outcome.error else ""
-        self._say(f"[{self._ended}/{self._count}] {result.job.name}: {result.status}{reason}")
+        reason = f": {run.outcome.error}" if run.outcome.error else ""
+        self._say(f"[{self._ended}/{self._count}] {run.job.name}: {run.status}{reason}")
 
     def _say(self, line: str) -> None:
         if not self._quiet:
@@ -52,18 +52,18 @@ class Bars(Log):
     def checking(self, job: Job) -> None:
         self._bars.update(self._all, description=_title(job, "Checking"))
 
-    def progressed(self, job: Job, stage: str, done: int, total: int) -> None:
+    def progressed(self, job: Job, phase: str, done: int, total: int) -> None:
         if job.folder not in self._tasks:
             self._tasks[job.folder] = self._bars.add_task("")
             self._bars.update(self._all, description="All models")
-        title = _title(job, stage)
+        title = _title(job, phase)
         self._bars.update(self._tasks[job.folder], description=title, completed=done, total=total)
 
-    def ended(self, result: Result) -> None:
-        if result.job.folder in self._tasks:
-            self._bars.remove_task(self._tasks.pop(result.job.folder))
+    def ended(self, run: JobRun) -> None:
+        if run.job.folder in self._tasks:
+            self._bars.remove_task(self._tasks.pop(run.job.folder))
         self._bars.advance(self._all)
-        super().ended(result)
+        super().ended(run)
 
 
 @contextmanager
@@ -79,5 +79,5 @@ def watching(count: int, quiet: bool) -> Iterator[Log]:
         yield Bars(count, quiet, bars)
 
 
-def _title(job: Job, stage: str) -> str:
-    return f"{job.name}: {stage[:1].lower()}{stage[1:]}"
+def _title(job: Job, phase: str) -> str:
+    return f"{job.name}: {phase[:1].lower()}{phase[1:]}"

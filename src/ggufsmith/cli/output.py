@@ -30,7 +30,7 @@ def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """A bar for each stage of the work, on a terminal; nothing in a log."""
+    """A bar for each phase of the work, on a terminal; nothing in a log."""
     if not sys.stderr.isatty():
         yield unwatched
         return
@@ -41,11 +41,11 @@ def progress_bar() -> Iterator[Progress]:
     bars = rich.progress.Progress(console=console, transient=True, redirect_stdout=False)
     tasks: dict[str, rich.progress.TaskID] = {}
 
-    def update(stage: str, done: int, total: int) -> None:
-        if stage not in tasks:
+    def update(phase: str, done: int, total: int) -> None:
+        if phase not in tasks:
             bars.start()  # only now, so that a download's own bars come first
-            tasks[stage] = bars.add_task(stage)
-        bars.update(tasks[stage], completed=done, total=total)
+            tasks[phase] = bars.add_task(phase)
+        bars.update(tasks[phase], completed=done, total=total)
 
     try:
         yield update

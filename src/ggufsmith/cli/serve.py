@@ -30,10 +30,10 @@ def serve(
         import_extra(module, extra="serve", purpose="serve")
     from ggufsmith.container.shards import whole_path
     from ggufsmith.quantities import checked
-    from ggufsmith.serve.app import Terms
+    from ggufsmith.serve.app import ServerConfig
     from ggufsmith.serve.server import Server, base_url, listen
 
-    terms = Terms(
+    config = ServerConfig(
         name=whole_path(Path(model).absolute()).name.removesuffix(".gguf"),
         api_key=api_key and api_key.strip(),  # a secret's file often ends in a newline
         max_queue=checked("--max-queue", max_queue, int, 0),
@@ -42,8 +42,8 @@ def serve(
     with listen(host, port, api_key) as listener, load(model, options, parallel=parallel) as loaded:
         loaded.tokenizer.encode("Built now, so that the first request need not wait.")
         print(
-            f"Serving {printable(terms.name)} at {base_url(listener)} with a context of "
+            f"Serving {printable(config.name)} at {base_url(listener)} with a context of "
             f"{loaded.context:,} and up to {human_bytes(loaded.cache_bytes)} of KV cache",
             file=sys.stderr,
         )
-        Server(loaded, terms).run([listener])
+        Server(loaded, config).run([listener])

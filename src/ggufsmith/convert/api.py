@@ -14,7 +14,7 @@ from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.shards import whole_path
 from ggufsmith.container.weights import Weights
-from ggufsmith.convert.options import Options, Targets
+from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
@@ -30,7 +30,7 @@ def convert(
     layout: str = "stock",
     lora: StrPath | None = None,
     name: str | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[ConvertOptions],
 ) -> list[Path]:
     """Convert a checkpoint folder or a Hugging Face repo, and return the files written.
 
@@ -54,7 +54,7 @@ def convert(
 
 
 def quantize(
-    model: StrPath, output: StrPath | None = None, **options: Unpack[Options]
+    model: StrPath, output: StrPath | None = None, **options: Unpack[ConvertOptions]
 ) -> list[Path]:
     """Like `convert`, from a GGUF file of any architecture."""
     targets, name = Targets.of(options), whole_path(Path(model)).stem
@@ -64,7 +64,7 @@ def quantize(
 
 
 def _check_before_download(
-    output: StrPath | None, layout: str, targets: Targets, options: Options
+    output: StrPath | None, layout: str, targets: Targets, options: ConvertOptions
 ) -> None:
     check_layout(layout)
     if targets.is_one_file and output and not options.get("dry_run"):
@@ -82,7 +82,7 @@ def _warn_of_stock_limits(weights: Weights) -> None:
 
 
 def _prepare(
-    weights: Weights, name: str, output: StrPath | None, targets: Targets, options: Options
+    weights: Weights, name: str, output: StrPath | None, targets: Targets, options: ConvertOptions
 ) -> Callable[[], list[Path]]:
     """Make every check, and return what does the work."""
     planned = plan(weights, name, output, options, targets)

@@ -13,7 +13,7 @@ from ggufsmith.quant.mixes import Mix, mix_named, tensor_type_named
 from ggufsmith.quantities import byte_count
 
 
-class Options(TypedDict, total=False):
+class ConvertOptions(TypedDict, total=False):
     type: str | Sequence[str] | None  # llama.cpp's names; by default nothing is lost
     size: int | str | Sequence[int | str] | None  # in the place of `type`: bytes, or "4.5GB"
     tensor_types: Mapping[str, str] | None  # {"blk.0.ffn_*": "Q8_0"}; the first match counts
@@ -41,8 +41,8 @@ class Targets(NamedTuple):
     shard_bytes: int | None
 
     @classmethod
-    def of(cls, options: Options) -> Self:
-        refuse_unknown_keywords(options, Options.__optional_keys__)
+    def of(cls, options: ConvertOptions) -> Self:
+        refuse_unknown_keywords(options, ConvertOptions.__optional_keys__)
         thread_count(options.get("threads"))
         mixes = list(dict.fromkeys(map(mix_named, _listed(options.get("type")))))
         sizes = {size: byte_count(size, "--size") for size in _listed(options.get("size"))}

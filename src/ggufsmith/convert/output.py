@@ -12,7 +12,7 @@ from ggufsmith.container.types import TensorType
 from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.container.writer import FileLayout
 from ggufsmith.errors import Error
-from ggufsmith.quant.mixes import Choice, Mix, mix_named
+from ggufsmith.quant.mixes import Mix, TypeChoice, mix_named
 
 QUANTIZATION_VERSION = 2
 
@@ -24,7 +24,7 @@ class Output:
     path: Path
     weights: Weights
     mix: Mix
-    choices: dict[str, Choice]
+    choices: dict[str, TypeChoice]
     importance: Importance = field(default_factory=dict)
     keys: Metadata = field(default_factory=dict)  # that say how it was quantized
     shard_bytes: int | None = None  # the most that one file may have
@@ -73,7 +73,7 @@ class Output:
         growth = self.most_bytes - self.layout.size
         while True:
             types = allocate(self.weights, free, current, growth)
-            choices = self.choices | {name: Choice(type, type) for name, type in types.items()}
+            choices = self.choices | {name: TypeChoice(type, type) for name, type in types.items()}
             commonest = mix_of(commonest_type(self.weights, choices), self.mix.file_type)
             output = replace(self, choices=choices, mix=replace(commonest, name=self.mix.name))
             excess = output.size - self.most_bytes
@@ -88,7 +88,7 @@ class Output:
             growth -= excess  # more shards have more headers
 
 
-def commonest_type(weights: Weights, choices: dict[str, Choice]) -> TensorType:
+def commonest_type(weights: Weights, choices: dict[str, TypeChoice]) -> TensorType:
     shares: Counter[TensorType] = Counter()
     for name, choice in choices.items():
         shares[choice.type] += weights.tensors[name].rows * weights.tensors[name].width

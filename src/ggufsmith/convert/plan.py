@@ -10,15 +10,15 @@ from ggufsmith.calibrate.imatrix import Importance, check_importance, read_imatr
 from ggufsmith.container.types import F32
 from ggufsmith.container.values import scalar
 from ggufsmith.container.weights import Metadata, Weights
-from ggufsmith.convert.options import Options, Targets
+from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.output import Output, commonest_type, mix_of
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath
 from ggufsmith.progress import unwatched
 from ggufsmith.quant.mixes import (
     MIXES,
-    Choice,
     Mix,
+    TypeChoice,
     choose_types,
     mix_named,
     overridden,
@@ -33,7 +33,7 @@ _TYPE_SUFFIX = re.compile(f"(?<=.)[-._]({'|'.join(mix.name for mix in MIXES)})$"
 
 
 def plan(
-    weights: Weights, name: str, output: StrPath | None, options: Options, targets: Targets
+    weights: Weights, name: str, output: StrPath | None, options: ConvertOptions, targets: Targets
 ) -> list[Output]:
     """`output` is a file for one type, and a folder of NAME-TYPE.gguf files for several."""
     if not any(map(quantizable, weights.tensors.values())):
@@ -64,7 +64,7 @@ def plan(
     return outputs
 
 
-def plan_calibration(outputs: list[Output], options: Options) -> "Calibration | None":
+def plan_calibration(outputs: list[Output], options: ConvertOptions) -> "Calibration | None":
     """None if none was asked for, or if it would change nothing."""
     weights = outputs[0].weights
     if (text := options.get("calibrate")) is None:
@@ -82,13 +82,13 @@ def plan_calibration(outputs: list[Output], options: Options) -> "Calibration | 
     return None
 
 
-def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
+def _lossless(weights: Weights) -> tuple[Mix, dict[str, TypeChoice]]:
     """Each matrix keeps its type, and a file that has no mix yet is named for the commonest."""
     types = {
         name: F32 if choice.type == F32 else weights.tensors[name].type
         for name, choice in choose_types(weights, mix_named("F16")).items()
     }
-    choices = {name: Choice(type, type) for name, type in types.items()}
+    choices = {name: TypeChoice(type, type) for name, type in types.items()}
     commonest = commonest_type(weights, choices)
     file_type = scalar(weights, "general.file_type", int)
     if commonest.quantized and file_type is not None:
@@ -100,7 +100,7 @@ def _lossless(weights: Weights) -> tuple[Mix, dict[str, Choice]]:
 
 
 def _importance(
-    weights: Weights, mixes: list[Mix], options: Options
+    weights: Weights, mixes: list[Mix], options: ConvertOptions
 ) -> tuple[Importance, Metadata]:
     path, text = options.get("imatrix"), options.get("calibrate")
     if text is not None:

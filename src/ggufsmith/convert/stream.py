@@ -10,7 +10,7 @@ from ggufsmith.calibrate.imatrix import head_importance
 from ggufsmith.container.types import FLOAT_TYPES, TensorType
 from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
 from ggufsmith.container.writer import create_gguf
-from ggufsmith.convert.options import Options
+from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.convert.output import Output
 from ggufsmith.machine import thread_count
 from ggufsmith.progress import unwatched
@@ -40,7 +40,7 @@ class Block(NamedTuple):
 def write_outputs(
     weights: Weights,
     outputs: Sequence[Output],
-    options: Options,
+    options: ConvertOptions,
     ready: Iterable[tuple[str, TensorType, Bytes]] = (),
 ) -> None:
     """`outputs` share one importance matrix. Whatever `ready` yields is written as it is."""
@@ -81,7 +81,9 @@ def _encode(
         return recode(stored, tensor.type, type, importance)
 
 
-def _for_each_block(weights: Weights, work: Callable[[Block], None], options: Options) -> None:
+def _for_each_block(
+    weights: Weights, work: Callable[[Block], None], options: ConvertOptions
+) -> None:
     """Threads take blocks in file order. Returns, or raises, only when all of them have stopped."""
     threads = min(thread_count(options.get("threads")), MOST_THREADS)
     progress = options.get("progress") or unwatched

@@ -15,7 +15,7 @@ from ggufsmith.container.weights import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
 from ggufsmith.graph.graph import Graph
-from ggufsmith.progress import Progress, StageProgress, unwatched
+from ggufsmith.progress import PhaseProgress, Progress, unwatched
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Backend, Batch, Indices, Run
 from ggufsmith.runtime.chunks import chunk_length, read_chunks
@@ -55,7 +55,7 @@ class Perplexity:
 
 
 @dataclass(frozen=True)
-class Base:
+class Baseline:
     """A model that has read the chunks. Its head makes its logits again for each comparison."""
 
     source: str
@@ -63,7 +63,7 @@ class Base:
     states: Floats  # the head's inputs: [chunks, scored tokens of each, width]
 
     @classmethod
-    def reading(
+    def of(
         cls, weights: Weights, chunks: Indices, placement: Placement, progress: Progress
     ) -> Self:
         """A layer at a time, so that the base need not fit in memory."""
@@ -97,7 +97,7 @@ def perplexity(
     if base is not None:
         base_weights = open_weights(base)
         _check_comparable(weights, base_weights, ids.shape[1])
-        read = Base.reading(base_weights, ids, placement, progress)
+        read = Baseline.of(base_weights, ids, placement, progress)
     return score(weights.source, graph, ids, read, placement, partial(progress, "Scoring"))
 
 
@@ -105,9 +105,9 @@ def score(
     source: str,
     graph: Graph,
     chunks: Indices,
-    base: Base | None,
+    base: Baseline | None,
     placement: Placement,
-    progress: StageProgress,
+    progress: PhaseProgress,
 ) -> Perplexity:
     columns: list[NDArray[Any]] = []
     placement = replace(placement, context=chunks.shape[1])
@@ -130,7 +130,7 @@ def score(
 
 
 def base_memory(weights: Weights, tokens: int) -> int:
-    """Bytes that a `Base` takes at its peak, roughly: a layer's matrices, and hidden states."""
+    """Bytes that a `Baseline` takes at its peak, roughly: a layer's matrices, and hidden states."""
     layers = arch.trace(weights).layers
     matrices = (sum(m.nbytes for m, _ in layer.graph().matrices()) for layer in layers)
     return max(matrices) + 4 * layers[0].end.width * (tokens // 2 + 2 * min(tokens, HELD_TOKENS))

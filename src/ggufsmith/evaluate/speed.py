@@ -21,10 +21,10 @@ def measure_speed(
         checked(name, count, int, 1)
     if max(prompt, checked("--depth", depth, int, 0) + 1 + decode) > model.context:
         raise Error(f"the context holds only {model.context:,} tokens", "measure fewer")
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def ids(count: int) -> list[int]:
-        return chance.choices(range(len(model.tokenizer)), k=count)
+        return rng.choices(range(len(model.tokenizer)), k=count)
 
     def read() -> float:
         tokens = ids(prompt)

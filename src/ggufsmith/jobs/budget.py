@@ -5,7 +5,7 @@ from collections import Counter
 from ggufsmith.checkpoint.hub import Origin
 from ggufsmith.errors import Error
 from ggufsmith.files import free_space
-from ggufsmith.jobs.spec import Batch
+from ggufsmith.jobs.spec import BatchSpec
 from ggufsmith.jobs.survey import Survey
 from ggufsmith.quantities import human_bytes
 
@@ -13,12 +13,12 @@ from ggufsmith.quantities import human_bytes
 class Budget:
     """Disk is what this run adds: outputs for good, and downloads until they are dropped."""
 
-    def __init__(self, batch: Batch, surveys: list[Survey]) -> None:
+    def __init__(self, batch: BatchSpec, surveys: list[Survey]) -> None:
         self._batch = batch
         self._most_disk = batch.disk or free_space(batch.output)
         self._outputs = self._memory = 0
         self._downloads: dict[Origin | None, int] = {}
-        self._users = Counter(survey.task.download for survey in surveys if not survey.finished)
+        self._users = Counter(survey.order.download for survey in surveys if not survey.finished)
 
     @property
     def disk(self) -> int:
@@ -41,13 +41,13 @@ class Budget:
                     f"it needs {human_bytes(needed)} of {key}, and the budget has "
                     f"{human_bytes(left)} left",
                     f"raise `{key}` in the job file",
-                    file=survey.task.job.source,
+                    file=survey.order.job.source,
                 )
 
     def take(self, survey: Survey) -> None:
         self._memory += survey.memory
         self._outputs += sum(survey.planned.values()) + survey.scratch_bytes
-        self._downloads.setdefault(survey.task.download, survey.download_bytes)
+        self._downloads.setdefault(survey.order.download, survey.download_bytes)
 
     def give_back(self, survey: Survey, wrote: bool) -> None:
         self._memory -= survey.memory
@@ -56,16 +56,16 @@ class Budget:
 
     def retire(self, survey: Survey) -> None:
         """The job will not run again."""
-        self._users[survey.task.download] -= 1
-        if survey.task.job.drop_downloads and not self._users[survey.task.download]:
-            self._downloads.pop(survey.task.download, None)
+        self._users[survey.order.download] -= 1
+        if survey.order.job.drop_downloads and not self._users[survey.order.download]:
+            self._downloads.pop(survey.order.download, None)
 
     def _growth(self, survey: Survey) -> int:
-        download = 0 if survey.task.download in self._downloads else survey.download_bytes
+        download = 0 if survey.order.download in self._downloads else survey.download_bytes
         return download + sum(survey.planned.values()) + survey.scratch_bytes
 
 
-def rehearse(batch: Batch, surveys: list[Survey], workers: int) -> tuple[int, dict[str, str]]:
+def rehearse(batch: BatchSpec, surveys: list[Survey], workers: int) -> tuple[int, dict[str, str]]:
     """The peak disk use if jobs end in the order in which they start, and who would not fit."""
     budget, running, peak, errors = Budget(batch, surveys), list[Survey](), 0, {}
     for survey in (survey for survey in surveys if not survey.finished):
@@ -75,7 +75,7 @@ def rehearse(batch: Batch, surveys: list[Survey], workers: int) -> tuple[int, di
         try:
             budget.refuse_if_too_large(survey)
         except Error as error:
-            errors[survey.task.job.name] = str(error)
+            errors[survey.order.job.name] = str(error)
             continue
         budget.take(survey)
         running.append(survey)

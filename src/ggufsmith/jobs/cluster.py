@@ -1,4 +1,4 @@
-"""The Ray engine. Jobs declare their CPUs and memory, and Ray places them."""
+"""The Ray executor. Jobs declare their CPUs and memory, and Ray places them."""
 
 import logging
 import secrets
@@ -48,7 +48,7 @@ class RayCluster:
         return self._workers is None or len(self._futures) < self._workers
 
     def start(self, survey: Survey, last_user: bool) -> Future[Outcome]:
-        nodes, job = [node["Resources"] for node in self._live_nodes()], survey.task.job
+        nodes, job = [node["Resources"] for node in self._live_nodes()], survey.order.job
         smallest = int(min((node["CPU"] for node in nodes), default=1))
         threads = job.threads or max(1, min(_MOST_THREADS_UNASKED, smallest))
         gpus = int(job.runs_the_model and job.device.lower() == "cuda")  # "cuda:1" picks for itself
@@ -64,7 +64,7 @@ class RayCluster:
         declare = self._ray.remote(
             num_cpus=threads, num_gpus=gpus, memory=survey.memory, max_retries=0, max_calls=gpus
         )
-        self._futures.append(declare(work).remote(survey.task, threads, last_user).future())
+        self._futures.append(declare(work).remote(survey.order, threads, last_user).future())
         return self._futures[-1]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The default engine: worker processes on this machine."""
+"""The default executor: worker processes on this machine."""
 
 import multiprocessing
 import os
@@ -41,7 +41,7 @@ class LocalPool:
         running = (each.survey for future, each in self._running.items() if not future.done())
         together = [survey, *running]
         # Running a model keeps all cores in step, so it shares them only if it is told to.
-        alone = any(s.task.job.runs_the_model and not s.task.job.threads for s in together)
+        alone = any(s.order.job.runs_the_model and not s.order.job.threads for s in together)
         most = 1 if alone and not self._asked_workers else self._workers
         fits = sum(each.memory for each in together) <= self._memory
         return len(together) == 1 or (len(together) <= most and fits)
@@ -49,13 +49,13 @@ class LocalPool:
     def start(self, survey: Survey, last_user: bool) -> Future[Outcome]:
         for ended in [future for future in self._running if future.done()]:
             self._idle.append(self._running.pop(ended).pool)
-        job = survey.task.job
+        job = survey.order.job
         sharing = self._asked_workers if job.runs_the_model and self._asked_workers else 1
         threads = job.threads or max(1, self._cores // sharing)
         while True:
             pool = self._idle.pop() if self._idle else self._new_worker()
             with suppress(BrokenProcessPool):
-                future = pool.submit(work, survey.task, threads, last_user)
+                future = pool.submit(work, survey.order, threads, last_user)
                 self._running[future] = _Running(pool, survey)
                 return future
 

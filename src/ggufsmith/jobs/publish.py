@@ -14,7 +14,7 @@ from ggufsmith.files import atomic_write, read_json, refusing_os_errors
 from ggufsmith.jobs.card import PLOT, card
 from ggufsmith.jobs.plot import plot
 from ggufsmith.jobs.spec import Job
-from ggufsmith.jobs.state import Made, State, file_digest, side_file
+from ggufsmith.jobs.state import OutputRecord, State, file_digest, side_file
 from ggufsmith.text.modelfile import modelfile
 
 MANIFEST, CARD, MODELFILE = "manifest.json", "README.md", "Modelfile"
@@ -88,12 +88,12 @@ def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None
         file.write(data)
 
 
-def _manifest(job: Job, outputs: list[Made], weights: Weights) -> dict[str, Any]:
+def _manifest(job: Job, outputs: list[OutputRecord], weights: Weights) -> dict[str, Any]:
     facts, keys = describe(weights), weights.metadata
     repo = keys.get("general.source.huggingface.repository")
     base = keys.get("general.base_model.0.repo_url", "").removeprefix("https://huggingface.co/")
 
-    def entry(made: Made) -> dict[str, Any]:
+    def entry(made: OutputRecord) -> dict[str, Any]:
         quality = made.quality.figures if made.quality and job.evaluation_text else None
         return {
             "type": made.type,

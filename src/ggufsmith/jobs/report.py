@@ -8,45 +8,45 @@ from ggufsmith.errors import Error
 from ggufsmith.files import atomic_write, read_json, refuse_to_overwrite
 from ggufsmith.jobs.budget import rehearse
 from ggufsmith.jobs.local import default_workers
-from ggufsmith.jobs.runner import Result
-from ggufsmith.jobs.spec import REPORT, Batch
+from ggufsmith.jobs.runner import JobRun
+from ggufsmith.jobs.spec import REPORT, BatchSpec
 
 FORMAT, VERSION = "ggufsmith batch report", 1
 
 
-def report(results: list[Result]) -> dict[str, Any]:
+def report(runs: list[JobRun]) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "failed": sum(result.status == "failed" for result in results),
+        "failed": sum(run.status == "failed" for run in runs),
         "models": [
             {
-                "name": result.job.name,
-                "source": result.job.source,
-                "folder": str(result.job.folder),
-                "status": result.status,
-                "error": result.outcome.error,
-                "warnings": result.outcome.warnings,
-                "tries": result.tries,
-                "seconds": round(result.seconds, 2),
-                "written": result.outcome.written,
+                "name": run.job.name,
+                "source": run.job.source,
+                "folder": str(run.job.folder),
+                "status": run.status,
+                "error": run.outcome.error,
+                "warnings": run.outcome.warnings,
+                "tries": run.tries,
+                "seconds": round(run.seconds, 2),
+                "written": run.outcome.written,
                 "files": [
                     file.model_dump(exclude={"stamp"})
-                    for made in result.outcome.outputs
+                    for made in run.outcome.outputs
                     for file in made.files
                 ],
             }
-            for result in results
+            for run in runs
         ],
     }
 
 
-def forecast(batch: Batch, results: list[Result]) -> dict[str, Any]:
-    """The report of a dry run, whose results hold only surveys."""
-    surveys = [result.survey for result in results if result.survey]
+def forecast(batch: BatchSpec, runs: list[JobRun]) -> dict[str, Any]:
+    """The report of a dry run, in which each job has only been surveyed."""
+    surveys = [run.survey for run in runs if run.survey]
     outputs = []
     for found in surveys:
-        job = found.task.job
+        job = found.order.job
         kept = [found.state.outputs[label] for label in job.labels if label not in found.stale]
         sizes = {job.folder / file.name: file.size for made in kept for file in made.files}
         outputs += [
@@ -56,13 +56,13 @@ def forecast(batch: Batch, results: list[Result]) -> dict[str, Any]:
     peak, errors = rehearse(batch, surveys, batch.workers or default_workers())
     return {
         "outputs": outputs,
-        "download_bytes": sum({s.task.download: s.download_bytes for s in surveys}.values()),
+        "download_bytes": sum({s.order.download: s.download_bytes for s in surveys}.values()),
         "peak_disk_bytes": peak,
-        "errors": {r.job.name: r.outcome.error for r in results if r.outcome.error} | errors,
+        "errors": {r.job.name: r.outcome.error for r in runs if r.outcome.error} | errors,
     }
 
 
-def check_report_place(batch: Batch) -> None:
+def check_report_place(batch: BatchSpec) -> None:
     """Only an earlier report may be replaced unasked."""
     path, replaceable = batch.output / REPORT, batch.jobs[0].force
     with suppress(Error):
@@ -70,6 +70,6 @@ def check_report_place(batch: Batch) -> None:
     refuse_to_overwrite(path, replaceable)
 
 
-def write_report(batch: Batch, content: dict[str, Any]) -> None:
+def write_report(batch: BatchSpec, content: dict[str, Any]) -> None:
     with atomic_write(batch.output / REPORT) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")

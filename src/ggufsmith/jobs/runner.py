@@ -10,8 +10,8 @@ from typing import Literal, Protocol
 
 from ggufsmith.errors import Error
 from ggufsmith.jobs.budget import Budget
-from ggufsmith.jobs.engine import Engine
-from ggufsmith.jobs.spec import Batch, Job
+from ggufsmith.jobs.executor import Executor
+from ggufsmith.jobs.spec import BatchSpec, Job
 from ggufsmith.jobs.survey import Survey, survey
 from ggufsmith.jobs.work import Outcome, failure, read_progress
 
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 @dataclass
-class Result:
+class JobRun:
     job: Job
     status: Literal["waiting", "done", "up to date", "failed"] = "waiting"
     outcome: Outcome = field(default_factory=Outcome)
@@ -32,44 +32,46 @@ class Result:
 
 class Watcher(Protocol):
     def checking(self, job: Job) -> None: ...
-    def progressed(self, job: Job, stage: str, done: int, total: int) -> None: ...
-    def will_retry(self, result: Result) -> None: ...
-    def ended(self, result: Result) -> None: ...
+    def progressed(self, job: Job, phase: str, done: int, total: int) -> None: ...
+    def will_retry(self, run: JobRun) -> None: ...
+    def ended(self, run: JobRun) -> None: ...
 
 
-def survey_all(batch: Batch, watcher: Watcher) -> list[Result]:
+def survey_all(batch: BatchSpec, watcher: Watcher) -> list[JobRun]:
     """Those that fail here, or have nothing to do, have ended."""
-    results = [Result(job) for job in batch.jobs]
-    waiting = deque(results)
+    runs = [JobRun(job) for job in batch.jobs]
+    waiting = deque(runs)
     while waiting:
-        result = waiting.popleft()
-        _sleep_until(result.not_before)
-        watcher.checking(result.job)
+        run = waiting.popleft()
+        _sleep_until(run.not_before)
+        watcher.checking(run.job)
         try:
-            result.survey = found = survey(result.job)
+            run.survey = found = survey(run.job)
         except Exception as error:
-            result.tries += 1
-            if _settle(result, failure(result.job, error), watcher):
-                waiting.append(result)
+            run.tries += 1
+            if _settle(run, failure(run.job, error), watcher):
+                waiting.append(run)
             continue
-        result.tries, result.not_before, result.outcome = 0, 0, Outcome()
+        run.tries, run.not_before, run.outcome = 0, 0, Outcome()
         if found.finished:
-            _settle(result, Outcome([found.state.outputs[x] for x in result.job.labels]), watcher)
-    return results
+            _settle(run, Outcome([found.state.outputs[x] for x in run.job.labels]), watcher)
+    return runs
 
 
-def run_batch(batch: Batch, open_engine: Callable[[], Engine], watcher: Watcher) -> list[Result]:
-    with closing(open_engine()) as engine:
-        results = survey_all(batch, watcher)
-        _Run(batch, results, engine, watcher).finish()
-    return results
+def run_batch(
+    batch: BatchSpec, open_executor: Callable[[], Executor], watcher: Watcher
+) -> list[JobRun]:
+    with closing(open_executor()) as executor:
+        runs = survey_all(batch, watcher)
+        _Scheduler(batch, runs, executor, watcher).finish()
+    return runs
 
 
-class _Run:
-    def __init__(self, batch: Batch, results: list[Result], engine: Engine, watcher: Watcher):
-        self._engine, self._watcher = engine, watcher
-        self._waiting = deque((r, r.survey) for r in results if r.survey and r.status == "waiting")
-        self._running: dict[Future[Outcome], tuple[Result, Survey, float]] = {}
+class _Scheduler:
+    def __init__(self, batch: BatchSpec, runs: list[JobRun], executor: Executor, watcher: Watcher):
+        self._executor, self._watcher = executor, watcher
+        self._waiting = deque((r, r.survey) for r in runs if r.survey and r.status == "waiting")
+        self._running: dict[Future[Outcome], tuple[JobRun, Survey, float]] = {}
         self._budget = Budget(batch, [found for _, found in self._waiting])
 
     def finish(self) -> None:
@@ -80,57 +82,57 @@ class _Run:
                 self._start(*self._waiting.popleft())
             for future in wait(self._running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done:
                 self._collect(future)
-            for result, *_ in self._running.values():
-                if progress := read_progress(result.job):
-                    self._watcher.progressed(result.job, *progress)
+            for run, *_ in self._running.values():
+                if progress := read_progress(run.job):
+                    self._watcher.progressed(run.job, *progress)
 
-    def _may_start(self, result: Result, found: Survey) -> bool:
-        if time.monotonic() < result.not_before or not self._engine.has_room(found):
+    def _may_start(self, run: JobRun, found: Survey) -> bool:
+        if time.monotonic() < run.not_before or not self._executor.has_room(found):
             return False
         return not self._running or self._budget.fits(found)
 
-    def _start(self, result: Result, found: Survey) -> None:
-        download = found.task.download
-        last_user = not download or all(s.task.download != download for _, s in self._waiting)
-        result.tries += 1
+    def _start(self, run: JobRun, found: Survey) -> None:
+        download = found.order.download
+        last_user = not download or all(s.order.download != download for _, s in self._waiting)
+        run.tries += 1
         try:
             self._budget.refuse_if_too_large(found)
-            future = self._engine.start(found, last_user)
+            future = self._executor.start(found, last_user)
         except Error as error:
             self._budget.retire(found)
-            _settle(result, failure(result.job, error), self._watcher)
+            _settle(run, failure(run.job, error), self._watcher)
             return
         self._budget.take(found)
-        self._running[future] = result, found, time.monotonic()
+        self._running[future] = run, found, time.monotonic()
 
     def _collect(self, future: Future[Outcome]) -> None:
-        result, found, started = self._running.pop(future)
-        result.seconds += time.monotonic() - started
+        run, found, started = self._running.pop(future)
+        run.seconds += time.monotonic() - started
         if error := future.exception():
             reason = Error(
                 f"its worker was lost ({type(error).__name__}), perhaps for want of memory",
                 "set a smaller `memory` or fewer `workers`, and run this again",
-                file=result.job.source,
+                file=run.job.source,
             )
             outcome = Outcome(error=str(reason), may_pass=True)
         else:
             outcome = future.result()
         self._budget.give_back(found, wrote=not outcome.error)
-        if _settle(result, outcome, self._watcher):
-            self._waiting.append((result, found))
+        if _settle(run, outcome, self._watcher):
+            self._waiting.append((run, found))
         else:
             self._budget.retire(found)
 
 
-def _settle(result: Result, outcome: Outcome, watcher: Watcher) -> bool:
+def _settle(run: JobRun, outcome: Outcome, watcher: Watcher) -> bool:
     """Whether the job gets another try."""
-    result.outcome = outcome
-    if outcome.may_pass and result.tries <= len(RETRY_SECONDS):
-        result.not_before = time.monotonic() + RETRY_SECONDS[result.tries - 1]
-        watcher.will_retry(result)
+    run.outcome = outcome
+    if outcome.may_pass and run.tries <= len(RETRY_SECONDS):
+        run.not_before = time.monotonic() + RETRY_SECONDS[run.tries - 1]
+        watcher.will_retry(run)
         return True
-    result.status = "failed" if outcome.error else "done" if outcome.changed else "up to date"
-    watcher.ended(result)
+    run.status = "failed" if outcome.error else "done" if outcome.changed else "up to date"
+    watcher.ended(run)
     return False
 
 

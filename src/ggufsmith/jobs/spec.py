@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.hub import repo_id
-from ggufsmith.convert.options import Options
+from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.errors import Error, Problems
 from ggufsmith.files import StrPath, read_text
 from ggufsmith.machine import MOST_THREADS
@@ -36,7 +36,7 @@ Count = Annotated[int, Field(ge=1)]
 Size = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
-class Settings(BaseModel):
+class JobSettings(BaseModel):
     """What may stand at the top of the file, or in a model's table. "" unsets a path."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, protected_namespaces=())
@@ -62,7 +62,7 @@ class Settings(BaseModel):
     force: bool = False
 
 
-class Job(Settings):
+class Job(JobSettings):
     """One model. After `read_batch` it has a name, and its paths are absolute."""
 
     source: Annotated[str, Field(min_length=1)]
@@ -86,7 +86,7 @@ class Job(Settings):
         named = (self.source, self.lora, self.imatrix, self.calibrate, self.evaluation_text)
         return [name for name in named if Path(name).is_absolute()]
 
-    def options(self, labels: list[str]) -> Options:
+    def options(self, labels: list[str]) -> ConvertOptions:
         """For `convert`, to make these outputs."""
         return {
             "type": labels if self.types else None,
@@ -102,7 +102,7 @@ class Job(Settings):
         }
 
 
-class _File(Settings):
+class _JobFile(JobSettings):
     model: list[Job] = []
     workers: Count | None = None
     memory: Size = ""
@@ -110,7 +110,7 @@ class _File(Settings):
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchSpec:
     jobs: list[Job]
     output: Path  # where the report goes
     workers: int | None
@@ -118,17 +118,17 @@ class Batch:
     disk: int | None  # bytes that this run may add
 
 
-def read_batch(path: StrPath) -> Batch:
+def read_batch(path: StrPath) -> BatchSpec:
     """Reports all the file's faults together. Relative paths start from the file's folder."""
     text, home = read_text(path), Path(path).absolute().parent
     try:
-        file = _File.model_validate(tomllib.loads(text))
+        file = _JobFile.model_validate(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         way_out = "write a path with / or in 'single quotes'" if "\\" in text else "correct it"
         raise Error(f"not valid TOML ({error})", way_out, file=path) from error
     except ValidationError as error:
         problems = Problems()
-        problems.errors += [_explained(path, text, fault) for fault in error.errors()]
+        problems.errors += [_key_error(path, text, fault) for fault in error.errors()]
         problems.raise_any()
         raise
     if not file.model:
@@ -150,7 +150,7 @@ def read_batch(path: StrPath) -> Batch:
             for key, value in (("memory", file.memory), ("disk", file.disk))
         )
     problems.raise_any()
-    return Batch(list(jobs.values()), _path(home, file.output), file.workers, memory, disk)
+    return BatchSpec(list(jobs.values()), _path(home, file.output), file.workers, memory, disk)
 
 
 @dataclass(frozen=True)
@@ -163,12 +163,12 @@ class _Places:
     own_keys: set[str]
 
     def of(self, key: str) -> str:
-        at_top = key not in self.own_keys and key in Settings.model_fields
+        at_top = key not in self.own_keys and key in JobSettings.model_fields
         return _place(self.path, self.text, None if at_top else self.model, key)
 
 
-def _completed(file: _File, own: Job, home: Path, places: _Places) -> Job:
-    values = file.model_dump(include=set(Settings.model_fields))
+def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
+    values = file.model_dump(include=set(JobSettings.model_fields))
     if own.types or own.size:  # either replaces both
         values |= {"types": [], "size": []}
     if own.imatrix or own.calibrate:
@@ -220,7 +220,7 @@ def _path(home: Path, written: str) -> Path:
     return path.resolve() if path.name == ".." else path
 
 
-def _explained(path: StrPath, text: str, fault: Any) -> Error:
+def _key_error(path: StrPath, text: str, fault: Any) -> Error:
     steps = fault["loc"]
     model = steps[1] if steps[0] == "model" and len(steps) > 2 else None
     key = str(steps[0 if model is None else 2])
@@ -231,7 +231,7 @@ def _explained(path: StrPath, text: str, fault: Any) -> Error:
         return Error("each model needs a table that starts with [[model]]", file=place)
     if fault["type"] != "extra_forbidden":
         return Error(f"{key}: {fault['msg'].lower()}, not {fault['input']!r:.40}", file=place)
-    here, there = (_File, Job) if model is None else (Job, _File)
+    here, there = (_JobFile, Job) if model is None else (Job, _JobFile)
     if key in there.model_fields:
         where = "into a [[model]] table" if model is None else "above the first [[model]]"
         return Error(f"{key} does not belong here", f"move it {where}", file=place)

@@ -18,7 +18,7 @@ VERSION = 1
 FOLDER = ".ggufsmith"
 
 
-class File(BaseModel):
+class HashedFile(BaseModel):
     name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*\.gguf$")]
     size: int
     sha256: str
@@ -26,7 +26,7 @@ class File(BaseModel):
     stamp: list[int] = []
 
     @classmethod
-    def of(cls, path: Path) -> "File":
+    def of(cls, path: Path) -> "HashedFile":
         with refusing_os_errors(path, "read"):
             stamp = _stamp(path)
         return cls(name=path.name, size=stamp[0], sha256=file_digest(path), stamp=stamp)
@@ -46,12 +46,12 @@ class Quality(BaseModel):
     figures: dict[str, int | float]
 
 
-class Made(BaseModel):
+class OutputRecord(BaseModel):
     """One output: a file, or a set of shards."""
 
     recipe: str  # a digest of all that decides its bytes
     type: str
-    files: list[File]
+    files: list[HashedFile]
     quality: Quality | None = None
 
     @property
@@ -61,7 +61,7 @@ class Made(BaseModel):
 
 class State(BaseModel):
     version: int = VERSION
-    outputs: dict[str, Made] = {}  # by label
+    outputs: dict[str, OutputRecord] = {}  # by label
     claimed: list[str] = []  # the names of all the outputs that a batch has begun to write
     published: str = ""  # a digest of what the card and its companions describe
     pages: dict[str, str] = {}  # the SHA-256 of each of those, as it was written

@@ -24,7 +24,7 @@ WORKER_BYTES = 500 << 20  # what a conversion may take, whatever the model's siz
 
 
 @dataclass(frozen=True)
-class Task:
+class WorkOrder:
     """A job, with digests of what its files must have been made from."""
 
     job: Job  # with a repo's revision pinned to a commit
@@ -55,7 +55,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Survey:
-    task: Task
+    order: WorkOrder
     state: State
     finished: bool
     stale: list[str] = field(default_factory=list)
@@ -69,13 +69,13 @@ class Survey:
 def survey(job: Job) -> Survey:
     with notices():  # the worker meets the same warnings, and reports them
         settings = open_settings(job.source, job.revision or None, job.lora or None)
-        task, state = _task(job, settings), read_state(job) or State()
-        recorded, stale = state.model_copy(deep=True), task.stale(state)
-        if not stale and not task.unmeasured(state):
-            published = state.published == task.publication and pages_in_place(job, state)
+        order, state = _order(job, settings), read_state(job) or State()
+        recorded, stale = state.model_copy(deep=True), order.stale(state)
+        if not stale and not order.unmeasured(state):
+            published = state.published == order.publication and pages_in_place(job, state)
             # Where a file had to be hashed again, a worker records that it need not be next time.
-            return Survey(task, state, finished=published and state == recorded)
-        weights, download_bytes = _outline(task, settings)
+            return Survey(order, state, finished=published and state == recorded)
+        weights, download_bytes = _outline(order, settings)
         outputs, calibration = [], None
         if stale:
             options = job.options(stale)
@@ -93,7 +93,7 @@ def survey(job: Job) -> Survey:
     _protect_other_files(job, settings, list(planned))
     sizes = [*(o.size for o in outputs), *(made.size for made in state.outputs.values())]
     return Survey(
-        task,
+        order,
         state,
         finished=False,
         stale=stale,
@@ -105,7 +105,7 @@ def survey(job: Job) -> Survey:
     )
 
 
-def _task(job: Job, settings: Checkpoint) -> Task:
+def _order(job: Job, settings: Checkpoint) -> WorkOrder:
     folders = [folder for folder in (settings.folder, settings.adapter) if folder]
     recipe = digest(
         CONVERTER_VERSION,
@@ -120,19 +120,19 @@ def _task(job: Job, settings: Checkpoint) -> Task:
     for found in filter(None, map(origin, folders)):
         if found.repo == job.source:
             job = job.model_copy(update={"revision": found.commit})
-    return Task(job, recipe, evaluation, origin(settings.folder))
+    return WorkOrder(job, recipe, evaluation, origin(settings.folder))
 
 
 def _text_digest(text: str) -> str:
     return text if text == SELF else digest(Path(text).name, read_text(text))
 
 
-def _outline(task: Task, settings: Checkpoint) -> tuple[Weights, int]:
+def _outline(order: WorkOrder, settings: Checkpoint) -> tuple[Weights, int]:
     """The model's shapes, from its headers if they are here, and the bytes left to download."""
-    job = task.job
-    if task.download and not has_weights(settings.folder):
+    job = order.job
+    if order.download and not has_weights(settings.folder):
         outline = as_outline(replace(settings, given_name=job.name), job.layout)
-        sizes = file_sizes(*task.download)
+        sizes = file_sizes(*order.download)
         lacking = sum(size for name, size in sizes.items() if not (settings.folder / name).exists())
         return outline, lacking or _weight_bytes(outline)  # a mirror may give no sizes
     return open_source(job), 0
@@ -148,12 +148,12 @@ def _weight_bytes(weights: Weights) -> int:
 
 
 def _memory(job: Job, weights: Weights, evaluating: int) -> int:
-    stages = [
+    phases = [
         calibration_memory(weights, job.calibration_tokens) if job.calibrate else 0,
         _weight_bytes(weights) if job.calibrate == SELF else 0,
         evaluating,
     ]
-    return WORKER_BYTES + max(stages)
+    return WORKER_BYTES + max(phases)
 
 
 def _protect_other_files(job: Job, settings: Checkpoint, planned: list[Path]) -> None:

@@ -1,4 +1,4 @@
-"""One model's work, from its source to a folder that is ready to upload. Every engine runs this."""
+"""One model's work, from its source to a folder that is ready to upload, for every executor."""
 
 import json
 import time
@@ -12,13 +12,13 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, TransientError, notices
-from ggufsmith.evaluate.perplexity import Base, score
+from ggufsmith.evaluate.perplexity import Baseline, score
 from ggufsmith.jobs.downloads import borrowed
 from ggufsmith.jobs.publish import pages_in_place, publish
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import (
-    File,
-    Made,
+    HashedFile,
+    OutputRecord,
     Quality,
     State,
     locked,
@@ -26,7 +26,7 @@ from ggufsmith.jobs.state import (
     side_file,
     write_state,
 )
-from ggufsmith.jobs.survey import Task, open_source
+from ggufsmith.jobs.survey import WorkOrder, open_source
 from ggufsmith.progress import Progress
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.chunks import read_chunks
@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_UPDATES = 0.2
 
 @dataclass
 class Outcome:
-    outputs: list[Made] = field(default_factory=list)
+    outputs: list[OutputRecord] = field(default_factory=list)
     written: list[str] = field(default_factory=list)  # the labels that this run made
     changed: bool = False  # anything in the model's folder
     warnings: list[str] = field(default_factory=list)
@@ -44,13 +44,13 @@ class Outcome:
     may_pass: bool = False
 
 
-def work(task: Task, threads: int, last_user: bool) -> Outcome:
+def work(order: WorkOrder, threads: int, last_user: bool) -> Outcome:
     """A failure is an outcome too. `last_user`: no job that is still waiting has this download."""
     with notices() as warnings:
         try:
-            outcome = _work(task, threads, last_user)
+            outcome = _work(order, threads, last_user)
         except Exception as error:
-            outcome = failure(task.job, error)
+            outcome = failure(order.job, error)
     outcome.warnings = list(dict.fromkeys(warnings))
     return outcome
 
@@ -68,33 +68,35 @@ def failure(job: Job, error: Exception) -> Outcome:
 def read_progress(job: Job) -> tuple[str, int, int] | None:
     """Workers report through a file, which serves a pool and a cluster alike."""
     with suppress(OSError, ValueError, TypeError):
-        stage, done, total = json.loads(side_file(job, "progress").read_bytes())
-        return str(stage), int(done), int(total)
+        phase, done, total = json.loads(side_file(job, "progress").read_bytes())
+        return str(phase), int(done), int(total)
     return None
 
 
-def _work(task: Task, threads: int, last_user: bool) -> Outcome:
-    job = task.job
+def _work(order: WorkOrder, threads: int, last_user: bool) -> Outcome:
+    job = order.job
     with locked(job), ExitStack() as stack:
         stack.callback(side_file(job, "progress").unlink, missing_ok=True)
-        if job.drop_downloads and task.download:
-            stack.enter_context(borrowed(task.download, last_user))
+        if job.drop_downloads and order.download:
+            stack.enter_context(borrowed(order.download, last_user))
         state = read_state(job) or State()  # afresh: another run may have been here meanwhile
-        progress, stale = _reporter(job), task.stale(state)
+        progress, stale = _reporter(job), order.stale(state)
         if stale:
-            _convert(task, stale, state, threads, progress)
-        if unmeasured := task.unmeasured(state):
-            _measure(task, unmeasured, state, threads, progress)
-        changed = state.published != task.publication or not pages_in_place(job, state)
+            _convert(order, stale, state, threads, progress)
+        if unmeasured := order.unmeasured(state):
+            _measure(order, unmeasured, state, threads, progress)
+        changed = state.published != order.publication or not pages_in_place(job, state)
         if changed or unmeasured:
             publish(job, state)
-        state.published = task.publication
+        state.published = order.publication
         write_state(job, state)
     return Outcome([state.outputs[label] for label in job.labels], stale, changed)
 
 
-def _convert(task: Task, labels: list[str], state: State, threads: int, progress: Progress) -> None:
-    job, planned = task.job, list[Output]()
+def _convert(
+    order: WorkOrder, labels: list[str], state: State, threads: int, progress: Progress
+) -> None:
+    job, planned = order.job, list[Output]()
     state.published = ""
     for label in state.outputs.keys() & labels:
         state.outputs[label].recipe = ""  # until it is whole again
@@ -120,41 +122,43 @@ def _convert(task: Task, labels: list[str], state: State, threads: int, progress
     )
     progress("Hashing", 0, 1)
     with ThreadPoolExecutor(threads) as pool:
-        files = dict(zip(paths, pool.map(File.of, paths), strict=True))
+        files = dict(zip(paths, pool.map(HashedFile.of, paths), strict=True))
     for label, output in zip(labels, planned, strict=True):
         for file in state.outputs[label].files if label in state.outputs else ():
             if job.folder / file.name not in files:  # it was split in another way
                 (job.folder / file.name).unlink(missing_ok=True)
         own = [files[path] for path in output.paths]
-        state.outputs[label] = Made(recipe=task.recipe, type=output.mix.name, files=own)
+        state.outputs[label] = OutputRecord(recipe=order.recipe, type=output.mix.name, files=own)
     write_state(job, state)
 
 
-def _measure(task: Task, labels: list[str], state: State, threads: int, progress: Progress) -> None:
-    job = task.job
+def _measure(
+    order: WorkOrder, labels: list[str], state: State, threads: int, progress: Progress
+) -> None:
+    job = order.job
     source, placement = (
         open_source(job),
         Placement(job.backend or None, threads, job.device or None),
     )
     chunks = read_chunks(source, job.evaluation_text, most=job.evaluation_chunks)
-    base = Base.reading(source, chunks, placement, progress)
+    base = Baseline.of(source, chunks, placement, progress)
     for label in labels:
         made = state.outputs[label]
         weights = read_gguf(job.folder / made.files[0].name)
         watch = partial(progress, f"Scoring {made.type}")
         found = score(weights.source, arch.trace(weights), chunks, base, placement, watch)
-        made.quality = Quality(recipe=task.evaluation, figures=found.figures())
+        made.quality = Quality(recipe=order.evaluation, figures=found.figures())
         write_state(job, state)
 
 
 def _reporter(job: Job) -> Progress:
     last = ("", 0.0)
 
-    def report(stage: str, done: int, total: int) -> None:
+    def report(phase: str, done: int, total: int) -> None:
         nonlocal last
-        if stage != last[0] or time.monotonic() > last[1] + _SECONDS_BETWEEN_UPDATES:
-            last = stage, time.monotonic()
+        if phase != last[0] or time.monotonic() > last[1] + _SECONDS_BETWEEN_UPDATES:
+            last = phase, time.monotonic()
             with suppress(OSError):
-                side_file(job, "progress").write_text(json.dumps([stage, done, total]))
+                side_file(job, "progress").write_text(json.dumps([phase, done, total]))
 
     return report

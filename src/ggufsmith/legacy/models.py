@@ -81,10 +81,10 @@ def old_weights(old: OldFile, layout: str, given: Collection[str]) -> Weights:
 
 
 # A config.json, the tensors, what to call the model, and defaults for what the file lacks.
-Reading = tuple[dict[str, Any], dict[str, Tensor], str, dict[str, float]]
+OldModel = tuple[dict[str, Any], dict[str, Tensor], str, dict[str, float]]
 
 
-def _llama(old: OldFile) -> Reading:
+def _llama(old: OldFile) -> OldModel:
     _, width, _, heads, layers, _ = old.numbers
     keys, gate = (_tensor(old, f"layers.0.{n}.weight") for n in ("attention.wk", "feed_forward.w1"))
     if _tensor(old, "tok_embeddings.weight").width < width:
@@ -115,7 +115,7 @@ def _llama(old: OldFile) -> Reading:
     return config, tensors, "LLaMA 1", _LLAMA_1
 
 
-def _gptj(old: OldFile) -> Reading:
+def _gptj(old: OldFile) -> OldModel:
     _, context, width, heads, layers, rotated = old.numbers
     up = _tensor(old, "transformer.h.0.mlp.fc_in.weight")
     if up.width != width and up.rows == width:

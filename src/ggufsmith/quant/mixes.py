@@ -50,7 +50,7 @@ class Mix:
 
 
 @dataclass(frozen=True)
-class Choice:
+class TypeChoice:
     type: TensorType
     wanted: TensorType  # differs from `type` where the rows are not whole blocks of it
 
@@ -173,14 +173,16 @@ def head_name(weights: Weights) -> str:
     return "output.weight" if "output.weight" in weights.tensors else "token_embd.weight"
 
 
-def fitted(wanted: TensorType, width: int) -> Choice:
+def fitted(wanted: TensorType, width: int) -> TypeChoice:
     """`wanted`, or the type that stands in for it if rows of `width` are not whole blocks."""
     options = (wanted, _SHORT_ROWS.get(wanted, wanted), t.F16)
-    return Choice(next(type for type in options if width % type.block_weights == 0), wanted)
+    return TypeChoice(next(type for type in options if width % type.block_weights == 0), wanted)
 
 
-def choose_types(weights: Weights, mix: Mix, *, has_importance: bool = False) -> dict[str, Choice]:
-    rules = _Rules(weights, mix, has_importance)
+def choose_types(
+    weights: Weights, mix: Mix, *, has_importance: bool = False
+) -> dict[str, TypeChoice]:
+    rules = _MixRules(weights, mix, has_importance)
     choices = {}
     for name, tensor in weights.tensors.items():
         if quantizable(tensor):
@@ -193,10 +195,10 @@ def choose_types(weights: Weights, mix: Mix, *, has_importance: bool = False) ->
     return choices
 
 
-def overridden(weights: Weights, overrides: Mapping[str, TensorType]) -> dict[str, Choice]:
+def overridden(weights: Weights, overrides: Mapping[str, TensorType]) -> dict[str, TypeChoice]:
     """Each matrix takes the type of the first shell-style pattern that matches whole parts of its
     dotted name: "output" matches output.weight, and not blk.0.attn_output.weight."""
-    chosen: dict[str, Choice] = {}
+    chosen: dict[str, TypeChoice] = {}
     for pattern, type in overrides.items():
         matched = {
             name: fitted(type, tensor.width)
@@ -213,7 +215,7 @@ def overridden(weights: Weights, overrides: Mapping[str, TensorType]) -> dict[st
     return chosen
 
 
-class _Rules:
+class _MixRules:
     """A mix, with the exceptions that llama.cpp makes for heads, 70B models and experts."""
 
     def __init__(self, weights: Weights, mix: Mix, has_importance: bool) -> None:

@@ -10,11 +10,11 @@ WORTH_SHARING = 8
 
 
 @dataclass(eq=False)
-class Cache:
+class SequenceCache:
     sequence: int  # its name in the back end
     tokens: list[int] = field(default_factory=list)
     size: int = 0  # positions charged to the budget; rewinding gives none back
-    busy: bool = False  # a job is using it
+    busy: bool = False  # a task is using it
     pinned: bool = False  # a session owns it
 
     @property
@@ -30,7 +30,7 @@ class CachePool:
         self.budget = budget  # in positions
         self._backend = backend
         self._most_idle = most_idle
-        self._caches: list[Cache] = []  # the least recently used first
+        self._caches: list[SequenceCache] = []  # the least recently used first
         self._names = itertools.count()
 
     @property
@@ -42,12 +42,12 @@ class CachePool:
         """Positions that are free, or would be without the idle caches."""
         return self.budget - sum(cache.size for cache in self._caches if not cache.idle)
 
-    def closest(self, tokens: list[int]) -> tuple[Cache | None, int]:
+    def closest(self, tokens: list[int]) -> tuple[SequenceCache | None, int]:
         """The cache that holds the longest prefix of `tokens`, and that prefix's length."""
         found = [(cache, shared_prefix(cache.tokens, tokens)) for cache in self._caches]
         return max(found, key=lambda pair: (pair[1], pair[0].idle), default=(None, 0))
 
-    def acquire(self, size: int, source: Cache | None, shared: int) -> Cache:
+    def acquire(self, size: int, source: SequenceCache | None, shared: int) -> SequenceCache:
         """A busy cache of `size` positions, within `room`, that starts as `source` does."""
         # A cache never shrinks, so a short prompt in a long one's would hold room that others need.
         if source and source.idle and shared and source.size <= 2 * size:
@@ -64,11 +64,11 @@ class CachePool:
         self.grow(cache, size)
         return cache
 
-    def create(self) -> Cache:
-        self._caches.append(cache := Cache(next(self._names)))
+    def create(self) -> SequenceCache:
+        self._caches.append(cache := SequenceCache(next(self._names)))
         return cache
 
-    def grow(self, cache: Cache, size: int) -> bool:
+    def grow(self, cache: SequenceCache, size: int) -> bool:
         """Charge a cache for `size` positions, if there is room, at the cost of idle ones."""
         extra = max(0, size - cache.size)
         if extra > self.room:
@@ -78,17 +78,17 @@ class CachePool:
             self.drop(next(other for other in self._caches if other.idle and other is not cache))
         return True
 
-    def read(self, cache: Cache, length: int) -> CacheContents:
+    def read(self, cache: SequenceCache, length: int) -> CacheContents:
         return self._backend.read_cache(cache.sequence, length)
 
-    def fill(self, cache: Cache, tokens: list[int], contents: CacheContents) -> None:
+    def fill(self, cache: SequenceCache, tokens: list[int], contents: CacheContents) -> None:
         """Give a new cache its contents, which must be within `room`."""
         self.grow(cache, len(tokens))
         self._backend.write_cache(cache.sequence, contents)
         cache.tokens = tokens
 
-    def retire(self, cache: Cache, keep: bool) -> None:
-        """The job that used this cache is over."""
+    def retire(self, cache: SequenceCache, keep: bool) -> None:
+        """The task that used this cache is over."""
         cache.busy = False
         self._caches.remove(cache)
         self._caches.append(cache)
@@ -97,7 +97,7 @@ class CachePool:
         for oldest in [other for other in self._caches if other.idle][: -self._most_idle]:
             self.drop(oldest)
 
-    def drop(self, cache: Cache) -> None:
+    def drop(self, cache: SequenceCache) -> None:
         self._caches.remove(cache)
         self._backend.release(cache.sequence)
 

@@ -1,6 +1,6 @@
-"""Continuous batching: each step advances every running job, and waiting jobs join as room frees.
+"""Continuous batching: each step advances every running task, and waiting tasks join as room frees.
 
-The engine has no thread of its own. Whoever waits for a job takes turns with the other callers at
+The engine has no thread of its own. Whoever waits for a task takes turns with the other callers at
 running steps, and each step serves them all.
 """
 
@@ -16,18 +16,20 @@ import numpy as np
 from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error
 from ggufsmith.runtime.backends.base import Backend, Batch, Run
-from ggufsmith.runtime.cache import WORTH_SHARING, Cache, CachePool, shared_prefix
+from ggufsmith.runtime.cache import WORTH_SHARING, CachePool, SequenceCache, shared_prefix
 from ggufsmith.runtime.pace import MOST_STEP_TOKENS, TILE, Pace
 
 _MOST_LOGITS = 1 << 24  # in one step: 64 MB
 
 
-class Job(ABC):
+class Task(ABC):
     """Wants the logits that follow each of `tokens` from position `wanted` on."""
 
     keeps_cache = True  # whether later prompts may want its prefix
 
-    def __init__(self, tokens: list[int], wanted: int, own_cache: Cache | None = None) -> None:
+    def __init__(
+        self, tokens: list[int], wanted: int, own_cache: SequenceCache | None = None
+    ) -> None:
         self.tokens = tokens
         self.wanted = wanted
         self.own_cache = own_cache  # a session's
@@ -40,7 +42,7 @@ class Job(ABC):
         """Receive the rows from `wanted` on. After the last, append to `tokens` to go on."""
 
     def end(self, error: Exception | None = None) -> None:
-        """Takes no lock, so that a finalizer may call it; the next turn frees the job's place."""
+        """Takes no lock, so that a finalizer may call it; the next turn frees the task's place."""
         if not self.done:
             self.error = error
             self.done = True
@@ -55,47 +57,47 @@ class Engine:
         self.closed = False
         self._pace = Pace(backend.graph)
         self._most_rows = max(TILE, _MOST_LOGITS // backend.graph.results[0].width)
-        self._waiting: deque[Job] = deque()
-        self._running: dict[Job, Cache] = {}  # the oldest first
+        self._waiting: deque[Task] = deque()
+        self._running: dict[Task, SequenceCache] = {}  # the oldest first
         self._lock = threading.Lock()
         self._queue_head = threading.Lock()
 
     @property
-    def has_jobs(self) -> bool:
+    def has_tasks(self) -> bool:
         return bool(self._running or self._waiting)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, tasks: Sequence[Task]) -> None:
         """Safe from any thread, and never waits."""
         self._refuse_if_closed()
-        self._waiting.extend(jobs)
+        self._waiting.extend(tasks)
 
-    def complete(self, jobs: Sequence[Job]) -> None:
-        """Run the jobs to their ends. If one fails, or on Ctrl-C, give up the rest."""
+    def complete(self, tasks: Sequence[Task]) -> None:
+        """Run the tasks to their ends. If one fails, or on Ctrl-C, give up the rest."""
         try:
-            self.submit(jobs)
-            for job in jobs:
-                self.advance(job)
+            self.submit(tasks)
+            for task in tasks:
+                self.advance(task)
         finally:
-            for job in jobs:
-                job.end()
+            for task in tasks:
+                task.end()
 
-    def advance(self, job: Job, until: Callable[[], bool] = lambda: False) -> None:
-        """Run steps until the job is done or has come far enough."""
-        while not (job.done or until()):
+    def advance(self, task: Task, until: Callable[[], bool] = lambda: False) -> None:
+        """Run steps until the task is done or has come far enough."""
+        while not (task.done or until()):
             with self.turn():
-                if not (job.done or until()):
+                if not (task.done or until()):
                     self._step()
-        if job.error:
-            raise job.error
+        if task.error:
+            raise task.error
 
     def step(self) -> None:
-        """For a thread that waits for no job itself: a failure goes to those that do."""
+        """For a thread that waits for no task itself: a failure goes to those that do."""
         try:
             with self.turn():
                 self._step()
         except Exception as error:
-            for job in [*self._running, *self._waiting]:
-                job.end(error)
+            for task in [*self._running, *self._waiting]:
+                task.end(error)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -111,8 +113,8 @@ class Engine:
     def close(self) -> None:
         self.closed = True
         with self._lock:
-            for job in [*self._running, *self._waiting]:
-                job.end(self._closed_error())
+            for task in [*self._running, *self._waiting]:
+                task.end(self._closed_error())
             self._running.clear()
             self._waiting.clear()
             self.backend.close()
@@ -133,8 +135,8 @@ class Engine:
         return Error("the model is closed", "load it again", file=self.source)
 
     def _retire_done(self) -> None:
-        for job in [job for job in self._running if job.done]:
-            self.pool.retire(self._running.pop(job), job.keeps_cache)
+        for task in [task for task in self._running if task.done]:
+            self.pool.retire(self._running.pop(task), task.keeps_cache)
 
     def _step(self) -> None:
         self._make_room()
@@ -143,106 +145,108 @@ class Engine:
             return
         tokens: list[int] = []
         outputs: list[int] = []
-        for job, (_, start, count) in runs.items():
-            first = len(tokens) + max(0, job.wanted - start)
-            tokens += job.tokens[start : start + count]
+        for task, (_, start, count) in runs.items():
+            first = len(tokens) + max(0, task.wanted - start)
+            tokens += task.tokens[start : start + count]
             outputs += range(first, len(tokens))
         batch = Batch(np.array(tokens, np.int32), list(runs.values()), np.array(outputs, np.int32))
         began = time.perf_counter()
         try:
             (logits,) = self.backend.step(batch)
         except Exception as error:  # after Ctrl-C the books are unchanged, and the step runs again
-            for job in runs:
-                job.end(error)
+            for task in runs:
+                task.end(error)
         else:
             work = sum(self._pace.work(run.start, run.count) for run in runs.values())
             self._pace.observe(work, time.perf_counter() - began)
             self._deliver(runs, logits)
         self._retire_done()
 
-    def _deliver(self, runs: dict[Job, Run], logits: Floats) -> None:
-        for job, (_, start, count) in runs.items():
-            rows, logits = np.split(logits, [max(0, start + count - job.wanted)])
+    def _deliver(self, runs: dict[Task, Run], logits: Floats) -> None:
+        for task, (_, start, count) in runs.items():
+            rows, logits = np.split(logits, [max(0, start + count - task.wanted)])
             try:
-                self._running[job].tokens += job.tokens[start : start + count]
+                self._running[task].tokens += task.tokens[start : start + count]
                 if len(rows):
-                    job.take(rows)
-                    job.wanted += len(rows)
-                if job.wanted == len(job.tokens):
-                    job.end()
+                    task.take(rows)
+                    task.wanted += len(rows)
+                if task.wanted == len(task.tokens):
+                    task.end()
             except Exception as error:
-                job.end(error)
+                task.end(error)
             except BaseException:
-                job.end(Error("another thread was interrupted", "try again", file=self.source))
+                task.end(Error("another thread was interrupted", "try again", file=self.source))
                 raise
 
     def _make_room(self) -> None:
-        """Over the budget, the youngest job goes back to wait, and is computed again later."""
-        for job in list(self._running):
-            while job in self._running and not self.pool.grow(self._running[job], len(job.tokens)):
+        """Over the budget, the youngest task goes back to wait, and is computed again later."""
+        for task in list(self._running):
+            while task in self._running and not self.pool.grow(
+                self._running[task], len(task.tokens)
+            ):
                 youngest, cache = self._running.popitem()
                 self.pool.retire(cache, keep=True)
                 self._waiting.appendleft(youngest)
 
-    def _plan(self) -> dict[Job, Run]:
-        """A token for each job that decodes; then prompts, oldest first, as far as time allows."""
+    def _plan(self) -> dict[Task, Run]:
+        """A token for each task that decodes; then prompts, oldest first, as far as time allows."""
         runs = {
-            job: Run(cache.sequence, len(cache.tokens), 1)
-            for job, cache in self._running.items()
-            if len(cache.tokens) + 1 == len(job.tokens)
+            task: Run(cache.sequence, len(cache.tokens), 1)
+            for task, cache in self._running.items()
+            if len(cache.tokens) + 1 == len(task.tokens)
         }
         work = self._pace.allowance - sum(self._pace.work(run.start, 1) for run in runs.values())
         tokens, rows = MOST_STEP_TOKENS, self._most_rows
         least = TILE if runs else max(TILE, self.backend.least_prompt_tokens)
-        reading = (job for job in list(self._running) if job not in runs)
-        while job := next(reading, None) or self._admit():
-            cache = self._running[job]
+        reading = (task for task in list(self._running) if task not in runs)
+        while task := next(reading, None) or self._admit():
+            cache = self._running[task]
             start = len(cache.tokens)
             count = min(
-                len(job.tokens) - start,
+                len(task.tokens) - start,
                 max(least, self._pace.tokens_within(work, start)),
                 tokens,
-                job.wanted - start + rows,
+                task.wanted - start + rows,
             )
             if count:
-                runs[job] = Run(cache.sequence, start, count)
-            if start + count < len(job.tokens):
+                runs[task] = Run(cache.sequence, start, count)
+            if start + count < len(task.tokens):
                 break
             work -= self._pace.work(start, count)
             tokens, least = tokens - count, max(0, least - count)
-            rows -= len(job.tokens) - job.wanted
+            rows -= len(task.tokens) - task.wanted
         return runs
 
-    def _admit(self) -> Job | None:
-        """Start the first waiting job, if it can start now."""
+    def _admit(self) -> Task | None:
+        """Start the first waiting task, if it can start now."""
         while self._waiting and len(self._running) < self.parallel:
-            job = self._waiting[0]
-            if not job.done:
+            task = self._waiting[0]
+            if not task.done:
                 try:
-                    if not (cache := self._cache_for(job)):
+                    if not (cache := self._cache_for(task)):
                         return None
                 except Exception as error:
-                    job.end(error)
+                    task.end(error)
                 else:
-                    self._running[job] = cache
-                    job.reused = len(cache.tokens) if job.reused is None else job.reused
+                    self._running[task] = cache
+                    task.reused = len(cache.tokens) if task.reused is None else task.reused
                     return self._waiting.popleft()
             self._waiting.popleft()
         return None
 
-    def _cache_for(self, job: Job) -> Cache | None:
-        cache, known = job.own_cache, job.tokens[: job.wanted]
-        if len(job.tokens) - (cache.size if cache else 0) > self.pool.room:
+    def _cache_for(self, task: Task) -> SequenceCache | None:
+        cache, known = task.own_cache, task.tokens[: task.wanted]
+        if len(task.tokens) - (cache.size if cache else 0) > self.pool.room:
             if self._running:
                 return None
             raise self.out_of_room()
         if cache:
             del cache.tokens[shared_prefix(cache.tokens, known) :]
             cache.busy = True
-            self.pool.grow(cache, len(job.tokens))
+            self.pool.grow(cache, len(task.tokens))
             return cache
         source, shared = self.pool.closest(known)
         coming = (shared_prefix(other.tokens, known) for other in self._running)
         if max(coming, default=0) >= shared + WORTH_SHARING:
-            return None  # a running job is about to compute more of this prompt
-        return self.pool.acquire(len(job.tokens), source, shared)
+            return None  # a running task is about to compute more of this prompt
+        return self.pool.acquire(len(task.tokens), source, shared)

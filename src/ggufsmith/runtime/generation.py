@@ -1,4 +1,4 @@
-"""One completion: the job that writes it, its result, and the iterator that streams it."""
+"""One completion: the task that writes it, its result, and the iterator that streams it."""
 
 import random
 import weakref
@@ -9,10 +9,10 @@ from typing import Literal, Self
 import numpy as np
 
 from ggufsmith.container.weights import Floats
-from ggufsmith.runtime.engine import Engine, Job
+from ggufsmith.runtime.engine import Engine, Task
+from ggufsmith.runtime.params import SamplingParams
 from ggufsmith.runtime.sampling import Sampler
 from ggufsmith.runtime.scoring import Logprob, logprob_of
-from ggufsmith.runtime.settings import Settings
 from ggufsmith.runtime.stops import StopFinder, control_tokens_in
 from ggufsmith.text.tokenizer import Tokenizer
 
@@ -37,23 +37,23 @@ class Result:
         return len(self.tokens)
 
 
-class Generation(Job):
+class Generation(Task):
     """Other threads may read the lists as they grow; `pieces` grows last."""
 
     def __init__(
         self,
         prompt: list[int],
-        settings: Settings,
+        params: SamplingParams,
         tokenizer: Tokenizer,
         *,
         context: int,
-        chance: random.Random,
+        rng: random.Random,
         continues_prompt: bool,
     ) -> None:
-        reads_prompt = settings.prompt_logits or settings.prompt_logprobs is not None
+        reads_prompt = params.prompt_logits or params.prompt_logprobs is not None
         super().__init__(prompt.copy(), 0 if reads_prompt else len(prompt) - 1)
         self.prompt = prompt
-        self.settings = settings
+        self.params = params
         self.new_tokens: list[int] = []
         self.pieces: list[str] = []  # the text that each new token released, which may be none
         self.logprobs: list[Logprob] = []
@@ -62,22 +62,22 @@ class Generation(Job):
         self._logits: list[Floats] = []
         self._prompt_logits: list[Floats] = []
         room = context - len(prompt)
-        self._limit = room if settings.max_tokens is None else min(room, settings.max_tokens)
-        self._end_ids = () if settings.ignore_eos else tokenizer.stop_ids
-        self._sampler = Sampler(settings, prompt, chance)
+        self._limit = room if params.max_tokens is None else min(room, params.max_tokens)
+        self._end_ids = () if params.ignore_eos else tokenizer.stop_ids
+        self._sampler = Sampler(params, prompt, rng)
         self._decoder = tokenizer.decoder(context=prompt if continues_prompt else [])
-        self._stops = StopFinder(settings.stop, control_tokens_in(settings.stop, tokenizer))
+        self._stops = StopFinder(params.stop, control_tokens_in(params.stop, tokenizer))
 
     def take(self, logits: Floats) -> None:
-        settings = self.settings
-        if settings.prompt_logits and self.wanted < len(self.prompt):
+        params = self.params
+        if params.prompt_logits and self.wanted < len(self.prompt):
             self._prompt_logits.append(logits.copy())
         for following, row in enumerate(logits, self.wanted + 1):
             if following >= len(self.prompt):
                 self._write(row)
-            elif settings.prompt_logprobs is not None:
+            elif params.prompt_logprobs is not None:
                 token = self.prompt[following]
-                self.prompt_logprobs.append(logprob_of(token, row, settings.prompt_logprobs))
+                self.prompt_logprobs.append(logprob_of(token, row, params.prompt_logprobs))
 
     def _write(self, logits: Floats) -> None:
         if not self._limit:
@@ -85,9 +85,9 @@ class Generation(Job):
             return
         token = self._sampler.pick(logits)
         self.new_tokens.append(token)
-        if self.settings.logprobs is not None:
-            self.logprobs.append(logprob_of(token, logits, self.settings.logprobs))
-        if self.settings.logits:
+        if self.params.logprobs is not None:
+            self.logprobs.append(logprob_of(token, logits, self.params.logprobs))
+        if self.params.logits:
             self._logits.append(logits.copy())
 
         ended = token in self._end_ids
@@ -102,16 +102,16 @@ class Generation(Job):
             self.tokens.append(token)
 
     def result(self) -> Result:
-        settings, count = self.settings, len(self.pieces)
+        params, count = self.params, len(self.pieces)
         return Result(
             text="".join(self.pieces[:count]),
             tokens=self.new_tokens[:count],
             finish_reason=self.finish_reason,
             prompt_tokens=len(self.prompt),
             cached_tokens=self.reused or 0,
-            logprobs=None if settings.logprobs is None else self.logprobs[:count],
-            prompt_logprobs=None if settings.prompt_logprobs is None else self.prompt_logprobs[:],
-            logits=np.array(self._logits[:count], np.float32) if settings.logits else None,
+            logprobs=None if params.logprobs is None else self.logprobs[:count],
+            prompt_logprobs=None if params.prompt_logprobs is None else self.prompt_logprobs[:],
+            logits=np.array(self._logits[:count], np.float32) if params.logits else None,
             prompt_logits=np.concatenate(self._prompt_logits) if self._prompt_logits else None,
         )
 
@@ -119,18 +119,18 @@ class Generation(Job):
 class Stream(Iterator[str]):
     """Pieces of text, each of whole characters. Closing or dropping it frees its place."""
 
-    def __init__(self, engine: Engine, job: Generation) -> None:
+    def __init__(self, engine: Engine, task: Generation) -> None:
         self._engine = engine
-        self._job = job
+        self._task = task
         self._read = 0
-        weakref.finalize(self, job.end)
-        engine.submit([job])
+        weakref.finalize(self, task.end)
+        engine.submit([task])
 
     def __next__(self) -> str:
-        pieces = self._job.pieces
+        pieces = self._task.pieces
         try:
             while True:
-                self._engine.advance(self._job, until=lambda: len(pieces) > self._read)
+                self._engine.advance(self._task, until=lambda: len(pieces) > self._read)
                 if len(pieces) == self._read:
                     raise StopIteration
                 self._read += 1
@@ -143,10 +143,10 @@ class Stream(Iterator[str]):
     @property
     def result(self) -> Result:
         """What has been generated so far."""
-        return self._job.result()
+        return self._task.result()
 
     def close(self) -> None:
-        self._job.end()
+        self._task.end()
 
     def __enter__(self) -> Self:
         return self

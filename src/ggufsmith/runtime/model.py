@@ -19,10 +19,10 @@ from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.cache import shared_prefix
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.generation import Generation, Result, Stream
+from ggufsmith.runtime.params import DEFAULT_MAX_TOKENS, Options, file_defaults, resolve
 from ggufsmith.runtime.prompts import Limits, Prompt, is_single
-from ggufsmith.runtime.scoring import Reading, Score, Scoring
+from ggufsmith.runtime.scoring import LogitsTask, Score, ScoreTask
 from ggufsmith.runtime.session import Session
-from ggufsmith.runtime.settings import DEFAULT_MAX_TOKENS, Options, file_defaults, resolve
 from ggufsmith.text.tokenizer import (
     Messages,
     Tokenizer,
@@ -87,9 +87,9 @@ class Model:
 
     def logits(self, prompt: Prompt) -> Floats:
         """The logits that follow each token: float32 [tokens, vocabulary]."""
-        job = Reading(self._ids(prompt), 0, self._limits.vocabulary)
-        self._engine.complete([job])
-        return job.logits
+        task = LogitsTask(self._ids(prompt), 0, self._limits.vocabulary)
+        self._engine.complete([task])
+        return task.logits
 
     @overload
     def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]) -> Result: ...  # type: ignore[overload-overlap]
@@ -107,9 +107,9 @@ class Model:
         """Complete one prompt, or a list of them together. With `n`, each gives a list."""
         single = is_single(prompt)
         options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
-        jobs = self._generations([prompt] if single else prompt, options, n)
-        self._engine.complete(jobs)
-        results: list[Any] = [job.result() for job in jobs]
+        tasks = self._generations([prompt] if single else prompt, options, n)
+        self._engine.complete(tasks)
+        results: list[Any] = [task.result() for task in tasks]
         if n is not None:
             results = [results[first : first + n] for first in range(0, len(results), n)]
         return results[0] if single else results
@@ -147,11 +147,11 @@ class Model:
     ) -> Result | Stream:
         """The assistant's next message, prompted through the file's own template."""
         prompt = self.tokenizer.encode_chat(messages, variables=variables)
-        (job,) = self._generations([prompt], options, chat=True)
+        (task,) = self._generations([prompt], options, chat=True)
         if stream:
-            return Stream(self._engine, job)
-        self._engine.complete([job])
-        return job.result()
+            return Stream(self._engine, task)
+        self._engine.complete([task])
+        return task.result()
 
     @overload
     def score(self, prompt: Prompt, continuation: Prompt) -> Score: ...  # type: ignore[overload-overlap]
@@ -169,9 +169,9 @@ class Model:
                 f"cannot pair {len(prompts)} prompts with {len(continuations)} continuations",
                 "give one prompt, or one for each",
             )
-        jobs = list(map(self._scoring, prompts, continuations))
-        self._engine.complete(jobs)
-        return jobs[0].score() if single else [job.score() for job in jobs]
+        tasks = list(map(self._scoring, prompts, continuations))
+        self._engine.complete(tasks)
+        return tasks[0].score() if single else [task.score() for task in tasks]
 
     def session(self, path: StrPath | None = None) -> Session:
         """A KV cache of its own: an empty one, or the one that was saved to `path`."""
@@ -198,9 +198,9 @@ class Model:
     def _generations(
         self, prompts: Sequence[Prompt], options: Options, n: int | None = None, chat: bool = False
     ) -> list[Generation]:
-        """`n` jobs for each prompt in turn, checked but not yet submitted."""
+        """`n` tasks for each prompt in turn, checked but not yet submitted."""
         n = 1 if n is None else checked("n", n, int, 1)
-        settings = resolve(options, self._defaults, self._limits.vocabulary, n)
+        params = resolve(options, self._defaults, self._limits.vocabulary, n)
         given = options.get("seed")
         seeds = given if isinstance(given, Sequence) else [given] * len(prompts)
         if len(seeds) != len(prompts):
@@ -210,17 +210,17 @@ class Model:
         return [
             Generation(
                 ids,
-                settings,
+                params,
                 self.tokenizer,
                 context=self.context,
-                chance=_chance(seed, completion),
+                rng=_rng(seed, completion),
                 continues_prompt=not chat,
             )
             for ids, seed in zip(map(self._ids, prompts), seeds, strict=True)
             for completion in range(n)
         ]
 
-    def _scoring(self, prompt: Prompt, continuation: Prompt) -> Scoring:
+    def _scoring(self, prompt: Prompt, continuation: Prompt) -> ScoreTask:
         ids = self._ids(prompt, closed=False)
         if isinstance(continuation, str) and isinstance(prompt, str):
             # Tokenized as one text; a token that spans the border belongs to the continuation.
@@ -230,10 +230,10 @@ class Model:
                 ids, continuation = whole[:border], whole[border:]
         if isinstance(continuation, str):
             continuation = encode_continuation(self.tokenizer, ids, continuation)
-        return Scoring(ids, self._limits.ids(continuation, len(ids), "the continuation"))
+        return ScoreTask(ids, self._limits.ids(continuation, len(ids), "the continuation"))
 
 
-def _chance(seed: int | None, completion: int) -> random.Random:
+def _rng(seed: int | None, completion: int) -> random.Random:
     if seed is None:
         return random.Random()
     return random.Random(f"{checked('the seed', seed, int, -math.inf)}/{completion}")

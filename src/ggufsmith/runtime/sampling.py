@@ -13,7 +13,7 @@ import numpy as np
 
 from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error
-from ggufsmith.runtime.settings import Settings
+from ggufsmith.runtime.params import SamplingParams
 
 # Below this temperature, logits divided by it could overflow, and sampling is greedy anyway.
 _COLDEST = 1e-6
@@ -23,10 +23,10 @@ _BLOCK = 512
 class Sampler:
     """One for each completion: it remembers the tokens that the penalties count."""
 
-    def __init__(self, settings: Settings, prompt: Iterable[int], chance: random.Random) -> None:
-        self._settings = settings
-        self._chance = chance
-        self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
+    def __init__(self, params: SamplingParams, prompt: Iterable[int], rng: random.Random) -> None:
+        self._params = params
+        self._rng = rng
+        self._seen = set(prompt) if params.repetition_penalty != 1 else set()
         self._written: Counter[int] = Counter()
 
     def pick(self, logits: Floats) -> int:
@@ -38,14 +38,14 @@ class Sampler:
                 "token",
                 "convert the model again, or ban fewer",
             )
-        if self._settings.temperature >= _COLDEST:
+        if self._params.temperature >= _COLDEST:
             token = self._sample(logits, logits[token])
         self._seen.add(token)
         self._written[token] += 1
         return token
 
     def _adjusted(self, logits: Floats) -> Floats:
-        s = self._settings
+        s = self._params
         counts_matter = s.presence_penalty or s.frequency_penalty
         if not (s.logit_bias or s.repetition_penalty != 1 or counts_matter):
             return logits
@@ -61,7 +61,7 @@ class Sampler:
         return logits
 
     def _sample(self, logits: Floats, highest: np.float32) -> int:
-        s = self._settings
+        s = self._params
         ids = None
         if 0 < s.top_k < len(logits):
             ids = highest_ids(logits, s.top_k)
@@ -91,7 +91,7 @@ class Sampler:
 
     def _index(self, weights: Floats) -> int:
         ends = weights.cumsum(dtype=np.float64)
-        return int(ends.searchsorted((1 - self._chance.random()) * ends[-1]))
+        return int(ends.searchsorted((1 - self._rng.random()) * ends[-1]))
 
 
 def highest_ids(values: Floats, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The jobs that only read: logits of given tokens, and their log-probabilities."""
+"""The tasks that only read: logits of given tokens, and their log-probabilities."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import numpy as np
 
 from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error
-from ggufsmith.runtime.cache import Cache
-from ggufsmith.runtime.engine import Job
+from ggufsmith.runtime.cache import SequenceCache
+from ggufsmith.runtime.engine import Task
 from ggufsmith.runtime.sampling import highest_ids
 
 
@@ -41,13 +41,13 @@ def logprob_of(token: int, logits: Floats, alternatives: int) -> Logprob:
     return Logprob(token, float(logits[token]) - normalizer, top)
 
 
-class Reading(Job):
+class LogitsTask(Task):
     """Collects the logits from position `first` on."""
 
     keeps_cache = False
 
     def __init__(
-        self, tokens: list[int], first: int, vocabulary: int, own_cache: Cache | None = None
+        self, tokens: list[int], first: int, vocabulary: int, own_cache: SequenceCache | None = None
     ) -> None:
         super().__init__(tokens, first, own_cache)
         self.logits = np.empty((len(tokens) - first, vocabulary), np.float32)
@@ -58,7 +58,7 @@ class Reading(Job):
         self.logits[row : row + len(logits)] = logits
 
 
-class Scoring(Job):
+class ScoreTask(Task):
     """Keeps one number of each row, so a long continuation takes little memory."""
 
     def __init__(self, prompt: list[int], continuation: list[int]) -> None:

@@ -13,7 +13,7 @@ from ggufsmith.quantities import checked
 from ggufsmith.runtime.backends.base import CacheContents
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.prompts import Ids, Limits
-from ggufsmith.runtime.scoring import Reading
+from ggufsmith.runtime.scoring import LogitsTask
 from ggufsmith.runtime.session_file import read_session, write_session
 
 
@@ -45,10 +45,10 @@ class Session:
         with self._lock:
             self._refuse_if_closed()
             tokens = self._tokens + self._limits.ids(ids, len(self._tokens), "the input")
-            job = Reading(tokens, len(tokens) - 1, self._limits.vocabulary, self._cache)
-            self._engine.complete([job])
+            task = LogitsTask(tokens, len(tokens) - 1, self._limits.vocabulary, self._cache)
+            self._engine.complete([task])
             self._tokens = tokens
-        logits: Floats = job.logits[0]
+        logits: Floats = task.logits[0]
         return logits
 
     def rewind(self, length: int) -> None:

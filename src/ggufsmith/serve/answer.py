@@ -1,4 +1,4 @@
-"""The life of one request to generate: its place in the queue, its jobs, and its reply."""
+"""The life of one request to generate: its place in the queue, its tasks, and its reply."""
 
 import asyncio
 import json
@@ -50,14 +50,14 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._dispatcher.places(self._sequences):
             self._choices = await asyncio.to_thread(self._prepare)
-            self._jobs = [choice.job for choice in self._choices]
+            self._tasks = [choice.task for choice in self._choices]
             watcher = asyncio.create_task(self._end_on_hang_up(receive))
             try:
-                with self._dispatcher.running(self._jobs):
+                with self._dispatcher.running(self._tasks):
                     if self._body.stream:
                         await self._send_stream(send)
                         return
-                    await self._dispatcher.until(lambda: all(job.done for job in self._jobs))
+                    await self._dispatcher.until(lambda: all(task.done for task in self._tasks))
             finally:
                 watcher.cancel()
         self._raise_failure()
@@ -67,13 +67,13 @@ class Answer(Response):
     async def _end_on_hang_up(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        for job in self._jobs:
-            job.end(Refusal(499, "the client has left"))
+        for task in self._tasks:
+            task.end(Refusal(499, "the client has left"))
         self._dispatcher.wake()
 
     def _whole(self) -> Response:
         choices = [choice.take() for choice in self._choices]
-        report = {"choices": choices, "usage": usage(self._jobs, self._n)}
+        report = {"choices": choices, "usage": usage(self._tasks, self._n)}
         return JSONResponse(self._heading | report)
 
     async def _send_stream(self, send: Send) -> None:
@@ -98,14 +98,14 @@ class Answer(Response):
             self._raise_failure()
             yield chunks
         if self._body.stream_options and self._body.stream_options.include_usage:
-            yield [{"choices": [], "usage": usage(self._jobs, self._n)}]
+            yield [{"choices": [], "usage": usage(self._tasks, self._n)}]
 
     def _raise_failure(self) -> None:
-        for job in self._jobs:
-            if job.error:
-                if not isinstance(job.error, Refusal):
-                    warn(f"a request failed: {job.error!r}")
-                raise Refusal.failure(job.error)
+        for task in self._tasks:
+            if task.error:
+                if not isinstance(task.error, Refusal):
+                    warn(f"a request failed: {task.error!r}")
+                raise Refusal.failure(task.error)
 
 
 def _event(content: Json) -> bytes:

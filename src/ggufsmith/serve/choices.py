@@ -12,8 +12,8 @@ Json = dict[str, Any]
 
 
 class Choice(ABC):
-    def __init__(self, index: int, job: Generation, tokenizer: Tokenizer) -> None:
-        self.job = job
+    def __init__(self, index: int, task: Generation, tokenizer: Tokenizer) -> None:
+        self.task = task
         self.finished = False  # whether the last chunk has been taken
         self._index = index
         self._tokenizer = tokenizer
@@ -21,18 +21,18 @@ class Choice(ABC):
 
     @property
     def has_news(self) -> bool:
-        return not self.finished and (self.job.done or len(self.job.pieces) > self._taken)
+        return not self.finished and (self.task.done or len(self.task.pieces) > self._taken)
 
     def take(self, most: int | None = None) -> Json:
-        """What the job has written since the last call, or `most` tokens of it."""
-        done = self.job.done  # first, since another thread adds the pieces
-        left = len(self.job.pieces) - self._taken
+        """What the task has written since the last call, or `most` tokens of it."""
+        done = self.task.done  # first, since another thread adds the pieces
+        left = len(self.task.pieces) - self._taken
         count = min(left, most or left)
         new = slice(self._taken, self._taken + count)
         self._taken, self.finished = new.stop, done and count == left
-        logprobs = None if self.job.settings.logprobs is None else self.job.logprobs[new]
-        content = self._content("".join(self.job.pieces[new]), logprobs, first=not new.start)
-        reason = self.job.finish_reason if self.finished else None
+        logprobs = None if self.task.params.logprobs is None else self.task.logprobs[new]
+        content = self._content("".join(self.task.pieces[new]), logprobs, first=not new.start)
+        reason = self.task.finish_reason if self.finished else None
         return {"index": self._index, **content, "finish_reason": reason}
 
     @abstractmethod
@@ -49,10 +49,12 @@ class Choice(ABC):
 class TextChoice(Choice):
     """`echo` is the prompt's text, if the answer should start with it."""
 
-    def __init__(self, index: int, job: Generation, tokenizer: Tokenizer, echo: str | None) -> None:
-        super().__init__(index, job, tokenizer)
+    def __init__(
+        self, index: int, task: Generation, tokenizer: Tokenizer, echo: str | None
+    ) -> None:
+        super().__init__(index, task, tokenizer)
         self._echo = echo
-        self._decoder = tokenizer.decoder(context=job.prompt if echo is None else ())
+        self._decoder = tokenizer.decoder(context=task.prompt if echo is None else ())
         self._offset = 0
 
     def _content(self, text: str, logprobs: list[Logprob] | None, first: bool) -> Json:
@@ -63,11 +65,14 @@ class TextChoice(Choice):
         tokens, offsets = [entry.token for entry in logprobs], []
         entries: Sequence[Logprob | None] = logprobs
         if echo is not None:
-            offsets = self._offsets(self.job.prompt, echo)
+            offsets = self._offsets(self.task.prompt, echo)
             self._offset = len(echo)
         offsets += self._offsets(tokens, "")
         if echo is not None:  # nothing predicts the first token
-            tokens, entries = self.job.prompt + tokens, [None, *self.job.prompt_logprobs, *logprobs]
+            tokens, entries = (
+                self.task.prompt + tokens,
+                [None, *self.task.prompt_logprobs, *logprobs],
+            )
         content["logprobs"] = {
             "tokens": list(map(self._spelling, tokens)),
             "token_logprobs": [entry and entry.logprob for entry in entries],
@@ -95,8 +100,8 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, job: Generation, tokenizer: Tokenizer, streamed: bool) -> None:
-        super().__init__(index, job, tokenizer)
+    def __init__(self, index: int, task: Generation, tokenizer: Tokenizer, streamed: bool) -> None:
+        super().__init__(index, task, tokenizer)
         self._key = "delta" if streamed else "message"
 
     def _content(self, text: str, logprobs: list[Logprob] | None, first: bool) -> Json:
@@ -115,13 +120,13 @@ class ChatChoice(Choice):
         return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
 
 
-def usage(jobs: Sequence[Generation], n: int) -> Json:
-    """Each prompt counts once, though it has `n` jobs."""
-    prompt = sum(len(job.prompt) for job in jobs[::n])
-    completion = sum(len(job.new_tokens) for job in jobs)
+def usage(tasks: Sequence[Generation], n: int) -> Json:
+    """Each prompt counts once, though it has `n` tasks."""
+    prompt = sum(len(task.prompt) for task in tasks[::n])
+    completion = sum(len(task.new_tokens) for task in tasks)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(job.reused or 0 for job in jobs[::n])},
+        "prompt_tokens_details": {"cached_tokens": sum(task.reused or 0 for task in tasks[::n])},
     }

@@ -17,7 +17,7 @@ class Dispatcher:
         self.prepare, self._engine = model._generations, model._engine
         self.capacity = self._engine.parallel + max_queue
         self.sequences = 0  # running or waiting
-        self._jobs: set[Generation] = set()
+        self._tasks: set[Generation] = set()
         self._sleepers: dict[asyncio.Event, Callable[[], bool]] = {}
         self._stopping: Refusal | None = None
         self._loop, self._has_work = asyncio.get_running_loop(), threading.Event()
@@ -40,18 +40,18 @@ class Dispatcher:
             self.sequences -= count
 
     @contextmanager
-    def running(self, jobs: Sequence[Generation]) -> Iterator[None]:
+    def running(self, tasks: Sequence[Generation]) -> Iterator[None]:
         if self._stopping:
             raise self._stopping
-        self._jobs.update(jobs)
+        self._tasks.update(tasks)
         try:
-            self._engine.submit(jobs)
+            self._engine.submit(tasks)
             self._has_work.set()
             yield
         finally:
-            self._jobs.difference_update(jobs)
-            for job in jobs:
-                job.end()
+            self._tasks.difference_update(tasks)
+            for task in tasks:
+                task.end()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Sleep until a step, or whatever else calls `wake`, has made the condition true."""
@@ -71,8 +71,8 @@ class Dispatcher:
     async def stop(self) -> None:
         """Answer every open request with an error, so that none holds the server up."""
         self._stopping = Refusal(503, "the server is shutting down; try again later")
-        for job in self._jobs:
-            job.end(self._stopping)
+        for task in self._tasks:
+            task.end(self._stopping)
         self.wake()
         self._has_work.set()
         await asyncio.to_thread(self._thread.join)
@@ -81,6 +81,6 @@ class Dispatcher:
         while not self._stopping:
             self._has_work.wait()
             self._has_work.clear()
-            while self._engine.has_jobs and not self._stopping:
+            while self._engine.has_tasks and not self._stopping:
                 self._engine.step()
                 self._loop.call_soon_threadsafe(self.wake)

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ggufsmith.runtime.params import Options
 from ggufsmith.runtime.prompts import Prompt, is_single
-from ggufsmith.runtime.settings import Options
 from ggufsmith.serve.refusals import Refusal
 
 _Alternatives = Annotated[int, Field(ge=0, le=20)]

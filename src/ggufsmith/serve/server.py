@@ -8,7 +8,7 @@ import uvicorn
 from ggufsmith.errors import Error, warn
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.model import Model
-from ggufsmith.serve.app import Terms, create_app
+from ggufsmith.serve.app import ServerConfig, create_app
 from ggufsmith.serve.dispatcher import Dispatcher
 
 
@@ -40,12 +40,12 @@ def base_url(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """`run([listener])` serves until a signal comes or `should_exit` is set."""
 
-    def __init__(self, model: Model, terms: Terms) -> None:
+    def __init__(self, model: Model, config: ServerConfig) -> None:
         def app() -> object:  # called in the event loop, which the dispatcher needs
-            self._dispatcher = Dispatcher(model, terms.max_queue)
-            return create_app(model, self._dispatcher, terms)
+            self._dispatcher = Dispatcher(model, config.max_queue)
+            return create_app(model, self._dispatcher, config)
 
-        config = uvicorn.Config(
+        settings = uvicorn.Config(
             app,
             factory=True,
             lifespan="off",
@@ -54,7 +54,7 @@ class Server(uvicorn.Server):
             access_log=False,
             timeout_graceful_shutdown=2,
         )
-        super().__init__(config)
+        super().__init__(settings)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._dispatcher.stop()

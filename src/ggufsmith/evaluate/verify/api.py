@@ -68,8 +68,8 @@ def verify(
     if obstacle := _incomparable(file, expected, len(ids)):
         return Report((*checks, Check("layers", False, f"not run: {obstacle}")))
     placement = Placement(backend or (None if device else "numpy"), threads, device)
-    stage = partial(progress, "Running layers")
-    return Report((*checks, *check_layers(file, expected, checkpoint, ids, placement, stage)))
+    phase = partial(progress, "Running layers")
+    return Report((*checks, *check_layers(file, expected, checkpoint, ids, placement, phase)))
 
 
 def _layout_of(file: Weights, checkpoint: Checkpoint) -> str:

@@ -14,7 +14,7 @@ from ggufsmith.evaluate.verify.reference import run_reference
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.stored import source_of
 from ggufsmith.graph.graph import Graph
-from ggufsmith.progress import StageProgress
+from ggufsmith.progress import PhaseProgress
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch
 
@@ -28,7 +28,7 @@ def check_layers(
     checkpoint: Checkpoint,
     ids: Sequence[int],
     placement: Placement,
-    progress: StageProgress,
+    progress: PhaseProgress,
 ) -> list[Check]:
     """Each layer gets transformers' input, so that its error is its own. The logits come from a
     second stream, in which each layer gets the file's own output of the layer before."""

@@ -11,7 +11,7 @@ from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.errors import Error, error_line
 from ggufsmith.evaluate.verify import limits
 from ggufsmith.evaluate.verify.report import Check
-from ggufsmith.progress import StageProgress
+from ggufsmith.progress import PhaseProgress
 from ggufsmith.quant.codec import floats
 
 _NAME = "general.architecture"
@@ -47,7 +47,7 @@ def _shown(value: Any) -> str:
     return "absent" if value is None else str(value)
 
 
-def check_tensors(file: Weights, expected: Weights, progress: StageProgress) -> Check:
+def check_tensors(file: Weights, expected: Weights, progress: PhaseProgress) -> Check:
     problems = [f"{name} is missing" for name in expected.tensors if name not in file.tensors]
     for done, (name, tensor) in enumerate(file.tensors.items()):
         progress(done, len(file.tensors))

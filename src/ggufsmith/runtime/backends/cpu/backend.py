@@ -11,7 +11,7 @@ from ggufsmith.graph.graph import Graph
 from ggufsmith.native.runner.binding import Kernels, Program, usable
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents
 from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes
-from ggufsmith.runtime.backends.cpu.cache import Cache
+from ggufsmith.runtime.backends.cpu.cache import PanelCache
 from ggufsmith.runtime.backends.cpu.lowering import Lowering
 from ggufsmith.runtime.backends.cpu.matrices import load_matrices
 from ggufsmith.runtime.backends.cpu.memory import allocate, needing_memory
@@ -44,7 +44,7 @@ class CpuBackend(Backend):
         self._selected = {value: lowering.slots[value].selected for value in lowering.external}
         self._attentions = graph.attentions
         self._arena = allocate(0)
-        self._caches: dict[int, Cache] = {}
+        self._caches: dict[int, PanelCache] = {}
 
     def step(self, batch: Batch) -> list[Floats]:
         program = self._program
@@ -75,12 +75,12 @@ class CpuBackend(Backend):
         ]
 
     def read_cache(self, sequence: int, length: int) -> CacheContents:
-        cache = self._caches.get(sequence) or Cache(self._attentions, self.kernels.panel)
+        cache = self._caches.get(sequence) or PanelCache(self._attentions, self.kernels.panel)
         return cache.read(length)
 
     def write_cache(self, sequence: int, contents: CacheContents) -> None:
         check_contents(contents, self.graph)
-        cache = Cache(self._attentions, self.kernels.panel)
+        cache = PanelCache(self._attentions, self.kernels.panel)
         with needing_memory("the saved KV cache", "use a shorter context or fewer sequences"):
             cache.write(contents)
         self._caches[sequence] = cache
@@ -93,8 +93,8 @@ class CpuBackend(Backend):
         self._arena = allocate(0)
         self._caches.clear()
 
-    def _new_cache(self, sequence: int) -> Cache:
-        self._caches[sequence] = Cache(self._attentions, self.kernels.panel)
+    def _new_cache(self, sequence: int) -> PanelCache:
+        self._caches[sequence] = PanelCache(self._attentions, self.kernels.panel)
         return self._caches[sequence]
 
     def _length_of(self, sequence: int) -> int:

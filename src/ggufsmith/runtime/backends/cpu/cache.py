@@ -15,7 +15,7 @@ Halves = NDArray[np.float16]
 _LARGEST = float(np.finfo(np.float16).max)
 
 
-class _Layer:
+class _Panels:
     def __init__(self, op: Attention, capacity: int, panel: int) -> None:
         self.op, self.panel = op, panel
         key_shape = op.kv_heads, capacity // panel, op.head_width, panel
@@ -26,8 +26,8 @@ class _Layer:
         self.keys: Halves = data[:key_count].reshape(key_shape)
         self.values: Halves = data[key_count:].reshape(value_shape)
 
-    def grown(self, capacity: int, kept: int) -> "_Layer":
-        larger = _Layer(self.op, capacity, self.panel)
+    def grown(self, capacity: int, kept: int) -> "_Panels":
+        larger = _Panels(self.op, capacity, self.panel)
         panels = round_up(kept, self.panel) // self.panel
         larger.keys[:, :panels] = self.keys[:, :panels]
         larger.values[:, :, :kept] = self.values[:, :, :kept]
@@ -55,12 +55,12 @@ class _Layer:
             self.values[:, index, :length, : columns.shape[-1]] = columns
 
 
-class Cache:
+class PanelCache:
     def __init__(self, attentions: Sequence[Attention], panel: int) -> None:
         self.length = 0
         self.capacity = 0
         self.addresses = np.zeros(len(attentions), np.uintp)
-        self._layers = [_Layer(op, 0, panel) for op in attentions]
+        self._layers = [_Panels(op, 0, panel) for op in attentions]
 
     def reserve(self, positions: int) -> None:
         """Layer by layer, so that growing needs room for only one more of them."""

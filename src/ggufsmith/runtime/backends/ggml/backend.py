@@ -16,13 +16,13 @@ from ggufsmith.graph.graph import Graph
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Placement, Run
 from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes
-from ggufsmith.runtime.backends.ggml.cache import Cache
+from ggufsmith.runtime.backends.ggml.cache import UnifiedCache
 from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
 from ggufsmith.runtime.backends.ggml.interrupt import Interrupter
 from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, layers_that_fit, split_layers
 from ggufsmith.runtime.backends.ggml.library import Handle
 from ggufsmith.runtime.backends.ggml.limits import check_limits
-from ggufsmith.runtime.backends.ggml.lowering import Program, Shape
+from ggufsmith.runtime.backends.ggml.lowering import LoadedGraph, Shape
 from ggufsmith.runtime.backends.ggml.memory import DeviceFull
 from ggufsmith.runtime.backends.ggml.plan import Plans
 from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
@@ -55,7 +55,7 @@ class GgmlBackend(Backend):
         }
 
         self._plans = Plans()
-        self._cache = Cache({op: homes[op] for op in graph.attentions}, self._plans.clear)
+        self._cache = UnifiedCache({op: homes[op] for op in graph.attentions}, self._plans.clear)
         self._lock = threading.Lock()  # the interpreter may exit while another thread steps
         with ExitStack() as owned:
             used = [self.device, cpu] if self.gpu_layers else [cpu]
@@ -63,9 +63,9 @@ class GgmlBackend(Backend):
             self._interrupter = Interrupter(cpu, self._streams[cpu])
             if self._interrupter.works and not self.gpu_layers:
                 self.least_prompt_tokens = MOST_STEP_TOKENS  # its kernels are much slower on fewer
-            with self._explaining():
+            with self._refusing_when_full():
                 weights = LoadedWeights(homes, cpu, owned)
-            self._program = Program(cpu.ggml, graph, homes, weights, self._cache, selected)
+            self._loaded = LoadedGraph(cpu.ggml, graph, homes, weights, self._cache, selected)
             owned.callback(self._cache.close)
             owned.callback(self._plans.clear)
             self._free = weakref.finalize(self, _free, owned.pop_all(), self._lock)
@@ -76,7 +76,7 @@ class GgmlBackend(Backend):
             if (np.diff(batch.outputs) < 0).any():
                 raise Error("the outputs of a batch are not in ascending order")
             sources = {op.out: source_rows(op, batch) for op in self._sources}
-            chosen = [value in self._program.selected for value in self.graph.results]
+            chosen = [value in self._loaded.selected for value in self.graph.results]
             results = [
                 np.empty((len(batch.outputs if few else batch.tokens), value.width), np.float32)
                 for value, few in zip(self.graph.results, chosen, strict=True)
@@ -117,9 +117,9 @@ class GgmlBackend(Backend):
             inputs["cells"] = np.concatenate([self._cache.claim(run) for run in runs])
         for window in self._windows:
             spans[window], inputs["mask", window] = self._cache.mask(runs, window)
-        outputs = len(inputs["outputs"]) if self._program.selected else 0
+        outputs = len(inputs["outputs"]) if self._loaded.selected else 0
         shape = Shape(len(inputs["positions"]), outputs, tuple(spans.items()))
-        plan = self._plans.get(self._program, shape, self._streams)
+        plan = self._plans.get(self._loaded, shape, self._streams)
         if shape.tokens > _QUICK_TOKENS and not self.gpu_layers:
             self._interrupter.run(lambda: plan.run(inputs, results))
         else:
@@ -146,13 +146,13 @@ class GgmlBackend(Backend):
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with self._lock, self._explaining():
+        with self._lock, self._refusing_when_full():
             if not self._free.alive:
                 raise Error("the model is closed", "load it again")
             yield
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _refusing_when_full(self) -> Iterator[None]:
         try:
             yield
         except DeviceFull as full:

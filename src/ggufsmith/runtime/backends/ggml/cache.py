@@ -35,7 +35,7 @@ class LayerCache(NamedTuple):
     values: Handle
 
 
-class Cache:
+class UnifiedCache:
     def __init__(self, homes: Mapping[Attention, Device], before_moving: Callable[[], None]):
         """`before_moving` must drop whatever points into `layers`."""
         self.layers: dict[Attention, LayerCache] = {}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ggufsmith.container.types import F16, F32
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
-from ggufsmith.runtime.backends.ggml.cache import Cache
+from ggufsmith.runtime.backends.ggml.cache import UnifiedCache
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle, Library
 from ggufsmith.runtime.backends.ggml.limits import lacks_flash_kernel
@@ -32,14 +32,14 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class LoadedGraph:
     """A graph with its weights and its cache in place."""
 
     ggml: Library
     graph: Graph
     homes: Mapping[ops.Op, Device]
     weights: LoadedWeights
-    cache: Cache
+    cache: UnifiedCache
     selected: frozenset[ops.Value]  # those with a row for each output, not for each token
 
     @property
@@ -56,22 +56,22 @@ class Lowered:
     "outputs" or ("mask", window). A result with no rows is None.
     """
 
-    def __init__(self, program: Program, shape: Shape) -> None:
-        self._program, self._shape = program, shape
-        ggml, size = program.ggml, program.most_tensors
+    def __init__(self, loaded: LoadedGraph, shape: Shape) -> None:
+        self._loaded, self._shape = loaded, shape
+        ggml, size = loaded.ggml, loaded.most_tensors
         self.arena = Arena(ggml, size, ggml.graph_overhead_custom(size, False))
         self.graph: Handle = ggml.new_graph_custom(self.arena.context, size, False)
         self.inputs: dict[Hashable, Handle] = {}
         self._values: dict[ops.Value, Handle] = {}
         try:
-            for op in program.graph.ops:
+            for op in loaded.graph.ops:
                 if self._rows(op.out):
                     self._values[op.out] = self._append(self._lower(op))
         except BaseException:
             self.arena.close()
             raise
-        makers = {op.out: op for op in program.graph.ops}
-        self.results = [self._result(makers[value]) for value in program.graph.results]
+        makers = {op.out: op for op in loaded.graph.ops}
+        self.results = [self._result(makers[value]) for value in loaded.graph.results]
 
     def _lower(self, op: ops.Op) -> Handle:
         node, values = self._node, self._values
@@ -79,7 +79,7 @@ class Lowered:
             case ops.Source():
                 return self._input(op.out, F32.id, self._shape.tokens, op.out.width)
             case ops.Linear():
-                product = self._multiply(self._program.weights[op, "weight"], values[op.x])
+                product = self._multiply(self._loaded.weights[op, "weight"], values[op.x])
                 return self._biased(product, op)
             case ops.Columns():
                 sizes = (op.out.width, self._rows(op.out), 4 * op.x.width, 4 * op.start)
@@ -110,7 +110,7 @@ class Lowered:
         x = self._split(op.x, op.group) if grouped else self._values[op.x]
         x = self._node("rms_norm" if op.kind == "rms" else "norm", x, op.epsilon)
         if op.weight is not None:
-            x = self._node("mul", x, self._program.weights[op, "weight"])
+            x = self._node("mul", x, self._loaded.weights[op, "weight"])
         x = self._biased(x, op)
         return self._flatten(x, op.out) if grouped else x
 
@@ -119,7 +119,7 @@ class Lowered:
             "rope_ext",
             self._split(op.x, op.head_width),
             self._input("positions", _I32, 1, self._shape.tokens),
-            self._program.weights[op, "divisors"],
+            self._loaded.weights[op, "divisors"],
             2 * len(op.frequencies),
             _ROPE_INTERLEAVED if op.interleaved else _ROPE_HALVES,
             *(0, 1.0, 1.0),  # no original context, a base of 1, no scale
@@ -128,7 +128,7 @@ class Lowered:
         return self._flatten(rotated, op.out)
 
     def _attention(self, op: ops.Attention) -> Handle:
-        device, layer = self._program.homes[op], self._program.cache.layers[op]
+        device, layer = self._loaded.homes[op], self._loaded.cache.layers[op]
         span, tokens = dict(self._shape.spans)[op.window], self._shape.tokens
         cells = self._input("cells", _I64, 1, tokens)
         stored = []  # [kv_heads, span, head_width]
@@ -142,7 +142,7 @@ class Lowered:
         q = self._node("permute", self._split(op.q, op.head_width), 0, 2, 1, 3)
         mask = self._input(("mask", op.window), F16.id, tokens, len(span))
         out = self._node("flash_attn_ext", q, *stored, mask, op.scale, 0.0, op.softcap or 0.0)
-        self._program.ggml.accumulate_in_f32("flash_attn_ext", out)
+        self._loaded.ggml.accumulate_in_f32("flash_attn_ext", out)
         if lacks_flash_kernel(device.family, op) or not device.supports(out):
             out = self._plain_attention(op, q, stored[0], stored[1], mask)
         return self._flatten(out, op.out)
@@ -167,16 +167,16 @@ class Lowered:
         # neither, and too large to copy.
         if not isinstance(op, ops.Linear | ops.Softcap):
             result = self._append(self._node("cont", result))
-        self._program.ggml.set_output(result)
+        self._loaded.ggml.set_output(result)
         return result
 
     def _multiply(self, matrix: Handle, x: Handle) -> Handle:
         product = self._node("mul_mat", matrix, x)
-        self._program.ggml.accumulate_in_f32("mul_mat", product)
+        self._loaded.ggml.accumulate_in_f32("mul_mat", product)
         return product
 
     def _biased(self, x: Handle, op: ops.Linear | ops.Norm) -> Handle:
-        return x if op.bias is None else self._node("add", x, self._program.weights[op, "bias"])
+        return x if op.bias is None else self._node("add", x, self._loaded.weights[op, "bias"])
 
     def _split(self, x: ops.Value, width: int) -> Handle:
         """[rows, parts, width]."""
@@ -187,18 +187,18 @@ class Lowered:
         return self._node("view_2d", x, out.width, self._rows(out), 4 * out.width, 0)
 
     def _rows(self, value: ops.Value) -> int:
-        return self._shape.outputs if value in self._program.selected else self._shape.tokens
+        return self._shape.outputs if value in self._loaded.selected else self._shape.tokens
 
     def _input(self, name: Hashable, type_id: int, rows: int, width: int) -> Handle:
         if name not in self.inputs:
             self.inputs[name] = self.arena.matrix(type_id, rows, width)
-            self._program.ggml.set_input(self.inputs[name])
+            self._loaded.ggml.set_input(self.inputs[name])
         return self.inputs[name]
 
     def _node(self, function: str, *arguments: float) -> Handle:
-        return Handle(getattr(self._program.ggml, function)(self.arena.context, *arguments))
+        return Handle(getattr(self._loaded.ggml, function)(self.arena.context, *arguments))
 
     def _append(self, node: Handle) -> Handle:
         """Nodes run in the order of appending, which puts a store before the read of the cache."""
-        self._program.ggml.build_forward_expand(self.graph, node)
+        self._loaded.ggml.build_forward_expand(self.graph, node)
         return node

@@ -11,7 +11,7 @@ from ggufsmith.container.weights import Floats
 from ggufsmith.errors import Error
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle
-from ggufsmith.runtime.backends.ggml.lowering import Lowered, Program, Shape
+from ggufsmith.runtime.backends.ggml.lowering import LoadedGraph, Lowered, Shape
 from ggufsmith.runtime.backends.ggml.memory import DeviceFull, download, upload
 
 _SUCCESS, _ALLOCATION_FAILED = 0, -2  # enum ggml_status
@@ -23,23 +23,23 @@ _VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 class Plan:
     """A ggml graph, with its nodes assigned to devices and its scratch memory allocated."""
 
-    def __init__(self, program: Program, shape: Shape, streams: Mapping[Device, Handle]) -> None:
+    def __init__(self, loaded: LoadedGraph, shape: Shape, streams: Mapping[Device, Handle]) -> None:
         """`streams` holds an open ggml_backend for each device, the CPU's last."""
-        ggml = self._ggml = program.ggml
+        ggml = self._ggml = loaded.ggml
         self._device = next(iter(streams))
         handles = (c_void_p * len(streams))(*streams.values())
         with ExitStack() as owned:
-            size = program.most_tensors
+            size = loaded.most_tensors
             self._scheduler = ggml.backend_sched_new(
                 handles, None, len(streams), size, False, False
             )
             owned.callback(ggml.backend_sched_free, self._scheduler)
             # Allocating crashes when memory runs out, while reserving says so. But reserving
             # rewires the graph that it is given, so it gets one of its own.
-            trial = Lowered(program, shape)
+            trial = Lowered(loaded, shape)
             with trial.arena:
                 reserved = ggml.backend_sched_reserve(self._scheduler, trial.graph)
-            self._lowered = Lowered(program, shape)
+            self._lowered = Lowered(loaded, shape)
             owned.enter_context(self._lowered.arena)
             if not (reserved and ggml.backend_sched_alloc_graph(self._scheduler, self._graph)):
                 raise DeviceFull(self._device)
@@ -82,13 +82,13 @@ class Plans:
     def latest(self) -> Plan:
         return next(reversed(self._plans.values()))
 
-    def get(self, program: Program, shape: Shape, streams: Mapping[Device, Handle]) -> Plan:
+    def get(self, loaded: LoadedGraph, shape: Shape, streams: Mapping[Device, Handle]) -> Plan:
         plan = self._plans.pop(shape, None)
         if plan is None:
             for age, other in enumerate(reversed(list(self._plans)), 1):
                 if age >= _MOST_PLANS or min(shape.tokens, other.tokens) > _FEW_TOKENS:
                     self._plans.pop(other).close()
-            plan = Plan(program, shape, streams)
+            plan = Plan(loaded, shape, streams)
         self._plans[shape] = plan
         return plan
 

@@ -35,7 +35,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplingParams:
     max_tokens: int | None = None
     temperature: float = 0
     top_k: int = 0
@@ -74,7 +74,9 @@ def file_defaults(metadata: Metadata) -> dict[str, Any]:
     return {name: value for name, value in found.items() if within(value, *_RANGES[name])}
 
 
-def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int, n: int) -> Settings:
+def resolve(
+    options: Options, defaults: Mapping[str, Any], vocabulary: int, n: int
+) -> SamplingParams:
     refuse_unknown_keywords(options, Options.__optional_keys__)
     given: dict[str, Any] = dict(defaults)
     asked = {name: value for name, value in options.items() if value is not None}
@@ -100,4 +102,4 @@ def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int, n: i
         )
         for id, bias in biases.items()
     }
-    return Settings(**given)
+    return SamplingParams(**given)

@@ -7,7 +7,7 @@ from ggufsmith.jobs.survey import Survey
 from ggufsmith.jobs.work import Outcome
 
 
-class Engine(Protocol):
+class Executor(Protocol):
     def has_room(self, survey: Survey) -> bool:
         """Whether this job should start now, beside those that are running."""
 
