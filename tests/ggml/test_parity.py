@@ -1,5 +1,6 @@
 """Every architecture against transformers, and every stored type beside the cpu back end."""
 
+from ctypes import c_char_p, c_int, c_void_p
 from itertools import pairwise
 
 import numpy as np
@@ -31,8 +32,22 @@ def assert_matches(truth, logits):
     assert (kl := mean_kl(truth[-2:], logits[-2:])) < MOST_KL, f"decoding: {kl}"
 
 
+def op_name(ggml, node):
+    return ggml._bind("op_desc", c_char_p, c_void_p)(node).decode()
+
+
 def devices_of(backend, *nodes):
-    return [device for node, device in backend.assignments() if not nodes or node in nodes]
+    """The device that ran each node of the last step; by default, of all that compute something."""
+    plan = list(backend._plans._plans.values())[-1]
+    bind, found = plan._ggml._bind, []
+    for i in range(bind("graph_n_nodes", c_int, c_void_p)(plan._graph)):
+        node = bind("graph_node", c_void_p, c_void_p, c_int)(plan._graph, i)
+        name = op_name(plan._ggml, node)
+        if name in nodes if nodes else name not in ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"):
+            stream_of = bind("backend_sched_get_tensor_backend", *[c_void_p] * 3)
+            stream = stream_of(plan._scheduler, node)
+            found.append(bind("backend_name", c_char_p, c_void_p)(stream).decode())
+    return found
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
@@ -85,7 +100,7 @@ def test_attention_is_flash_where_the_device_has_it_and_plain_elsewhere(target, 
         device_class, supports = type(backend.device), type(backend.device).supports
 
     def lacking_flash(device, node):
-        return device.ggml.op_desc(node) != b"FLASH_ATTN_EXT" and supports(device, node)
+        return op_name(device.ggml, node) != "FLASH_ATTN_EXT" and supports(device, node)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_class, "supports", lacking_flash)

@@ -24,7 +24,6 @@ def calibrate(
     model: StrPath,
     text: StrPath,
     output: StrPath,
-    *,
     context: int | None = None,
     chunks: int | None = None,
     force: bool = False,
@@ -42,10 +41,7 @@ def calibrate(
 
 
 def _summed_squares(
-    weights: Weights,
-    chunks: Indices,
-    placement: Placement,
-    progress: Progress,
+    weights: Weights, chunks: Indices, placement: Placement, progress: Progress
 ) -> dict[str, NDArray[np.float64]]:
     sums: dict[str, NDArray[np.float64]] = {}
     work = list(product(groups(chunks), arch.trace(weights).layers))

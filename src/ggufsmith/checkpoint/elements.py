@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.container.memo import remembering
 from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, TensorType
 from ggufsmith.container.weights import Tensor
 from ggufsmith.quant.codec import floats
@@ -33,6 +34,12 @@ def numbers(tensor: Tensor, start: int = 0, stop: int | None = None) -> NDArray[
         return floats(tensor, start, stop)
     stored = tensor.read(start, tensor.rows if stop is None else stop)
     return stored.view(_OTHERS[tensor.type.name][1])
+
+
+@remembering(8)
+def whole(tensor: Tensor) -> NDArray[Any]:
+    """A small tensor that every block of a matrix needs, such as its scales or a LoRA factor."""
+    return numbers(tensor)
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.checkpoint.elements import whole
 from ggufsmith.checkpoint.names import bare
-from ggufsmith.container.memo import remembering
 from ggufsmith.container.types import FLOAT_TYPES
 from ggufsmith.container.weights import Floats, Tensor
 from ggufsmith.errors import Error, Problems, warn
@@ -240,17 +240,11 @@ def _trained_token_ids(config: Config, module: str) -> list[int]:
     return ids if isinstance(ids, list) else []
 
 
-@remembering(4)
-def _whole(factor: Tensor) -> Floats:
-    """Every block of a matrix needs the same two factors."""
-    return floats(factor)
-
-
 def _plus_product(
     weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool
 ) -> Tensor:
     def rows(start: int, stop: int) -> Floats:
-        left, right = (_whole(down).T, _whole(up).T) if transposed else (_whole(up), _whole(down))
+        left, right = (whole(down).T, whole(up).T) if transposed else (whole(up), whole(down))
         with np.errstate(all="ignore"):  # the encoder refuses what is not finite
             change = left[start:stop] @ right
             change *= scale
@@ -281,7 +275,7 @@ def _with_lengths(weight: Tensor, lengths: Tensor, transposed: bool) -> Tensor:
 def _with_rows(weight: Tensor, ids: np.ndarray, new_rows: Tensor) -> Tensor:
     def rows(start: int, stop: int) -> Floats:
         values, inside = floats(weight, start, stop).copy(), (ids >= start) & (ids < stop)
-        values[ids[inside] - start] = _whole(new_rows)[inside]
+        values[ids[inside] - start] = whole(new_rows)[inside]
         return values
 
     return Tensor.computed(weight.name, weight.shape, rows)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.arch.config import Config
-from ggufsmith.checkpoint.elements import numbers
+from ggufsmith.checkpoint.elements import numbers, whole
 from ggufsmith.container.memo import remembering
 from ggufsmith.container.types import FLOAT_TYPES
 from ggufsmith.container.weights import Floats, Tensor
@@ -119,12 +119,6 @@ def _narrowed(tensor: Tensor) -> Tensor:
     return Tensor.computed(tensor.name, tensor.shape, rows)
 
 
-@remembering(8)
-def _whole(tensor: Tensor) -> NDArray[Any]:
-    """Every block of a matrix needs the same side tensors."""
-    return numbers(tensor)
-
-
 @cache
 def _fp8_values(type_name: str) -> Floats:
     bits = np.arange(256, dtype=np.uint16)
@@ -151,7 +145,7 @@ def _fp8(parts: _Parts, settings: Config) -> Decoded:
         raise ValueError(f"has scales of the shape {list(scales.shape)}")
 
     def rows(start: int, stop: int) -> Floats:
-        by_row = _whole(scales).reshape(grid)[np.arange(start, stop) // height]
+        by_row = whole(scales).reshape(grid)[np.arange(start, stop) // height]
         values = _fp8_values(weight.type.name)[weight.read(start, stop)]
         return values * by_row[:, np.arange(weight.width) // width]
 
@@ -165,7 +159,7 @@ def _bitsandbytes_8(parts: _Parts, settings: Config) -> Decoded:
         raise ValueError("is tiled for one kind of GPU")
 
     def rows(start: int, stop: int) -> NDArray[Any]:
-        return numbers(weight, start, stop) * (_whole(largest).reshape(-1, 1)[start:stop] / 127)
+        return numbers(weight, start, stop) * (whole(largest).reshape(-1, 1)[start:stop] / 127)
 
     return weight.shape, rows
 
@@ -191,12 +185,12 @@ def _bitsandbytes_4(parts: _Parts, settings: Config) -> Decoded:
         first, end, step = start * width, stop * width, codes.row_bytes
         stored = codes.read(first // 2 // step, -(-end // 2 // step)).ravel()
         pairs = stored[first // 2 % step :][: (end - first) // 2]
-        values = _whole(table).ravel()[np.stack([pairs >> 4, pairs & 15], 1).ravel()]
+        values = whole(table).ravel()[np.stack([pairs >> 4, pairs & 15], 1).ravel()]
         used = np.arange(first // block, -(-end // block))
-        factors = _whole(scales).ravel()[used]
+        factors = whole(scales).ravel()[used]
         if nested:
-            factors = _whole(scale_table).ravel()[factors]
-            factors = factors * _whole(group_scales).ravel()[used // group] + offset
+            factors = whole(scale_table).ravel()[factors]
+            factors = factors * whole(group_scales).ravel()[used // group] + offset
         values *= factors[np.arange(first, end) // block - used[0]]
         return values.reshape(-1, width)
 
@@ -227,13 +221,13 @@ def _gptq(parts: _Parts, settings: Config) -> Decoded:
         return fields.reshape(len(words), -1)
 
     def rows(start: int, stop: int) -> NDArray[Any]:
-        group = _whole(saved_groups).ravel() if saved_groups else np.arange(inputs) // size
+        group = whole(saved_groups).ravel() if saved_groups else np.arange(inputs) // size
         first, per_word = start * bits // 32, 32 // bits
-        zero = unpacked(_whole(zeros).reshape(scales.rows, -1)[:, first : -(-stop // per_word)])
+        zero = unpacked(whole(zeros).reshape(scales.rows, -1)[:, first : -(-stop // per_word)])
         zero = zero[:, start % per_word :][:, : stop - start]
         zero = (zero + (form != "gptq_v2")) % (1 << bits)  # the first format stores one less
         levels = unpacked(_codes(codes)[:, start:stop].T) - zero.T[:, group]
-        return levels.astype(np.float32) * _whole(scales)[:, start:stop].T[:, group]
+        return levels.astype(np.float32) * whole(scales)[:, start:stop].T[:, group]
 
     return (outputs, inputs), rows
 

@@ -1,24 +1,22 @@
 """`calibrate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from ggufsmith.cli.options import (
     AnyModel,
-    Backend,
     ChunkContext,
     Chunks,
-    Device,
     Force,
-    GpuLayers,
-    Threads,
+    placement_options,
+    with_options,
 )
-from ggufsmith.cli.output import print_table, progress_bar
-from ggufsmith.quantities import human_bytes
+from ggufsmith.cli.output import print_sizes, progress_bar
 
 
+@with_options(placement_options)
 def calibrate(
     model: AnyModel,
     text: Annotated[Path, Option(metavar="FILE", help="Varied text, such as prose and code.")],
@@ -26,24 +24,12 @@ def calibrate(
     context: ChunkContext = None,
     chunks: Chunks = None,
     force: Force = False,
-    backend: Backend = None,
-    device: Device = None,
-    gpu_layers: GpuLayers = None,
-    threads: Threads = None,
+    **options: Any,
 ) -> None:
     """Write an importance matrix, for --imatrix here or in llama-quantize."""
     from ggufsmith.calibrate.importance import calibrate
     from ggufsmith.runtime.backends import Placement
 
     with progress_bar() as progress:
-        calibrate(
-            model,
-            text,
-            output,
-            context=context,
-            chunks=chunks,
-            force=force,
-            placement=Placement(backend, threads, device, gpu_layers),
-            progress=progress,
-        )
-    print_table([(output, human_bytes(output.stat().st_size))])
+        calibrate(model, text, output, context, chunks, force, Placement(**options), progress)
+    print_sizes([output])

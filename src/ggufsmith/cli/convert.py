@@ -5,19 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from ggufsmith.cli.options import (
     Backend,
     Device,
     Force,
     Model,
-    Source,
+    Revision,
     SplitMaxSize,
     Threads,
     with_options,
 )
-from ggufsmith.cli.output import print_table, progress_bar
+from ggufsmith.cli.output import print_sizes, print_table, progress_bar
 from ggufsmith.errors import Error, printable
 from ggufsmith.quantities import human_bytes
 
@@ -74,8 +74,10 @@ def _shared_options(
 
 @with_options(_shared_options)
 def convert(
-    source: Source,
-    revision: Annotated[str | None, Option(help="A repo's branch, tag or commit.")] = None,
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A checkpoint folder or a Hugging Face repo id.")
+    ],
+    revision: Revision = None,
     layout: Annotated[
         str,
         Option(
@@ -119,7 +121,7 @@ def _run(function: Callable[..., list[Path]], model: str | Path, **options: Any)
         return
     with progress_bar() as progress:
         paths = function(model, progress=progress, **options)
-    print_table([(path, human_bytes(path.stat().st_size)) for path in paths])
+    print_sizes(paths)
 
 
 def _by_pattern(arguments: list[str]) -> dict[str, str]:

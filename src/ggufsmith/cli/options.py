@@ -10,9 +10,6 @@ from typer import Argument, Option
 Model = Annotated[
     Path, Argument(metavar="MODEL", help="A GGUF file, or any shard of one.", show_default=False)
 ]
-Source = Annotated[
-    str, Argument(metavar="SOURCE", help="A checkpoint folder or a Hugging Face repo id.")
-]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Force = Annotated[bool, Option("--force", help="Overwrite existing files.")]
 SplitMaxSize = Annotated[
@@ -22,12 +19,7 @@ Threads = Annotated[int | None, Option(metavar="N", help="By default, one for ea
 
 Backend = Annotated[str | None, Option(metavar="NAME", help="cpu (the default), numpy or ggml.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="A device that `devices` lists.")]
-GpuLayers = Annotated[
-    int | None, Option(metavar="N", help="Layers on the GPU; by default, as many as fit.")
-]
-Context = Annotated[
-    int | None, Option(metavar="N", help="Most tokens in a sequence; by default, as trained.")
-]
+Revision = Annotated[str | None, Option(help="A repo's branch, tag or commit.")]
 
 AnyModel = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder or a repo id.")
@@ -35,6 +27,17 @@ AnyModel = Annotated[
 ChunkContext = Annotated[int | None, Option(metavar="N", help="Tokens in a chunk; by default 512.")]
 Chunks = Annotated[int | None, Option(metavar="N", help="Read only the first N chunks.")]
 Command = Callable[..., None]
+
+
+def placement_options(
+    backend: Backend = None,
+    device: Device = None,
+    gpu_layers: Annotated[
+        int | None, Option(metavar="N", help="Layers on the GPU; by default, as many as fit.")
+    ] = None,
+    threads: Threads = None,
+) -> None:
+    """The fields of a `Placement`."""
 
 
 def with_options(*groups: Command) -> Callable[[Command], Command]:

@@ -5,10 +5,12 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ggufsmith.errors import printable
 from ggufsmith.progress import Progress, unwatched
+from ggufsmith.quantities import human_bytes
 
 
 class NoticeHandler(logging.Handler):
@@ -26,6 +28,10 @@ def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_sizes(paths: Sequence[Path]) -> None:
+    print_table([(path, human_bytes(path.stat().st_size)) for path in paths])
 
 
 @contextmanager

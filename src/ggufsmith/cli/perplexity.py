@@ -2,19 +2,17 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ggufsmith.cli.options import (
     AnyModel,
-    Backend,
     ChunkContext,
     Chunks,
-    Device,
-    GpuLayers,
     Json,
-    Threads,
+    placement_options,
+    with_options,
 )
 from ggufsmith.cli.output import print_json, print_table, progress_bar
 from ggufsmith.errors import Error
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
     from ggufsmith.evaluate.documents import DocumentScores
 
 
+@with_options(placement_options)
 def perplexity(
     model: AnyModel,
     text: Annotated[Path, Option(metavar="FILE", help="A text, or documents in a .jsonl file.")],
@@ -31,37 +30,24 @@ def perplexity(
     ] = None,
     context: ChunkContext = None,
     chunks: Chunks = None,
-    backend: Backend = None,
-    device: Device = None,
-    gpu_layers: GpuLayers = None,
-    threads: Threads = None,
     json: Json = False,
+    **options: Any,
 ) -> None:
     """Measure perplexity on a text; with --base, also KL divergence and top-1 agreement."""
     from ggufsmith.evaluate.documents import document_perplexity, holds_documents
     from ggufsmith.evaluate.perplexity import perplexity
     from ggufsmith.runtime.backends import Placement
 
-    placement = Placement(backend, threads, device, gpu_layers)
+    placement = Placement(**options)
     if holds_documents(text):
         if base is not None:
             raise Error("--base takes a plain text, not separate documents", "give one", file=text)
         with progress_bar() as progress:
-            scores = document_perplexity(
-                model, text, context=context, most=chunks, placement=placement, progress=progress
-            )
+            scores = document_perplexity(model, text, context, chunks, placement, progress)
         _print_documents(scores, json)
         return
     with progress_bar() as progress:
-        score = perplexity(
-            model,
-            text,
-            base=base,
-            context=context,
-            chunks=chunks,
-            placement=placement,
-            progress=progress,
-        )
+        score = perplexity(model, text, base, context, chunks, placement, progress)
     if json:
         print_json(score.figures())
         return

@@ -2,11 +2,12 @@
 
 import re
 import sys
+from inspect import signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import Backend, Context, Device, GpuLayers, Threads
+from ggufsmith.cli.options import placement_options, with_options
 from ggufsmith.cli.output import progress_bar
 from ggufsmith.errors import printable
 
@@ -16,16 +17,16 @@ if TYPE_CHECKING:
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+@with_options(placement_options)
 def loading_options(
-    backend: Backend = None,
-    device: Device = None,
-    gpu_layers: GpuLayers = None,
-    threads: Threads = None,
-    context: Context = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="Most tokens in a sequence; by default, as trained.")
+    ] = None,
     cache_bytes: Annotated[
         str | None,
         Option(metavar="SIZE", help="The KV cache's budget; by default, half the free memory."),
     ] = None,
+    **placement: Any,
 ) -> None:
     """Under the names that `ggufsmith.load` takes."""
 
@@ -66,10 +67,9 @@ def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
 
     with progress_bar() as progress:
         weights = runnable_weights(model, progress)
-    names = loading_options.__annotations__.keys() & options.keys()
-    given = {name: options.pop(name) for name in names}
-    limits = {name: given.pop(name, None) for name in ("context", "cache_bytes")}
-    return Model(weights, Placement(**given), **limits, **more)
+    where = {name: options.pop(name) for name in signature(placement_options).parameters}
+    limits = {name: options.pop(name) for name in ("context", "cache_bytes")}
+    return Model(weights, Placement(**where), **limits, **more)
 
 
 def print_piece(text: str) -> None:

@@ -6,9 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ggufsmith.cli.options import Force, SplitMaxSize
-from ggufsmith.cli.output import print_table, progress_bar
+from ggufsmith.cli.output import print_sizes, progress_bar
 from ggufsmith.errors import Error
-from ggufsmith.quantities import human_bytes
 
 
 def upgrade(
@@ -59,4 +58,4 @@ def upgrade(
             force=force,
             progress=progress,
         )
-    print_table([(path, human_bytes(path.stat().st_size)) for path in paths])
+    print_sizes(paths)

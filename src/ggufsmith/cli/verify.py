@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from ggufsmith.cli.options import Device, Json, Model, Threads
+from ggufsmith.cli.options import Device, Json, Model, Revision, Threads
 from ggufsmith.cli.output import print_json, print_table, progress_bar
 
 
@@ -16,7 +16,7 @@ def verify(
     against: Annotated[
         str, Option(metavar="SOURCE", help="The checkpoint: a folder or a Hugging Face repo id.")
     ],
-    revision: Annotated[str | None, Option(help="A repo's branch, tag or commit.")] = None,
+    revision: Revision = None,
     lora: Annotated[
         str | None, Option(metavar="ADAPTER", help="The adapter that was merged into the file.")
     ] = None,

@@ -11,7 +11,7 @@ import numpy as np
 from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath, read_text
-from ggufsmith.progress import Progress, unwatched
+from ggufsmith.progress import Progress
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.model import Model
 
@@ -41,11 +41,10 @@ def holds_documents(text: StrPath) -> bool:
 def document_perplexity(
     model: StrPath,
     text: StrPath,
-    *,
-    context: int | None = None,
-    most: int | None = None,
-    placement: Placement | None = None,
-    progress: Progress = unwatched,
+    context: int | None,
+    most: int | None,
+    placement: Placement,
+    progress: Progress,
 ) -> DocumentScores:
     """Score the first `most` documents, each from its start. None sees another."""
     if most is not None and most < 1:

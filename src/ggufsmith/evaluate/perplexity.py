@@ -15,7 +15,7 @@ from ggufsmith.container.weights import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
 from ggufsmith.graph.graph import Graph
-from ggufsmith.progress import PhaseProgress, Progress, unwatched
+from ggufsmith.progress import PhaseProgress, Progress
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Backend, Batch, Indices, Run
 from ggufsmith.runtime.chunks import chunk_length, read_chunks
@@ -83,12 +83,11 @@ class Baseline:
 def perplexity(
     model: StrPath,
     text: StrPath,
-    *,
-    base: StrPath | None = None,
-    context: int | None = None,
-    chunks: int | None = None,
+    base: StrPath | None,
+    context: int | None,
+    chunks: int | None,
     placement: Placement,
-    progress: Progress = unwatched,
+    progress: Progress,
 ) -> Perplexity:
     """Score a text file by llama-perplexity's method. A model is a GGUF file or a checkpoint."""
     weights = open_weights(model)

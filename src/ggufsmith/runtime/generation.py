@@ -4,11 +4,12 @@ import random
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 
 from ggufsmith.container.weights import Floats
+from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine, Task
 from ggufsmith.runtime.params import SamplingParams
 from ggufsmith.runtime.sampling import Sampler
@@ -116,7 +117,7 @@ class Generation(Task):
         )
 
 
-class Stream(Iterator[str]):
+class Stream(Iterator[str], Closable):
     """Pieces of text, each of whole characters. Closing or dropping it frees its place."""
 
     def __init__(self, engine: Engine, task: Generation) -> None:
@@ -147,9 +148,3 @@ class Stream(Iterator[str]):
 
     def close(self) -> None:
         self._task.end()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

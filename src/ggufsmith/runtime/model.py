@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from ggufsmith import arch
 from ggufsmith.container.weights import Floats, Weights
@@ -17,6 +17,7 @@ from ggufsmith.machine import available_memory
 from ggufsmith.quantities import byte_count, checked
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.cache import shared_prefix
+from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.generation import Generation, Result, Stream
 from ggufsmith.runtime.params import DEFAULT_MAX_TOKENS, Options, file_defaults, resolve
@@ -34,7 +35,7 @@ from ggufsmith.text.tokenizer import (
 DEFAULT_PARALLEL = 16
 
 
-class Model:
+class Model(Closable):
     """Any number of threads may call it at once; their sequences then share steps."""
 
     def __init__(
@@ -180,12 +181,6 @@ class Model:
     def close(self) -> None:
         """Free the weights and the cache now. Calls in other threads end with an `Error`."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<ggufsmith.Model {self._weights.source!r}, context {self.context}>"

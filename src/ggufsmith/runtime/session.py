@@ -4,20 +4,20 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
 
 from ggufsmith.container.weights import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.backends.base import CacheContents
+from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.prompts import Ids, Limits
 from ggufsmith.runtime.scoring import LogitsTask
 from ggufsmith.runtime.session_file import read_session, write_session
 
 
-class Session:
+class Session(Closable):
     """Made by `Model.session`. A call that fails or is interrupted leaves it as it was."""
 
     def __init__(
@@ -78,12 +78,6 @@ class Session:
             if self._unpin.detach() and not self._engine.closed:
                 with self._engine.turn():
                     self._engine.pool.drop(self._cache)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _contents(self) -> CacheContents:
         return self._engine.pool.read(self._cache, len(self._tokens)) if self._tokens else []

@@ -15,11 +15,10 @@ from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.stored import source_of
 from ggufsmith.graph.graph import Graph
 from ggufsmith.progress import PhaseProgress
-from ggufsmith.runtime.backends import Placement, open_backend
-from ggufsmith.runtime.backends.base import Batch
+from ggufsmith.runtime.backends import Placement
+from ggufsmith.runtime.layerwise import run_layer
 
 _MOST_LOGIT_ROWS = 256  # a row can be a megabyte
-_STEP = 512
 
 
 def check_layers(
@@ -35,45 +34,33 @@ def check_layers(
     # Pages of a mapping would stay resident from layer to layer.
     tensors = {name: replace(tensor, mapped=None) for name, tensor in file.tensors.items()}
     graph = arch.trace(replace(file, tensors=tensors))
-    *layers, last = graph.layers
+    (*layers, head), tokens = graph.layers, np.array(ids, np.int32)
     checks: list[Check] = []
     theirs = ours = np.zeros((len(ids), 1), np.float32)  # at the next layer's start
 
     def on_hidden(wanted: Floats) -> None:
         nonlocal theirs, ours
         progress(len(checks), len(layers))
-        name, layer = layers[len(checks)].name, layers[len(checks)].graph()
-        forced, ours = _run(layer, placement, ids, theirs, ours)
+        layer = layers[len(checks)]
+        with np.errstate(all="ignore"):
+            both = run_layer(layer, np.stack([tokens] * 2), np.r_[theirs, ours], placement)
+        forced, ours = np.split(both, 2)
         error = _relative_error(forced, wanted, theirs)
-        limit = limits.layer_limit(_noise(layer, expected, placement))
-        checks.append(Check.measured(name, "relative error", error, limit))
+        limit = limits.layer_limit(_noise(layer.graph(), expected, placement))
+        checks.append(Check.measured(layer.name, "relative error", error, limit))
         theirs = wanted
 
     rows = np.unique(np.linspace(0, len(ids) - 1, _MOST_LOGIT_ROWS).round().astype(int))
     wanted = run_reference(checkpoint, ids, rows.tolist(), on_hidden)
-    head = last.graph()
-    (logits,) = _run(head, placement, np.take(ids, rows).tolist(), ours[rows])
-    noises = _noise(graph, expected, placement), _noise(head, expected, placement)
+    with np.errstate(all="ignore"):
+        logits = run_layer(head, tokens[None, rows], ours[rows], placement)
+    noises = _noise(graph, expected, placement), _noise(head.graph(), expected, placement)
     limit = limits.kl_limit(*noises, float(np.linalg.norm(wanted)) / wanted.size**0.5)
     check = Check.measured("logits", "mean KL", _mean_kl(wanted, logits), limit)
     detail = f"{check.detail}, after {len(ids):,} tokens"
     if (window := max((op.window or 0 for op in graph.attentions), default=0)) >= len(ids):
         detail += f" (too few to reach the edge of the {window:,}-token window)"
     return [*checks, replace(check, detail=detail)]
-
-
-def _run(graph: Graph, placement: Placement, ids: Sequence[int], *inputs: Floats) -> list[Floats]:
-    """The graph's result for each of `inputs`."""
-    with open_backend(graph, placement) as backend, np.errstate(all="ignore"):
-        return [
-            np.concatenate(
-                [
-                    backend.step(Batch.whole(ids[at : at + _STEP], at, hidden[at : at + _STEP]))[0]
-                    for at in range(0, len(ids), _STEP)
-                ]
-            )
-            for hidden in inputs
-        ]
 
 
 def _noise(graph: Graph, expected: Weights, placement: Placement) -> float:

@@ -1,15 +1,16 @@
 """The contract between the runtime and a back end."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container.weights import Floats
 from ggufsmith.graph.graph import Graph
+from ggufsmith.runtime.closable import Closable
 
 Indices = NDArray[np.int32]
 # Arrays of a graph's `state_shapes`, in the back end's `cache_dtype`.
@@ -57,7 +58,7 @@ class Batch:
         return cls(ids, [Run(0, start, len(ids))], np.arange(len(ids), dtype=np.int32), hidden)
 
 
-class Backend(ABC):
+class Backend(Closable):
     """Executes one graph, and owns the bytes of its KV cache. One thread calls it at a time.
 
     A sequence is any integer that the caller picks. Its cache appears with its first run and grows
@@ -91,13 +92,3 @@ class Backend(ABC):
     @abstractmethod
     def release(self, sequence: int) -> None:
         """Free a sequence's cache, if it has one."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Free everything. Closing twice does no harm."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

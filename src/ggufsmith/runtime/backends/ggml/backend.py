@@ -104,11 +104,6 @@ class GgmlBackend(Backend):
     def close(self) -> None:
         self._free()
 
-    def assignments(self) -> list[tuple[str, str]]:
-        """For each node of the last step, ggml's name for it and the device that ran it."""
-        with self._working():
-            return self._plans.latest.assignments()
-
     def _run(
         self, runs: Sequence[Run], inputs: dict[Hashable, NDArray[Any]], results: list[Floats]
     ) -> None:

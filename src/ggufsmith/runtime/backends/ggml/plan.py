@@ -17,7 +17,6 @@ from ggufsmith.runtime.backends.ggml.memory import DeviceFull, download, upload
 _SUCCESS, _ALLOCATION_FAILED = 0, -2  # enum ggml_status
 _MOST_PLANS = 8
 _FEW_TOKENS = 16  # plans up to this size have little scratch memory
-_VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 
 
 class Plan:
@@ -41,13 +40,10 @@ class Plan:
                 reserved = ggml.backend_sched_reserve(self._scheduler, trial.graph)
             self._lowered = Lowered(loaded, shape)
             owned.enter_context(self._lowered.arena)
+            self._graph = self._lowered.graph
             if not (reserved and ggml.backend_sched_alloc_graph(self._scheduler, self._graph)):
                 raise DeviceFull(self._device)
             self.close = owned.pop_all().close
-
-    @property
-    def _graph(self) -> Handle:
-        return self._lowered.graph
 
     def run(self, inputs: Mapping[Hashable, NDArray[Any]], results: Sequence[Floats]) -> None:
         for name, tensor in self._lowered.inputs.items():
@@ -61,26 +57,12 @@ class Plan:
             if source is not None:
                 download(self._ggml, source, result)
 
-    def assignments(self) -> list[tuple[str, str]]:
-        """For each node that computes something, ggml's name for it and the device that runs it."""
-        ggml, found = self._ggml, []
-        for i in range(ggml.graph_n_nodes(self._graph)):
-            node = ggml.graph_node(self._graph, i)
-            if (name := ggml.op_desc(node).decode()) not in _VIEWS:
-                stream = ggml.backend_sched_get_tensor_backend(self._scheduler, node)
-                found.append((name, ggml.backend_name(stream).decode()))
-        return found
-
 
 class Plans:
     """The plans used last. Only one of them is for many tokens, which bounds scratch memory."""
 
     def __init__(self) -> None:
         self._plans: dict[Shape, Plan] = {}  # the latest last
-
-    @property
-    def latest(self) -> Plan:
-        return next(reversed(self._plans.values()))
 
     def get(self, loaded: LoadedGraph, shape: Shape, streams: Mapping[Device, Handle]) -> Plan:
         plan = self._plans.pop(shape, None)
