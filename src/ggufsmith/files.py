@@ -39,11 +39,8 @@ def refuse_lfs_pointer(path: StrPath, head: bytes) -> None:
     """Raise if `head`, a file's first 200 bytes or more, is what Git leaves without LFS."""
     if head.startswith(_LFS_POINTER):
         size = head[:200].partition(b"size ")[2].strip().decode(errors="replace")
-        raise Error(
-            f"this is a Git LFS pointer to a file of {size or 'unknown'} bytes, not the file",
-            "run `git lfs pull` in its folder",
-            file=path,
-        )
+        cause = f"this is a Git LFS pointer to a file of {size or 'unknown'} bytes, not the file"
+        raise Error(cause, "run `git lfs pull` in its folder", file=path)
 
 
 def read_bytes(path: StrPath) -> bytes:
@@ -126,11 +123,8 @@ def free_space(folder: Path) -> int:
 
 def check_free_space(folder: Path, needed: int, purpose: str) -> None:
     if needed > (free := free_space(folder)):
-        raise Error(
-            f"{purpose} needs {needed:,} bytes and {free:,} are free",
-            "make room, or use another disk",
-            file=folder,
-        )
+        cause = f"{purpose} needs {needed:,} bytes and {free:,} are free"
+        raise Error(cause, "make room, or use another disk", file=folder)
 
 
 @contextmanager

@@ -63,8 +63,5 @@ class Config:
             raise self.unsupported(f"{name} = {value!r:.60}", " or ".join(map(repr, supported)))
 
     def unsupported(self, what: str, instead: str) -> Error:
-        return Error(
-            f"{what} is not implemented, and ignoring it would change the model",
-            f"use a checkpoint with {instead}",
-            file=self.source,
-        )
+        cause = f"{what} is not implemented, and ignoring it would change the model"
+        return Error(cause, f"use a checkpoint with {instead}", file=self.source)

@@ -50,11 +50,8 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
     matches += [cls for cls in families if bare and model_type in cls.model_types]
     if not matches:
         known = sorted(cls.checkpoint_classes[0] for cls in families)
-        raise Error(
-            f"unknown architecture {named or model_type}",
-            f"the known ones are {', '.join(known)}",
-            file=config.source,
-        )
+        cause = f"unknown architecture {named or model_type}"
+        raise Error(cause, f"the known ones are {', '.join(known)}", file=config.source)
     config.require("is_causal", [True])
     with _refusing_nonsense(config.source, "check the config against the base model's"):
         settings = {**matches[0].config_defaults, **config.values}
@@ -74,11 +71,8 @@ def from_weights(weights: Weights) -> Architecture:
                     raise ValueError(f"{_HADAMARD} is not implemented")
                 return read_keys(cls, cls.name, weights)
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
-    raise Error(
-        f"cannot run the architecture {true_name or name}",
-        f"the known ones are {known}",
-        file=weights.source,
-    )
+    cause = f"cannot run the architecture {true_name or name}"
+    raise Error(cause, f"the known ones are {known}", file=weights.source)
 
 
 def trace(weights: Weights) -> Graph:

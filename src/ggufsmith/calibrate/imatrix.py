@@ -71,11 +71,9 @@ def check_importance(
     for name, values in importance.items():
         tensor = weights.tensors.get(name)
         if tensor and values.size != (size := tensor.width * math.prod(tensor.shape[:-2])):
-            raise Error(
-                f"{name} has {values.size} inputs here, but {size} in {weights.source}",
-                f"this is another model's importance matrix, so {_MAKE_ONE}",
-                file=source,
-            )
+            cause = f"{name} has {values.size} inputs here, but {size} in {weights.source}"
+            way_out = f"this is another model's importance matrix, so {_MAKE_ONE}"
+            raise Error(cause, way_out, file=source)
     if not importance.keys() & weights.tensors.keys():
         raise Error(f"it names no tensor of {weights.source}", _MAKE_ONE, file=source)
     if strangers := [name for name in importance if name not in weights.tensors]:
@@ -87,11 +85,8 @@ def check_importance(
         if name not in importance or not importance[name].any()
     ]
     if gaps and complete:
-        raise Error(
-            f"it has nothing for {listed(gaps)}, which this type needs",
-            f"choose Q2_K or larger, or {_MAKE_ONE}",
-            file=source,
-        )
+        cause = f"it has nothing for {listed(gaps)}, which this type needs"
+        raise Error(cause, f"choose Q2_K or larger, or {_MAKE_ONE}", file=source)
     if gaps:
         warn(
             f"{source}: it has nothing for {listed(gaps)}, whose columns will all count the same; "

@@ -45,11 +45,8 @@ _UNMERGEABLE = (
 def read_adapter_config(folder: Path) -> Config:
     path = folder / CONFIG_FILE
     if not path.exists():
-        raise Error(
-            f"has no {CONFIG_FILE}, which holds the adapter's lora_alpha",
-            "copy it there from the training run",
-            file=folder,
-        )
+        cause = f"has no {CONFIG_FILE}, which holds the adapter's lora_alpha"
+        raise Error(cause, "copy it there from the training run", file=folder)
     config = Config(str(path), read_json(path))
     start = config.values.get("init_lora_weights", True)
     obstacles = [name for name in _UNMERGEABLE if config.values.get(name)]
@@ -58,11 +55,8 @@ def read_adapter_config(folder: Path) -> Config:
     if start not in (*_PLAIN_STARTS, None):
         obstacles.append(f"init_lora_weights {start!s:.40}")
     if obstacles:
-        raise Error(
-            f"an adapter with {obstacles[0]} cannot be merged here",
-            "merge it with PEFT's merge_and_unload(), and convert what that saves",
-            file=path,
-        )
+        way_out = "merge it with PEFT's merge_and_unload(), and convert what that saves"
+        raise Error(f"an adapter with {obstacles[0]} cannot be merged here", way_out, file=path)
     return config
 
 
@@ -134,11 +128,8 @@ def _sorted_by_role(
     saved_modules = tuple(map(str, listing)) if isinstance(listing, list) else ()
     for name, tensor in adapter.items():
         if tensor.type not in FLOAT_TYPES or 0 in tensor.shape:
-            raise Error(
-                f"{name} is empty or no float",
-                "save the adapter again, gathered from all the processes that trained it",
-                file=Path(config.source).parent,
-            )
+            way_out = "save the adapter again, gathered from all the processes that trained it"
+            raise Error(f"{name} is empty or no float", way_out, file=Path(config.source).parent)
         plain = _TRAINED_COPY.sub("", _ORIGINAL.sub("", name))
         if found := _PART.fullmatch(name):
             modules[found["module"]][found["part"] + (found["bias"] or "")] = tensor
@@ -150,11 +141,8 @@ def _sorted_by_role(
         else:
             copies[bare(plain)] = replace(tensor, name=plain)
     if len(adapter_names) > 1:
-        raise Error(
-            "holds several adapters at once",
-            "save the one that you want with PEFT's save_pretrained",
-            file=Path(config.source).parent,
-        )
+        way_out = "save the one that you want with PEFT's save_pretrained"
+        raise Error("holds several adapters at once", way_out, file=Path(config.source).parent)
     return modules, originals, copies
 
 
@@ -162,11 +150,8 @@ def _merged_module(
     tensors: Mapping[str, Tensor], module: str, parts: dict[str, Tensor], config: Config
 ) -> dict[str, Tensor]:
     def misfit(cause: str) -> Error:
-        return Error(
-            f"the adapter's {module} {cause}",
-            "use the base model and the adapter_config.json that it was trained with",
-            file=Path(config.source).parent,
-        )
+        way_out = "use the base model and the adapter_config.json that it was trained with"
+        return Error(f"the adapter's {module} {cause}", way_out, file=Path(config.source).parent)
 
     weight_key, bias_key = f"{bare(module)}.weight", f"{bare(module)}.bias"
     weight = tensors.get(weight_key)
@@ -222,11 +207,8 @@ def _setting(config: Config, name: str, patterns_name: str, module: str) -> floa
                 config, name = patterns, pattern
                 break
         except (re.error, RecursionError, OverflowError) as error:
-            raise Error(
-                f"cannot use {pattern:.80} in {patterns_name} ({error})",
-                "write the modules' names out",
-                file=config.source,
-            ) from error
+            cause = f"cannot use {pattern:.80} in {patterns_name} ({error})"
+            raise Error(cause, "write the modules' names out", file=config.source) from error
     value = config.get(name, float)
     if not abs(value) < 1e9:
         raise Error(f"{name} is {value}", "fix it", file=config.source)

@@ -39,11 +39,8 @@ def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor
         if earlier == saved_name:
             kept[name] = replace(tensor, name=name)
         elif not same_values(tensors[earlier], tensor):
-            raise Error(
-                f"{earlier} and {saved_name} are two different versions of one tensor",
-                "save the model again, into an empty folder",
-                file=source,
-            )
+            cause = f"{earlier} and {saved_name} are two different versions of one tensor"
+            raise Error(cause, "save the model again, into an empty folder", file=source)
     if value_head := [name for name in kept if name.startswith("v_head.")]:
         warn(f"{source}: leaving out {listed(value_head)}, which only training uses")
     return {name: tensor for name, tensor in kept.items() if name not in value_head}

@@ -51,11 +51,9 @@ def _read_file(path: Path) -> Weights:
         return _read_checked(SourceFile(path))
     except Error as error:
         if _BYTE_PART.search(path.name) and path.exists():
-            raise Error(
-                "this is one part of a file that was cut up by bytes, not a GGUF shard",
-                "join the parts in order: cat PART... > model.gguf",
-                file=path,
-            ) from error
+            cause = "this is one part of a file that was cut up by bytes, not a GGUF shard"
+            way_out = "join the parts in order: cat PART... > model.gguf"
+            raise Error(cause, way_out, file=path) from error
         raise
 
 
@@ -84,11 +82,8 @@ def _read_checked(file: SourceFile) -> Weights:
     for name, shape, type_id, offset in entries:
         type = type_with_id(type_id)
         if type is None:
-            raise Error(
-                f"{name} has the unknown tensor type {type_id}",
-                "use another quantization of this model",
-                file=path,
-            )
+            cause = f"{name} has the unknown tensor type {type_id}"
+            raise Error(cause, "use another quantization of this model", file=path)
         if name in tensors:
             raise header.damaged(f"the tensor {name} appears twice")
         if shape[-1] % type.block_weights:
@@ -124,11 +119,8 @@ class _Header:
     def preamble(self) -> tuple[int, int]:
         path, magic = self._file.path, self._file.head[: len(MAGIC)]
         if magic in OLD_MAGICS:
-            raise Error(
-                f"this is the {OLD_MAGICS[magic]} format, from before GGUF",
-                "convert it with `ggufsmith upgrade OLD -o NEW`",
-                file=path,
-            )
+            cause = f"this is the {OLD_MAGICS[magic]} format, from before GGUF"
+            raise Error(cause, "convert it with `ggufsmith upgrade OLD -o NEW`", file=path)
         if magic != MAGIC:
             raise Error("not a GGUF file", "make one with `ggufsmith convert FOLDER`", file=path)
         self.position = len(MAGIC)

@@ -76,10 +76,7 @@ def _joined(shards: list[Weights]) -> dict[str, Tensor]:
     for number, shard in enumerate(shards):
         found = [scalar(shard, key, int) for key in (NUMBER, COUNT, TENSOR_COUNT)]
         if found != [number, len(shards), total] or not tensors.keys().isdisjoint(shard.tensors):
-            raise Error(
-                f"does not fit the other shards as number {number + 1} of {len(shards)}",
-                "download them all again, from one place",
-                file=shard.source,
-            )
+            cause = f"does not fit the other shards as number {number + 1} of {len(shards)}"
+            raise Error(cause, "download them all again, from one place", file=shard.source)
         tensors |= shard.tensors
     return tensors

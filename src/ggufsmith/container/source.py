@@ -58,11 +58,8 @@ class SourceFile:
         tensor = Tensor(name, shape, type, read, mapped)
         end = offset + tensor.nbytes
         if end > self.size:
-            raise Error(
-                f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}",
-                "download or convert it again",
-                file=self.path,
-            )
+            cause = f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}"
+            raise Error(cause, "download or convert it again", file=self.path)
         return tensor
 
     @cached_property

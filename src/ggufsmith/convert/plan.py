@@ -142,8 +142,6 @@ def _refuse_to_requantize(output: Output) -> None:
     for name, tensor in output.weights.tensors.items():
         type = output.choices[name].type
         if tensor.type.quantized and type.quantized and type != tensor.type:
-            raise Error(
-                f"{name} is already {tensor.type}, and quantizing twice loses more",
-                "start from the checkpoint or a 16-bit file, or add --allow-requantize",
-                file=output.weights.source,
-            )
+            cause = f"{name} is already {tensor.type}, and quantizing twice loses more"
+            way_out = "start from the checkpoint or a 16-bit file, or add --allow-requantize"
+            raise Error(cause, way_out, file=output.weights.source)

@@ -146,11 +146,8 @@ def _check_comparable(model: Weights, base: Weights, context: int) -> None:
     ours, theirs = (weights.metadata.get(keys.TOKENS, []) for weights in (model, base))
     # Converters spell placeholders and a few added tokens in their own ways.
     if len(ours) != len(theirs) or sum(map(str.__ne__, ours, theirs)) > len(ours) // 20:
-        raise Error(
-            f"its vocabulary is not that of {model.source}",
-            "give --base the model that was quantized",
-            file=base.source,
-        )
+        cause = f"its vocabulary is not that of {model.source}"
+        raise Error(cause, "give --base the model that was quantized", file=base.source)
 
 
 def _scored(length: int) -> Indices:

@@ -32,11 +32,9 @@ class RayCluster:
         except Exception as error:  # Ray has no one class for these
             if type(error).__name__ == "AuthenticationError":  # which has Ray's own way out
                 raise Error(f"{' '.join(str(error).split()):.900}", file=address) from error
-            raise Error(
-                f"cannot join a Ray cluster there ({error!s:.150})",
-                "start one with `ray start --head`, and give --ray its HOST:PORT",
-                file=address,
-            ) from error
+            cause = f"cannot join a Ray cluster there ({error!s:.150})"
+            way_out = "start one with `ray start --head`, and give --ray its HOST:PORT"
+            raise Error(cause, way_out, file=address) from error
         try:
             self._check_nodes(jobs)
         except BaseException:

@@ -109,11 +109,9 @@ class _Scheduler:
         run, found, started = self._running.pop(future)
         run.seconds += time.monotonic() - started
         if error := future.exception():
-            reason = Error(
-                f"its worker was lost ({type(error).__name__}), perhaps for want of memory",
-                "set a smaller `memory` or fewer `workers`, and run this again",
-                file=run.job.source,
-            )
+            cause = f"its worker was lost ({type(error).__name__}), perhaps for want of memory"
+            way_out = "set a smaller `memory` or fewer `workers`, and run this again"
+            reason = Error(cause, way_out, file=run.job.source)
             outcome = Outcome(error=str(reason), may_pass=True)
         else:
             outcome = future.result()

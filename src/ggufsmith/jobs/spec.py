@@ -139,11 +139,8 @@ def read_batch(path: StrPath) -> BatchSpec:
         with problems:
             job = _completed(file, own, home, _Places(path, text, number, own.model_fields_set))
             if jobs.setdefault(str(job.folder).casefold(), job) is not job:
-                raise Error(
-                    f"model {number + 1} is called {job.name}, as an earlier one is",
-                    'give it a name = "..." of its own',
-                    file=path,
-                )
+                cause = f"model {number + 1} is called {job.name}, as an earlier one is"
+                raise Error(cause, 'give it a name = "..." of its own', file=path)
     with problems:
         memory, disk = (
             byte_count(value, f"{_place(path, text, None, key)}: {key}") if value else None
@@ -186,11 +183,9 @@ def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
     values["output"] = values["output"] or str(home)
     values["name"] = values["name"] or Path(values["lora"] or values["source"]).name
     if not _NAME.fullmatch(values["name"]) or values["name"] == REPORT:
-        raise Error(
-            f"{values['name']!r:.60} cannot name a model's folder",
-            'give the model a name = "..." of letters, digits, dots and dashes',
-            file=places.of("name"),
-        )
+        cause = f"{values['name']!r:.60} cannot name a model's folder"
+        way_out = 'give the model a name = "..." of letters, digits, dots and dashes'
+        raise Error(cause, way_out, file=places.of("name"))
     return Job(**values)
 
 

@@ -168,8 +168,6 @@ def _protect_other_files(job: Job, settings: Checkpoint, planned: list[Path]) ->
     state = read_state(job)  # only now, since another run claims a name before it writes the file
     taken -= published_names(job) | ({*PAGES, *state.claimed} if state else set())
     if taken and not job.force:
-        raise Error(
-            f"it already has {listed(sorted(taken))}, which no batch wrote",
-            "choose another output or name, or overwrite them with --force",
-            file=job.folder,
-        )
+        cause = f"it already has {listed(sorted(taken))}, which no batch wrote"
+        way_out = "choose another output or name, or overwrite them with --force"
+        raise Error(cause, way_out, file=job.folder)

@@ -59,17 +59,11 @@ def old_weights(old: OldFile, layout: str, given: Collection[str]) -> Weights:
         if tensor := tensors.pop(row.name, None):
             ordered[row.name] = replace(_widened(tensor), name=row.name)
     if tensors:
-        raise Error(
-            f"{listed(list(tensors))} is no part of {kind}",
-            "convert the checkpoint",
-            file=old.source,
-        )
+        cause = f"{listed(list(tensors))} is no part of {kind}"
+        raise Error(cause, "convert the checkpoint", file=old.source)
     if (embedding := ordered.get("token_embd.weight")) and embedding.rows != len(old.tokens):
-        raise Error(
-            f"has {len(old.tokens)} tokens and {embedding.rows} embedding rows",
-            "convert the checkpoint",
-            file=old.source,
-        )
+        cause = f"has {len(old.tokens)} tokens and {embedding.rows} embedding rows"
+        raise Error(cause, "convert the checkpoint", file=old.source)
     metadata = architecture.metadata() | {
         f"{architecture.name}.vocab_size": len(old.tokens),
         "general.type": "model",
@@ -88,11 +82,9 @@ def _llama(old: OldFile) -> OldModel:
     _, width, _, heads, layers, _ = old.numbers
     keys, gate = (_tensor(old, f"layers.0.{n}.weight") for n in ("attention.wk", "feed_forward.w1"))
     if _tensor(old, "tok_embeddings.weight").width < width:
-        raise Error(
-            "this is one part of a model whose matrices were cut across several files",
-            "use a later copy in one file, or convert the checkpoint",
-            file=old.source,
-        )
+        cause = "this is one part of a model whose matrices were cut across several files"
+        way_out = "use a later copy in one file, or convert the checkpoint"
+        raise Error(cause, way_out, file=old.source)
     config = {
         "model_type": "llama",
         "num_hidden_layers": layers,
@@ -119,11 +111,8 @@ def _gptj(old: OldFile) -> OldModel:
     _, context, width, heads, layers, rotated = old.numbers
     up = _tensor(old, "transformer.h.0.mlp.fc_in.weight")
     if up.width != width and up.rows == width:
-        raise Error(
-            "this is the earliest GPT-J format, with transposed matrices",
-            "use a later copy, or convert the checkpoint",
-            file=old.source,
-        )
+        cause = "this is the earliest GPT-J format, with transposed matrices"
+        raise Error(cause, "use a later copy, or convert the checkpoint", file=old.source)
     config = {
         "model_type": "gptj",
         "n_positions": context,
@@ -138,11 +127,8 @@ def _gptj(old: OldFile) -> OldModel:
 
 def _tensor(old: OldFile, name: str) -> Tensor:
     if name not in old.tensors:
-        raise Error(
-            f"has no {name}, and of the old formats only Llama's and GPT-J's are known",
-            "convert the checkpoint",
-            file=old.source,
-        )
+        cause = f"has no {name}, and of the old formats only Llama's and GPT-J's are known"
+        raise Error(cause, "convert the checkpoint", file=old.source)
     return old.tensors[name]
 
 

@@ -28,11 +28,8 @@ def refusing_out_of_range(weights: Weights, tensor: Tensor) -> Iterator[None]:
     try:
         yield
     except OutOfRange as error:
-        raise Error(
-            f"{tensor.name}: {error}",
-            "BF16 holds any finite weight, and a model with others is damaged",
-            file=weights.source,
-        ) from error
+        way_out = "BF16 holds any finite weight, and a model with others is damaged"
+        raise Error(f"{tensor.name}: {error}", way_out, file=weights.source) from error
 
 
 def isa() -> str:
@@ -118,8 +115,6 @@ def _decode_with_gguf(stored: Bytes, type: TensorType) -> Floats:
     try:
         values: Floats = gguf.dequantize(stored, gguf.GGMLQuantizationType(type.id))
     except NotImplementedError as error:
-        raise Error(
-            f"tensors of the type {type} cannot be decoded",
-            "use another quantization of this model",
-        ) from error
+        cause = f"tensors of the type {type} cannot be decoded"
+        raise Error(cause, "use another quantization of this model") from error
     return values

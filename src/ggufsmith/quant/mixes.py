@@ -206,11 +206,9 @@ def overridden(weights: Weights, overrides: Mapping[str, TensorType]) -> dict[st
             if quantizable(tensor) and fnmatchcase(f".{name}.", f"*.{pattern}.*")
         }
         if not matched:
-            raise Error(
-                f"the pattern '{pattern}' matches no matrix that can be quantized",
-                "--dry-run lists the names, and * stands for any text",
-                file=weights.source,
-            )
+            cause = f"the pattern '{pattern}' matches no matrix that can be quantized"
+            way_out = "--dry-run lists the names, and * stands for any text"
+            raise Error(cause, way_out, file=weights.source)
         chosen = matched | chosen
     return chosen
 

@@ -20,11 +20,8 @@ def chunk_length(weights: Weights, context: int | None = None) -> int:
     trained = arch.from_weights(weights).context
     length = min(DEFAULT_CONTEXT, trained) if context is None else context
     if not LEAST_CONTEXT <= length <= trained:
-        raise Error(
-            f"cannot take chunks of {length} tokens",
-            f"choose a --context from {LEAST_CONTEXT} to {trained}",
-            file=weights.source,
-        )
+        way_out = f"choose a --context from {LEAST_CONTEXT} to {trained}"
+        raise Error(f"cannot take chunks of {length} tokens", way_out, file=weights.source)
     return length
 
 
@@ -37,11 +34,8 @@ def read_chunks(
     length, tokenizer = chunk_length(weights, context), Tokenizer(weights)
     ids = tokenizer.encode(read_text(text).removesuffix("\n"), parse_special=False)
     if len(ids) < length:
-        raise Error(
-            f"its {len(ids)} tokens do not fill one chunk of {length}",
-            "use a longer text",
-            file=text,
-        )
+        cause = f"its {len(ids)} tokens do not fill one chunk of {length}"
+        raise Error(cause, "use a longer text", file=text)
     return as_chunks(tokenizer, ids, length)[:most]
 
 

@@ -79,11 +79,8 @@ class Model(Closable):
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer(self._weights)
         if len(tokenizer) != self._limits.vocabulary:
-            raise Error(
-                f"has {len(tokenizer):,} tokens but logits for {self._limits.vocabulary:,}",
-                "convert it again",
-                file=self._weights.source,
-            )
+            cause = f"has {len(tokenizer):,} tokens but logits for {self._limits.vocabulary:,}"
+            raise Error(cause, "convert it again", file=self._weights.source)
         return tokenizer
 
     def logits(self, prompt: Prompt) -> Floats:
@@ -166,10 +163,8 @@ class Model(Closable):
         continuations = [continuation] if single else continuation
         prompts = [prompt] * len(continuations) if is_single(prompt) else prompt
         if len(prompts) != len(continuations):
-            raise Error(
-                f"cannot pair {len(prompts)} prompts with {len(continuations)} continuations",
-                "give one prompt, or one for each",
-            )
+            cause = f"cannot pair {len(prompts)} prompts with {len(continuations)} continuations"
+            raise Error(cause, "give one prompt, or one for each")
         tasks = list(map(self._scoring, prompts, continuations))
         self._engine.complete(tasks)
         return tasks[0].score() if single else [task.score() for task in tasks]
@@ -240,11 +235,8 @@ def _longest_sequence(weights: Weights, graph: Graph, asked: int | None) -> tupl
     context = trained if asked is None else checked("the context", asked, int, 1)
     tables = [op.table.rows for op in graph.ops if isinstance(op, Embed) and op.by == "position"]
     if context > min(tables, default=context):
-        raise Error(
-            f"has learned only {min(tables):,} positions",
-            f"choose a context within them, not {context:,}",
-            file=weights.source,
-        )
+        cause = f"has learned only {min(tables):,} positions"
+        raise Error(cause, f"choose a context within them, not {context:,}", file=weights.source)
     if context > trained:
         warn(f"{weights.source}: was trained on {trained:,} tokens, and does poorly past them")
     return context, ", or choose a larger context" if context < trained else ""

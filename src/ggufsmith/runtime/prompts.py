@@ -35,18 +35,12 @@ class Limits:
         if not ids:
             raise Error(f"{what} is empty", "give at least one token", file=self.source)
         if after + len(ids) > self.context:
-            raise ContextExceeded(
-                f"{after + len(ids):,} tokens do not fit the context of {self.context:,}",
-                f"shorten {what}{self.way_to_more}",
-                file=self.source,
-            )
+            cause = f"{after + len(ids):,} tokens do not fit the context of {self.context:,}"
+            raise ContextExceeded(cause, f"shorten {what}{self.way_to_more}", file=self.source)
         for id in ids:
             if not (isinstance(id, int | np.integer) and 0 <= id < self.vocabulary):
-                raise Error(
-                    f"{id!r:.40} is not in the vocabulary",
-                    f"give token ids from 0 to {self.vocabulary - 1}",
-                    file=self.source,
-                )
+                way_out = f"give token ids from 0 to {self.vocabulary - 1}"
+                raise Error(f"{id!r:.40} is not in the vocabulary", way_out, file=self.source)
         return list(map(int, ids))
 
 

@@ -32,11 +32,8 @@ def render_template(
     if "refusal" in reply:
         raise Error(f"its chat template refuses these messages: {reply['refusal']}", file=source)
     if "fault" in reply:
-        raise Error(
-            f"its chat template failed ({reply['fault']})",
-            "check the messages, replace the template, or use a plain prompt",
-            file=source,
-        )
+        way_out = "check the messages, replace the template, or use a plain prompt"
+        raise Error(f"its chat template failed ({reply['fault']})", way_out, file=source)
     return reply["text"]
 
 

@@ -126,11 +126,9 @@ class Tokenizer:
 
     def _plain(self, messages: Messages, variables: Variables | None) -> tuple[Any, Any]:
         if not self.has_chat_template:
-            raise Error(
-                "has no chat template, so it is probably a base model",
-                "give it a plain prompt, or use an instruction-tuned model",
-                file=self._table.source,
-            )
+            cause = "has no chat template, so it is probably a base model"
+            way_out = "give it a plain prompt, or use an instruction-tuned model"
+            raise Error(cause, way_out, file=self._table.source)
         if not (
             isinstance(messages, Sequence)
             and messages

@@ -53,11 +53,8 @@ def read_pieces(folder: Path) -> Pieces:
         with refusing_damage(path):
             ids = read_json(path)
             return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
-    raise Error(
-        "has no tokenizer.json, tokenizer.model or vocab.json",
-        "copy the tokenizer files from the model that this one was trained from",
-        file=folder,
-    )
+    way_out = "copy the tokenizer files from the model that this one was trained from"
+    raise Error("has no tokenizer.json, tokenizer.model or vocab.json", way_out, file=folder)
 
 
 @contextmanager
@@ -66,11 +63,8 @@ def refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as e:
-        raise Error(
-            f"damaged tokenizer data ({type(e).__name__}: {str(e)[:120]})",
-            "fetch or save the tokenizer again",
-            file=path,
-        ) from e
+        cause = f"damaged tokenizer data ({type(e).__name__}: {str(e)[:120]})"
+        raise Error(cause, "fetch or save the tokenizer again", file=path) from e
 
 
 def every_merge(tokens: Sequence[str], order: Sequence[int]) -> Merges:
