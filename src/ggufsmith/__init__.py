@@ -60,13 +60,8 @@ def load(
     from ggufsmith.runtime.backends import Placement
     from ggufsmith.runtime.model import Model
 
-    return Model(
-        runnable_weights(model),
-        Placement(backend=backend, threads=threads, device=device, gpu_layers=gpu_layers),
-        context=context,
-        cache_bytes=cache_bytes,
-        parallel=parallel,
-    )
+    weights, placement = runnable_weights(model), Placement(backend, threads, device, gpu_layers)
+    return Model(weights, placement, context=context, cache_bytes=cache_bytes, parallel=parallel)
 
 
 def load_tokenizer(model: "StrPath") -> "Tokenizer":

@@ -111,6 +111,10 @@ class Architecture(Hyperparameters, ABC):
         """Every tensor that a file may hold, in file order."""
         return self.parts().rows()
 
+    def written_rows(self) -> dict[str, Row]:
+        """Those that converting this model writes, by name."""
+        return {row.name: row for row in self.table() if row.when is not False}
+
     def sizes(self, layer: int = 0) -> Sizes:
         own = self.ffn_widths[layer], self.heads[layer], self.kv_heads[layer]
         return Sizes(self.context, self.width, *own, self.head_width)

@@ -11,10 +11,7 @@ from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import GELUS, Config
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import usual_fields
-from ggufsmith.arch.transforms import (
-    plus_one,
-    scale_outputs,
-)
+from ggufsmith.arch.transforms import plus_one, scale_outputs
 from ggufsmith.container.weights import Tensor
 
 # llama.cpp always caps, so this stands for no cap: it moves a score of 50 by 4e-5.

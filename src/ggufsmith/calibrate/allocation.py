@@ -65,8 +65,7 @@ def allocate(
     alignment = int(weights.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
 
     def size(name: str, type: TensorType) -> int:
-        tensor = weights.tensors[name]
-        return round_up(tensor.rows * type.row_bytes(tensor.width), alignment)
+        return round_up(weights.tensors[name].bytes_as(type), alignment)
 
     items = [
         [knapsack.Option(size(name, type), loss) for type, loss in by_type.items()]

@@ -4,7 +4,6 @@ They come from a file in one of llama.cpp's two formats, and the head's may be e
 """
 
 import math
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.source import SourceFile
+from ggufsmith.container.source import Cursor, SourceFile
 from ggufsmith.container.types import F32
 from ggufsmith.container.values import MAGIC
 from ggufsmith.container.weights import Floats, Tensor, Weights
@@ -32,7 +31,7 @@ _MAKE_ONE = "make one with `ggufsmith calibrate`"
 
 def read_imatrix(path: StrPath) -> Importance:
     file = SourceFile(Path(path))
-    is_gguf = file.size >= len(MAGIC) and file.read(0, len(MAGIC)).tobytes() == MAGIC
+    is_gguf = file.head.startswith(MAGIC)
     with np.errstate(invalid="ignore"):  # a NaN is refused below
         importance = _read_gguf_format(path) if is_gguf else _read_legacy_format(file)
     for name, values in importance.items():
@@ -142,23 +141,13 @@ def _read_gguf_format(path: StrPath) -> Importance:
 
 def _read_legacy_format(file: SourceFile) -> Importance:
     """A count of entries; for each a name, a count of calls, and values summed over the calls."""
-    position = 0
-
-    def take(count: int, most: int = file.size) -> bytes:
-        nonlocal position
-        if not 0 < count <= min(most, file.size - position):
-            raise Error("not an importance matrix, or one cut short", _MAKE_ONE, file=file.path)
-        position += count
-        return file.read(position - count, count).tobytes()
-
-    def number() -> int:
-        return int(struct.unpack("<i", take(4))[0])
-
+    short = Error("not an importance matrix, or one cut short", _MAKE_ONE, file=file.path)
+    cursor = Cursor(file, lambda cause: short, 0)
     importance: Importance = {}
-    for _ in range(number()):
-        name = take(number(), most=255).decode(errors="replace")
-        calls = number()
-        sums = np.frombuffer(take(4 * number()), np.float32)
+    for _ in range(*cursor.unpack("<i")):
+        name = cursor.take(cursor.unpack("<i")[0], 255, least=1).decode(errors="replace")
+        calls, count = cursor.unpack("<2i")
+        sums = np.frombuffer(cursor.take(4 * count, file.size, least=1), np.float32)
         importance[name] = sums / np.float32(max(calls, 1))
     if not importance:
         raise Error("not an importance matrix, or an empty one", _MAKE_ONE, file=file.path)

@@ -230,12 +230,9 @@ def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
 
 def _embedding(config: Config) -> tuple[str, bool]:
     """Its name in the checkpoint, and whether it serves as the head too."""
-    rows = {
-        row.name: row.sources
-        for row in arch.from_config(config, "native").table()
-        if row.when is not False
-    }
-    return rows["token_embd.weight"][0], HEAD not in rows.get("output.weight", ())
+    rows = arch.from_config(config, "native").written_rows()
+    head = rows.get("output.weight")
+    return rows["token_embd.weight"].sources[0], not (head and HEAD in head.sources)
 
 
 def _last_name(folder: Path) -> str:

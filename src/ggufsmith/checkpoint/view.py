@@ -59,7 +59,7 @@ def _view(
 def map_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors under their GGUF names; or one error with all that does not fit the table."""
     held = by_bare_name(checkpoint.tensors)
-    rows = [row for row in architecture.table() if row.when is not False]
+    rows = architecture.written_rows().values()
     problems: list[str] = []
     tensors: dict[str, Tensor] = {}
     for row in rows:
@@ -110,7 +110,7 @@ def expected_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict
             return replace(row.transform(), name=row.name)
         return Tensor(row.name, row.shape_for(vocabulary), type, read)
 
-    return {row.name: outlined(row) for row in architecture.table() if row.when is not False}
+    return {name: outlined(row) for name, row in architecture.written_rows().items()}
 
 
 def _idle(tensor: Tensor) -> bool:

@@ -13,8 +13,7 @@ from ggufsmith.cli.output import print_json, print_table
 from ggufsmith.quantities import human_bytes
 
 if TYPE_CHECKING:
-    from ggufsmith.jobs.executor import Executor
-    from ggufsmith.jobs.runner import JobRun
+    from ggufsmith.jobs.runner import Executor, JobRun
     from ggufsmith.jobs.spec import BatchSpec
 
 

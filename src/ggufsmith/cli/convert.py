@@ -143,7 +143,7 @@ def _print_plan(output: "Output") -> None:
             f"blk.*.{name[layer.end() :]}" if layer else name,
             " x ".join(map(str, tensor.shape)),
             choice.type.name,
-            human_bytes(tensor.rows * choice.type.row_bytes(tensor.width)),
+            human_bytes(tensor.bytes_as(choice.type)),
             "" if choice.type == choice.wanted else _why_not(choice.wanted, tensor.width),
         )
         alike.setdefault(row, []).extend(layer.groups() if layer else ())

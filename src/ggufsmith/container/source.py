@@ -2,9 +2,12 @@
 
 import mmap
 import os
+import struct
 import weakref
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,3 +69,24 @@ class SourceFile:
     def _mapping(self) -> Bytes:
         with refusing_os_errors(self.path, "read"):
             return np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+class Cursor:
+    """Reads one field after another. `damaged` makes the error for a field that cannot be."""
+
+    def __init__(self, file: SourceFile, damaged: Callable[[str], Error], position: int) -> None:
+        self.file, self.damaged, self.position = file, damaged, position
+        self._start, self._data = 0, b""
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.take(struct.calcsize(layout), 32))
+
+    def take(self, count: int, most: int, least: int = 0) -> bytes:
+        start, end = self.position, self.position + count
+        if not least <= count <= most or end > self.file.size:
+            raise self.damaged(f"{count:,} bytes are claimed at byte {start:,}")
+        if end > self._start + len(self._data):
+            ahead = min(max(count, 1 << 14), self.file.size - start)
+            self._start, self._data = start, self.file.read(start, ahead).tobytes()
+        self.position = end
+        return self._data[start - self._start : end - self._start]

@@ -49,6 +49,9 @@ class Tensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
+    def bytes_as(self, type: TensorType) -> int:
+        return self.rows * type.row_bytes(self.width)
+
     def stored(self) -> Bytes:
         """All rows as stored, without a copy where that is possible."""
         return self.mapped() if self.mapped else self.read(0, self.rows)

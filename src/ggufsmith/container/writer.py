@@ -56,14 +56,14 @@ class _Shard:
         parts = [MAGIC, struct.pack("<IQQ", VERSION, len(tensors), len(metadata))]
         parts += [_string(key) + _value(value) for key, value in metadata.items()]
         offsets, end = {}, 0
-        for entry in tensors:
-            parts.append(_description(entry, end))
-            offsets[entry[0].name] = end
-            end += round_up(_data_bytes(entry), alignment)
+        for tensor, type in tensors:
+            parts.append(_description(tensor, type, end))
+            offsets[tensor.name] = end
+            end += round_up(tensor.bytes_as(type), alignment)
         self.header = b"".join(parts)
         data_start = round_up(len(self.header), alignment)
         self.offsets = {name: data_start + offset for name, offset in offsets.items()}
-        self.data_bytes = sum(map(_data_bytes, tensors))
+        self.data_bytes = sum(tensor.bytes_as(type) for tensor, type in tensors)
         self.size = data_start + end
 
 
@@ -77,15 +77,13 @@ def _split(metadata: Metadata, tensors: Sequence[Entry], most_bytes: int) -> lis
 
     groups: list[list[Entry]] = [[]]
     header, data = len(_Shard(keys(0, 0), []).header), 0
-    for entry in tensors:
-        more_header, more_data = (
-            len(_description(entry, 0)),
-            round_up(_data_bytes(entry), alignment),
-        )
+    for tensor, type in tensors:
+        more_header = len(_description(tensor, type, 0))
+        more_data = round_up(tensor.bytes_as(type), alignment)
         if round_up(header + more_header, alignment) + data + more_data > most_bytes:
             groups.append([])
             header, data = len(_Shard(keys(1, 0), []).header), 0
-        groups[-1].append(entry)
+        groups[-1].append((tensor, type))
         header, data = header + more_header, data + more_data
     if len(groups) > MOST_SHARDS:
         raise Error(
@@ -170,13 +168,8 @@ def _alignment(metadata: Metadata) -> int:
     return int(metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
 
 
-def _data_bytes(entry: Entry) -> int:
-    tensor, type = entry
-    return tensor.rows * type.row_bytes(tensor.width)
-
-
-def _description(entry: Entry, offset: int) -> bytes:
-    (tensor, type), rank = entry, len(entry[0].shape)
+def _description(tensor: Tensor, type: TensorType, offset: int) -> bytes:
+    rank = len(tensor.shape)
     fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), type.id, offset)
     return _string(tensor.name) + fields
 

@@ -62,7 +62,7 @@ class Output:
     @property
     def bits_per_weight(self) -> float:
         tensors = self.weights.tensors.values()
-        size = sum(t.rows * self.choices[t.name].type.row_bytes(t.width) for t in tensors)
+        size = sum(t.bytes_as(self.choices[t.name].type) for t in tensors)
         return 8 * size / sum(t.rows * t.width for t in tensors)
 
     def fitted(self, losses: Losses) -> "Output":

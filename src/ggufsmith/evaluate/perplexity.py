@@ -186,10 +186,7 @@ def _summary(measures: NDArray[Any], chunks: int, context: int) -> Perplexity:
     if against_base:
         base_surprise, kl, agreement = against_base
         divergence = Divergence(
-            *_perplexity(base_surprise),
-            *_mean(kl),
-            float(np.percentile(kl, 99)),
-            *_mean(agreement),
+            *_perplexity(base_surprise), *_mean(kl), float(np.percentile(kl, 99)), *_mean(agreement)
         )
     return Perplexity(*_perplexity(surprise), len(surprise), chunks, context, divergence)
 

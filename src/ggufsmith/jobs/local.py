@@ -8,7 +8,6 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NamedTuple
 
 from ggufsmith.jobs.survey import Survey
 from ggufsmith.jobs.work import Outcome, work
@@ -18,11 +17,6 @@ from ggufsmith.machine import available_memory, thread_count
 def default_workers() -> int:
     """Each conversion uses all cores; a few at once hide each other's downloads and waits."""
     return min(thread_count(), 4)
-
-
-class _Running(NamedTuple):
-    pool: ProcessPoolExecutor
-    survey: Survey
 
 
 class LocalPool:
@@ -35,10 +29,10 @@ class LocalPool:
         self._context = multiprocessing.get_context("spawn")
         self._lifeline, self._our_end = self._context.Pipe(duplex=False)
         self._idle: list[ProcessPoolExecutor] = []
-        self._running: dict[Future[Outcome], _Running] = {}
+        self._running: dict[Future[Outcome], tuple[ProcessPoolExecutor, Survey]] = {}
 
     def has_room(self, survey: Survey) -> bool:
-        running = (each.survey for future, each in self._running.items() if not future.done())
+        running = (other for future, (_, other) in self._running.items() if not future.done())
         together = [survey, *running]
         # Running a model keeps all cores in step, so it shares them only if it is told to.
         alone = any(s.order.job.runs_the_model and not s.order.job.threads for s in together)
@@ -48,7 +42,7 @@ class LocalPool:
 
     def start(self, survey: Survey, last_user: bool) -> Future[Outcome]:
         for ended in [future for future in self._running if future.done()]:
-            self._idle.append(self._running.pop(ended).pool)
+            self._idle.append(self._running.pop(ended)[0])
         job = survey.order.job
         sharing = self._asked_workers if job.runs_the_model and self._asked_workers else 1
         threads = job.threads or max(1, self._cores // sharing)
@@ -56,16 +50,16 @@ class LocalPool:
             pool = self._idle.pop() if self._idle else self._new_worker()
             with suppress(BrokenProcessPool):
                 future = pool.submit(work, survey.order, threads, last_user)
-                self._running[future] = _Running(pool, survey)
+                self._running[future] = pool, survey
                 return future
 
     def close(self) -> None:
-        ended = (each.pool for future, each in self._running.items() if future.done())
+        ended = (pool for future, (pool, _) in self._running.items() if future.done())
         for pool in (*self._idle, *ended):
             pool.shutdown()
         self._our_end.close()  # which ends the workers that are busy
-        for running in self._running.values():
-            running.pool.shutdown()
+        for pool, _ in self._running.values():
+            pool.shutdown()
 
     def _new_worker(self) -> ProcessPoolExecutor:
         return ProcessPoolExecutor(1, self._context, _end_with_the_batch, (self._lifeline,))

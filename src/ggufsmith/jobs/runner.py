@@ -10,7 +10,6 @@ from typing import Literal, Protocol
 
 from ggufsmith.errors import Error
 from ggufsmith.jobs.budget import Budget
-from ggufsmith.jobs.executor import Executor
 from ggufsmith.jobs.spec import BatchSpec, Job
 from ggufsmith.jobs.survey import Survey, survey
 from ggufsmith.jobs.work import Outcome, failure, read_progress
@@ -28,6 +27,19 @@ class JobRun:
     tries: int = 0
     seconds: float = 0
     not_before: float = 0  # on the monotonic clock
+
+
+class Executor(Protocol):
+    """What runs the work: a local pool, or a Ray cluster."""
+
+    def has_room(self, survey: Survey) -> bool:
+        """Whether this job should start now, beside those that are running."""
+
+    def start(self, survey: Survey, last_user: bool) -> Future[Outcome]:
+        """The future raises if its worker is lost."""
+
+    def close(self) -> None:
+        """Stops whatever still runs."""
 
 
 class Watcher(Protocol):

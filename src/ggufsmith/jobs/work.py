@@ -136,10 +136,8 @@ def _measure(
     order: WorkOrder, labels: list[str], state: State, threads: int, progress: Progress
 ) -> None:
     job = order.job
-    source, placement = (
-        open_source(job),
-        Placement(job.backend or None, threads, job.device or None),
-    )
+    source = open_source(job)
+    placement = Placement(job.backend or None, threads, job.device or None)
     chunks = read_chunks(source, job.evaluation_text, most=job.evaluation_chunks)
     base = Baseline.of(source, chunks, placement, progress)
     for label in labels:

@@ -3,12 +3,11 @@
 Each is a magic, perhaps a version, seven numbers, the tokens, and then tensors to the end.
 """
 
-import struct
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from ggufsmith.container.reader import MOST_ENTRIES, MOST_NAME_BYTES, OLD_MAGICS
-from ggufsmith.container.source import SourceFile
+from ggufsmith.container.source import Cursor, SourceFile
 from ggufsmith.container.types import NATIVE_TYPES, TensorType
 from ggufsmith.container.weights import Tensor
 from ggufsmith.errors import Error
@@ -42,7 +41,7 @@ def is_old_file(file: SourceFile) -> bool:
 
 
 def read_old_file(file: SourceFile) -> OldFile:
-    name, cursor = OLD_MAGICS[file.head[:4]], _Cursor(file)
+    name, cursor = OLD_MAGICS[file.head[:4]], Cursor(file, partial(_damaged, file), 4)
     version = cursor.unpack("<I")[0] if name in _VERSIONS else 0
     if version not in _VERSIONS.get(name, (0,)):
         raise cursor.damaged(f"there is no version {version} of {name}")
@@ -66,7 +65,7 @@ def read_old_file(file: SourceFile) -> OldFile:
     )
 
 
-def _read_tensors(cursor: "_Cursor", blocks: int, alignment: int) -> dict[str, Tensor]:
+def _read_tensors(cursor: Cursor, blocks: int, alignment: int) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     while cursor.position < cursor.file.size:
         dimensions, name_bytes, type_id = cursor.unpack("<3I")
@@ -85,7 +84,7 @@ def _read_tensors(cursor: "_Cursor", blocks: int, alignment: int) -> dict[str, T
     return tensors
 
 
-def _current_type(cursor: "_Cursor", name: str, type_id: int, blocks: int) -> TensorType:
+def _current_type(cursor: Cursor, name: str, type_id: int, blocks: int) -> TensorType:
     """`blocks` counts the changes of layout that the file has seen."""
     type = _TYPES.get(type_id)
     if type is None and type_id not in _REMOVED_TYPES:
@@ -101,27 +100,6 @@ def _current_type(cursor: "_Cursor", name: str, type_id: int, blocks: int) -> Te
     return type
 
 
-class _Cursor:
-    def __init__(self, file: SourceFile) -> None:
-        self.file, self.position = file, 4
-        self._start, self._data = 0, b""
-
-    def damaged(self, cause: str) -> Error:
-        return Error(
-            f"damaged, or an old file of a model other than Llama and GPT-J: {cause}",
-            "download it again, or convert the checkpoint",
-            file=self.file.path,
-        )
-
-    def unpack(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack(layout, self.take(struct.calcsize(layout)))
-
-    def take(self, count: int, most: int = 32) -> bytes:
-        start, end = self.position, self.position + count
-        if count > most or end > self.file.size:
-            raise self.damaged(f"{count:,} bytes are claimed at byte {start:,}")
-        if end > self._start + len(self._data):
-            ahead = min(1 << 14, self.file.size - start)
-            self._start, self._data = start, self.file.read(start, ahead).tobytes()
-        self.position = end
-        return self._data[start - self._start : end - self._start]
+def _damaged(file: SourceFile, cause: str) -> Error:
+    cause = f"damaged, or an old file of a model other than Llama and GPT-J: {cause}"
+    return Error(cause, "download it again, or convert the checkpoint", file=file.path)

@@ -122,15 +122,7 @@ _SHORT_ROWS = {
     t.IQ4_XS: t.IQ4_NL,
 }
 _LAYERS_OF_70B = {"llama": 80, "deci": 80, "qwen2": 80, "olmo": 80, "jais2": 68}
-_WIDE_ATTN_OUTPUT_WITH_EXPERTS = (
-    "Q2_K",
-    "Q3_K_S",
-    "Q3_K_M",
-    "Q4_K_S",
-    "Q4_K_M",
-    "IQ4_NL",
-    "IQ4_XS",
-)
+_WIDE_OUTPUT_WITH_EXPERTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
 
 _ALWAYS_F32 = re.compile(r"_norm\.weight$|^position_embd\.weight$")
 # Matrices of other architectures that are no operand of a matrix product, or that route tokens.
@@ -256,7 +248,7 @@ class _MixRules:
             return t.Q5_K if self._is_70b and type in (t.Q3_K, t.Q4_K) else type
         if "attn_output.weight" in name:
             if self._eight_experts:
-                return t.Q5_K if mix.name in _WIDE_ATTN_OUTPUT_WITH_EXPERTS else mix.base
+                return t.Q5_K if mix.name in _WIDE_OUTPUT_WITH_EXPERTS else mix.base
             return self._apply(mix.attn_output, self._place)
         if name in self._ffn_down_index:
             return self._apply(mix.ffn_down, self._place._replace(layer=self._ffn_down_index[name]))

@@ -51,7 +51,5 @@ def _in_steps(whole: Iterable[tuple[slice, Batch]]) -> Iterator[tuple[slice, Bat
         for start in range(0, len(batch.tokens), _STEP_TOKENS):
             part = slice(start, start + _STEP_TOKENS)
             ids, hidden = batch.tokens[part], None if batch.hidden is None else batch.hidden[part]
-            yield (
-                slice(rows.start + start, rows.start + start + len(ids)),
-                Batch.whole(ids, start, hidden),
-            )
+            first = rows.start + start
+            yield slice(first, first + len(ids)), Batch.whole(ids, start, hidden)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 from ggufsmith.container.weights import Metadata
@@ -34,38 +34,32 @@ class Options(TypedDict, total=False):
     prompt_logits: bool
 
 
+def _ranged(default: float | None, kind: type, lowest: float, highest: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (kind, lowest, highest)})
+
+
 @dataclass(frozen=True)
 class SamplingParams:
-    max_tokens: int | None = None
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    repetition_penalty: float = 1
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    """The ranges keep logits finite in float32."""
+
+    max_tokens: int | None = _ranged(None, int, 0)
+    temperature: float = _ranged(0, float, 0, 1e6)
+    top_k: int = _ranged(0, int, 0)
+    top_p: float = _ranged(1, float, 0, 1)
+    min_p: float = _ranged(0, float, 0, 1)
+    repetition_penalty: float = _ranged(1, float, 1e-6, 1e6)
+    presence_penalty: float = _ranged(0, float, -1e6, 1e6)
+    frequency_penalty: float = _ranged(0, float, -1e6, 1e6)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: Sequence[str] = ()
     ignore_eos: bool = False
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: int | None = _ranged(None, int, 0)
+    prompt_logprobs: int | None = _ranged(None, int, 0)
     logits: bool = False
     prompt_logits: bool = False
 
 
-# Option -> its kind, its lowest value and its highest. The bounds keep logits finite in float32.
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 0, math.inf),
-    "temperature": (float, 0, 1e6),
-    "top_k": (int, 0, math.inf),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
-    "repetition_penalty": (float, 1e-6, 1e6),
-    "presence_penalty": (float, -1e6, 1e6),
-    "frequency_penalty": (float, -1e6, 1e6),
-    "logprobs": (int, 0, math.inf),
-    "prompt_logprobs": (int, 0, math.inf),
-}
+_RANGES = {each.name: each.metadata["range"] for each in fields(SamplingParams) if each.metadata}
 
 
 def file_defaults(metadata: Metadata) -> dict[str, Any]:

@@ -69,10 +69,8 @@ class TextChoice(Choice):
             self._offset = len(echo)
         offsets += self._offsets(tokens, "")
         if echo is not None:  # nothing predicts the first token
-            tokens, entries = (
-                self.task.prompt + tokens,
-                [None, *self.task.prompt_logprobs, *logprobs],
-            )
+            tokens = self.task.prompt + tokens
+            entries = [None, *self.task.prompt_logprobs, *logprobs]
         content["logprobs"] = {
             "tokens": list(map(self._spelling, tokens)),
             "token_logprobs": [entry and entry.logprob for entry in entries],

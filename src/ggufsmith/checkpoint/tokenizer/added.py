@@ -10,6 +10,8 @@ from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS, Pieces
 from ggufsmith.files import optional_json
 from ggufsmith.text.keys import ADDED_TYPES, Flag, TokenType
 
+_OPTIONS = {name: Flag[name.upper()] for name in ("lstrip", "rstrip", "single_word", "normalized")}
+
 
 @dataclass(frozen=True)
 class AddedToken:
@@ -22,11 +24,12 @@ class AddedToken:
         fields: Mapping[str, Any] = {"content": saved} if isinstance(saved, str) else saved
         special = bool(fields.get("special", special))
         fields = {"normalized": not special, **fields}
-        flags = Flag(0)
-        for flag in (Flag.LSTRIP, Flag.RSTRIP, Flag.SINGLE_WORD, Flag.NORMALIZED):
-            if fields.get(str(flag.name).lower()):
-                flags |= flag
+        flags = Flag(sum(flag for name, flag in _OPTIONS.items() if fields.get(name)))
         return cls(fields["content"].encode().decode(), special, flags)
+
+    @property
+    def options(self) -> dict[str, bool]:
+        return {name: flag in self.flags for name, flag in _OPTIONS.items()}
 
 
 @dataclass(frozen=True)

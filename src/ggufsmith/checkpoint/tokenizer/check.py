@@ -14,7 +14,7 @@ from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_source
 from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.errors import warn
 from ggufsmith.text import keys
-from ggufsmith.text.keys import ADDED_TYPES, Flag
+from ggufsmith.text.keys import ADDED_TYPES
 from ggufsmith.text.merging import BYTE_ALPHABET
 from ggufsmith.text.rules import SPACE
 from ggufsmith.text.table import TokenTable
@@ -115,18 +115,7 @@ def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[i
         library = Library.from_str(json.dumps(description))
     except Exception as error:  # it raises nothing more specific
         raise ValueError(error) from error
-    library.add_tokens(
-        [
-            AddedToken(
-                token.content,
-                lstrip=Flag.LSTRIP in token.flags,
-                rstrip=Flag.RSTRIP in token.flags,
-                single_word=Flag.SINGLE_WORD in token.flags,
-                normalized=Flag.NORMALIZED in token.flags,
-            )
-            for token in added.values()
-        ]
-    )
+    library.add_tokens([AddedToken(token.content, **token.options) for token in added.values()])
     return [source.before + library.encode(text).ids + source.after for text in texts]
 
 

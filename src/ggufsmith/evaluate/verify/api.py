@@ -77,9 +77,8 @@ def _layout_of(file: Weights, checkpoint: Checkpoint) -> str:
 
     def likeness(layout: str) -> tuple[bool, int]:
         architecture = arch.from_config(checkpoint.config, layout)
-        names = {row.name for row in architecture.table() if row.when is not False}
         named_alike = architecture.name == str(file.metadata.get("general.architecture"))
-        return named_alike, -len(names ^ file.tensors.keys())
+        return named_alike, -len(architecture.written_rows().keys() ^ file.tensors.keys())
 
     return max(LAYOUTS, key=likeness)
 

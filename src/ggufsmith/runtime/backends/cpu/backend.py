@@ -62,7 +62,8 @@ class CpuBackend(Backend):
                 self._arena = allocate(tokens * self._arena_row_bytes)
             runs = []
             for run in batch.runs:
-                cache = self._caches.get(run.sequence) or self._new_cache(run.sequence)
+                cache = self._caches.get(run.sequence) or self._new_cache()
+                self._caches[run.sequence] = cache
                 cache.length = run.start
                 cache.reserve(run.start + run.count)
                 runs.append((run.start, run.count, cache.capacity, cache.addresses))
@@ -75,12 +76,11 @@ class CpuBackend(Backend):
         ]
 
     def read_cache(self, sequence: int, length: int) -> CacheContents:
-        cache = self._caches.get(sequence) or PanelCache(self._attentions, self.kernels.panel)
-        return cache.read(length)
+        return (self._caches.get(sequence) or self._new_cache()).read(length)
 
     def write_cache(self, sequence: int, contents: CacheContents) -> None:
         check_contents(contents, self.graph)
-        cache = PanelCache(self._attentions, self.kernels.panel)
+        cache = self._new_cache()
         with needing_memory("the saved KV cache", "use a shorter context or fewer sequences"):
             cache.write(contents)
         self._caches[sequence] = cache
@@ -93,9 +93,8 @@ class CpuBackend(Backend):
         self._arena = allocate(0)
         self._caches.clear()
 
-    def _new_cache(self, sequence: int) -> PanelCache:
-        self._caches[sequence] = PanelCache(self._attentions, self.kernels.panel)
-        return self._caches[sequence]
+    def _new_cache(self) -> PanelCache:
+        return PanelCache(self._attentions, self.kernels.panel)
 
     def _length_of(self, sequence: int) -> int:
         return self._caches[sequence].length if sequence in self._caches else 0

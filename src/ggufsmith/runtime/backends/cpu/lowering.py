@@ -54,13 +54,9 @@ class Lowering:
             case ops.Columns():
                 self._map("COPY", op, op.x, first=op.start)
             case ops.Norm():
-                settings = {
-                    "group": op.group,
-                    "centered": op.kind == "layer",
-                    "epsilon": op.epsilon,
-                }
-                weight, bias = _vector(op.weight), _vector(op.bias)
-                self._map("NORM", op, op.x, weight=weight, bias=bias, **settings)
+                vectors = {"weight": _vector(op.weight), "bias": _vector(op.bias)}
+                form = {"group": op.group, "centered": op.kind == "layer", "epsilon": op.epsilon}
+                self._map("NORM", op, op.x, **vectors, **form)
             case ops.Rope():
                 self._rotate(op)
             case ops.Attention():
@@ -112,11 +108,8 @@ class Lowering:
         store = Instruction("STORE", op.k.width, None, k, v)
         attend = Instruction("ATTEND", op.out.width, self._slot(op.out, selected=False), q)
         for each in store, attend:
-            each.cache, each.kv_heads, each.head_width = (
-                self._caches[op],
-                op.kv_heads,
-                op.head_width,
-            )
+            each.cache, each.kv_heads = self._caches[op], op.kv_heads
+            each.head_width = op.head_width
         attend.factor, attend.cap = op.scale, op.softcap or 0
         attend.window = min(op.window or 0, MOST_POSITIONS)
         self._chain(store)
