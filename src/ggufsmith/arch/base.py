@@ -8,9 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import MOST_LAYERS, Hyperparameters, PerLayer, key, write_keys
 from ggufsmith.arch.table import Row
-from ggufsmith.container.weights import Metadata
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.container import Metadata
+from ggufsmith.graph import Tracer, Value
 
 TRUE_ARCHITECTURE = "ggufsmith.architecture"  # the key of a file that goes by another's name
 

@@ -12,7 +12,7 @@ from ggufsmith.arch.config import GELUS, Config
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import usual_fields
 from ggufsmith.arch.transforms import plus_one, scale_outputs
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import Tensor
 
 # llama.cpp always caps, so this stands for no cap: it moves a score of 50 by 4e-5.
 NO_CAP = 32768.0

@@ -12,7 +12,7 @@ from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import plain_sizes
 from ggufsmith.arch.table import Transform
 from ggufsmith.arch.transforms import scale_outputs, transposed
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import Tensor
 
 _ATTENTION = {"attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"}
 _FFN = {"ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}

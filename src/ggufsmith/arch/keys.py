@@ -7,8 +7,7 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
 
 import numpy as np
 
-from ggufsmith.container.values import scalar
-from ggufsmith.container.weights import Metadata, Weights
+from ggufsmith.container import Metadata, Weights, scalar
 from ggufsmith.errors import Error
 
 PerLayer = tuple[int, ...]  # stored as one number when all layers agree

@@ -22,8 +22,8 @@ from ggufsmith.arch.transforms import (
     transposed,
     without_first_rows,
 )
+from ggufsmith.graph import Tracer
 from ggufsmith.graph.ops import Activation, Value
-from ggufsmith.graph.tracer import Tracer
 from ggufsmith.quant.codec import floats
 
 # The k above. gelu(kx) / k is within 0.17 / k of ReLU, and a GPU that sums in f16 needs kx < 65504.

@@ -10,13 +10,9 @@ from pathlib import Path
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import assumed_keys, read_keys
-from ggufsmith.container.types import FLOAT_TYPES
-from ggufsmith.container.values import scalar
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import FLOAT_TYPES, Weights, scalar
 from ggufsmith.errors import Error, listed, warn
-from ggufsmith.graph.graph import Graph
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.graph import Graph, Tracer, Value
 
 LAYOUTS = ("stock", "native")
 _HADAMARD = "prism.hadamard.version"  # the weights expect rotated inputs, in any architecture

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import Tensor
 
 Sources = str | tuple[str, ...]  # in the checkpoint: one tensor, several, or none
 # Makes a tensor out of its sources, lazily. It raises ValueError for shapes that it cannot take.

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.arch.table import Transform
-from ggufsmith.container.memo import remembering
-from ggufsmith.container.weights import Bytes, Floats, Tensor
+from ggufsmith.container import Bytes, Floats, Tensor, remembering
 from ggufsmith.errors import Error
 from ggufsmith.quant.codec import OutOfRange, encode, floats
 

@@ -7,9 +7,8 @@ from functools import cache
 import numpy as np
 
 from ggufsmith.calibrate import knapsack
-from ggufsmith.container.types import F16, FLOAT_TYPES, NATIVE_TYPES, TensorType
+from ggufsmith.container import F16, FLOAT_TYPES, NATIVE_TYPES, Tensor, TensorType, Weights
 from ggufsmith.container.values import ALIGNMENT, DEFAULT_ALIGNMENT
-from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.quant.codec import decode, encode
 from ggufsmith.quant.mixes import quantizable
 from ggufsmith.quantities import round_up

@@ -14,17 +14,15 @@ from ggufsmith.calibrate.own_text import write_chunks
 from ggufsmith.calibrate.products import using_threads
 from ggufsmith.calibrate.rounding import Rounder
 from ggufsmith.calibrate.sweep import scratch_bytes, sweep
-from ggufsmith.container.types import TensorType
-from ggufsmith.container.weights import Bytes, Weights
+from ggufsmith.container import Bytes, TensorType, Weights
 from ggufsmith.errors import Error, warn
 from ggufsmith.files import StrPath, nearest_folder
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 from ggufsmith.machine import thread_count
 from ggufsmith.progress import Progress
 from ggufsmith.quant.codec import refusing_out_of_range
 from ggufsmith.quant.mixes import quantizable
-from ggufsmith.runtime.backends import Placement
-from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.backends import Indices, Placement
 from ggufsmith.runtime.chunks import chunk_length, read_chunks
 
 DEFAULT_TOKENS = 16384

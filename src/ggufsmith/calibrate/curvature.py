@@ -3,8 +3,7 @@
 import numpy as np
 
 from ggufsmith.calibrate.products import add_covariance
-from ggufsmith.container.types import TensorType
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import Floats, Tensor, TensorType
 
 # llama.cpp and the cpu back end round a product's inputs to these many levels on either side of
 # zero, in blocks as long as the matrix's own.

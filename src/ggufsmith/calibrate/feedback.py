@@ -3,8 +3,7 @@
 import numpy as np
 
 from ggufsmith.calibrate.products import multiply
-from ggufsmith.container.types import F32, TensorType
-from ggufsmith.container.weights import Bytes, Floats
+from ggufsmith.container import F32, Bytes, Floats, TensorType
 from ggufsmith.quant import codec
 
 

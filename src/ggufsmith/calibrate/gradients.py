@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ggufsmith.calibrate.products import each, multiply
-from ggufsmith.container.weights import Floats, Tensor
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
+from ggufsmith.container import Floats, Tensor
+from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
-from ggufsmith.runtime.backends.base import Batch
+from ggufsmith.runtime.backends import Batch
 from ggufsmith.runtime.backends.numpy import rope
 
 Values = Mapping[ops.Value, Floats]

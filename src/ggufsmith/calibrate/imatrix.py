@@ -11,12 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container.reader import read_gguf
+from ggufsmith.container import F32, Floats, Tensor, Weights, read_gguf, write_gguf
 from ggufsmith.container.source import Cursor, SourceFile
-from ggufsmith.container.types import F32
 from ggufsmith.container.values import MAGIC
-from ggufsmith.container.weights import Floats, Tensor, Weights
-from ggufsmith.container.writer import write_gguf
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath
 from ggufsmith.quant.codec import floats

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from ggufsmith import arch
 from ggufsmith.calibrate.imatrix import write_imatrix
 from ggufsmith.checkpoint.sources import open_weights
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath, refuse_to_overwrite
 from ggufsmith.progress import Progress, unwatched
-from ggufsmith.runtime.backends import Placement, open_backend
-from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.backends import Indices, Placement, open_backend
 from ggufsmith.runtime.chunks import read_chunks
 from ggufsmith.runtime.layerwise import batches, groups
 

@@ -4,11 +4,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error
 from ggufsmith.progress import PhaseProgress
-from ggufsmith.runtime.backends import Placement
-from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.backends import Indices, Placement
 from ggufsmith.runtime.chunks import chunk_length
 from ggufsmith.runtime.model import Model
 from ggufsmith.text.template_worker import NOW

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")

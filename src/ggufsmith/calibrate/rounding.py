@@ -8,8 +8,7 @@ import numpy as np
 from ggufsmith.calibrate.curvature import Curvature
 from ggufsmith.calibrate.feedback import encode_with_feedback
 from ggufsmith.calibrate.products import each, multiply, upper_factors
-from ggufsmith.container.types import TensorType
-from ggufsmith.container.weights import Bytes, Floats
+from ggufsmith.container import Bytes, Floats, TensorType
 from ggufsmith.quant.codec import ROWS_AT_ONCE, decode, encode, floats
 
 # A covariance from a short text is believed only so far: these shares of its own diagonal, and of

@@ -10,16 +10,14 @@ import numpy as np
 
 from ggufsmith.calibrate.curvature import Curvature
 from ggufsmith.calibrate.gradients import Backward
-from ggufsmith.container.types import BF16
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import BF16, Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
-from ggufsmith.graph.graph import Layer
+from ggufsmith.graph import Layer
 from ggufsmith.graph.ops import Embed
 from ggufsmith.progress import PhaseProgress
 from ggufsmith.quant.codec import OutOfRange, decode, encode
-from ggufsmith.runtime.backends import Placement, open_backend
-from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.backends import Indices, Placement, open_backend
 from ggufsmith.runtime.layerwise import batches, run_layer
 
 _HEAD_TOKENS = 256  # at once; a row of logits can take a megabyte

@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container.memo import remembering
-from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, TensorType
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import BF16, F16, F32, FLOAT_TYPES, Tensor, TensorType, remembering
 from ggufsmith.quant.codec import floats
 
 # These have no GGUF id: they are buffers, or the parts of an already quantized matrix.

@@ -23,7 +23,7 @@ from ggufsmith.checkpoint.weight_files import (
     read_model_files,
     read_tensors,
 )
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, Problems, error_line, listed, warn
 from ggufsmith.files import StrPath, read_json
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.hub import origin
-from ggufsmith.container.weights import Metadata, Tensor
+from ggufsmith.container import Metadata, Tensor
 from ggufsmith.errors import Error, warn
 from ggufsmith.files import read_json, read_text
 from ggufsmith.text.keys import SAMPLING_KEYS

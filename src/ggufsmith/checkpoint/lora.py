@@ -17,8 +17,7 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.checkpoint.elements import whole
 from ggufsmith.checkpoint.names import bare
-from ggufsmith.container.types import FLOAT_TYPES
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import FLOAT_TYPES, Floats, Tensor
 from ggufsmith.errors import Error, Problems, warn
 from ggufsmith.files import read_json
 from ggufsmith.quant.codec import floats

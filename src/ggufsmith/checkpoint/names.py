@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ggufsmith.checkpoint.elements import same_values
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, listed, warn
 
 # Of DataParallel, torch.compile, FSDP, activation checkpointing, PEFT and TRL.

@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.arch.config import Config
 from ggufsmith.checkpoint.elements import numbers, whole
-from ggufsmith.container.memo import remembering
-from ggufsmith.container.types import FLOAT_TYPES
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import FLOAT_TYPES, Floats, Tensor, remembering
 from ggufsmith.errors import Error, warn
 
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "gptq", "bitsandbytes")

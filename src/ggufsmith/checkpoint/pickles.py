@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.checkpoint.elements import TORCH_TYPES
-from ggufsmith.container.source import SourceFile
-from ggufsmith.container.weights import Bytes, Tensor
+from ggufsmith.container import Bytes, SourceFile, Tensor
 from ggufsmith.errors import Error, import_extra
 
 # What was saved, and a function from one of its storages to where that starts in the file.

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.checkpoint.elements import ELEMENT_TYPES
-from ggufsmith.container.source import SourceFile
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import SourceFile, Tensor
 from ggufsmith.errors import Error
 
 MOST_HEADER_BYTES = 1 << 23  # 60,000 tensors; parsed, it takes 30 times as much at the worst

@@ -5,8 +5,7 @@ from pathlib import Path
 from ggufsmith.checkpoint.folder import open_checkpoint, open_settings
 from ggufsmith.checkpoint.hub import has_weights
 from ggufsmith.checkpoint.view import as_outline, as_weights
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights, read_gguf
 from ggufsmith.files import StrPath, refusing_os_errors
 
 

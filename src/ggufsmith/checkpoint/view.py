@@ -12,8 +12,7 @@ from ggufsmith.checkpoint.names import bare, by_bare_name
 from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS
 from ggufsmith.checkpoint.tokenizer.source import read_source
 from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
-from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES
-from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
+from ggufsmith.container import BF16, F16, F32, FLOAT_TYPES, Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error, Problems, listed
 from ggufsmith.quantities import checked
 from ggufsmith.text.keys import TOKENS

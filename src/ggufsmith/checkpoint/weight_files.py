@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from ggufsmith.arch.config import Config
 from ggufsmith.checkpoint.pickles import read_pickled
 from ggufsmith.checkpoint.safetensors import read_safetensors
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
 from ggufsmith.files import read_json, refusing_os_errors
 

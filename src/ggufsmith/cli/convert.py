@@ -22,7 +22,7 @@ from ggufsmith.errors import Error, printable
 from ggufsmith.quantities import human_bytes
 
 if TYPE_CHECKING:
-    from ggufsmith.container.types import TensorType
+    from ggufsmith.container import TensorType
     from ggufsmith.convert.output import Output
 
 

@@ -11,7 +11,7 @@ from ggufsmith.errors import Error
 from ggufsmith.quantities import human_bytes
 
 if TYPE_CHECKING:
-    from ggufsmith.container.weights import Weights
+    from ggufsmith.container import Weights
 
 _ANSWERS = {True: ("yes", ", but it "), False: ("no", ": "), None: ("unknown", ": ")}
 
@@ -24,7 +24,7 @@ def inspect(
     ] = False,
 ) -> None:
     """Show a file's metadata, tensors, sizes and KV cache, and what loads it."""
-    from ggufsmith.container.reader import read_gguf
+    from ggufsmith.container import read_gguf
     from ggufsmith.evaluate.describe import describe
 
     weights = read_gguf(model)
@@ -47,7 +47,7 @@ def inspect(
 
 
 def _print_modelfile(model: Path, weights: "Weights", in_llama_cpp: dict[str, Any]) -> None:
-    from ggufsmith.container.shards import set_paths
+    from ggufsmith.container import set_paths
     from ggufsmith.text.modelfile import modelfile
 
     if len(set_paths(model)) > 1:

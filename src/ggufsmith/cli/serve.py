@@ -28,7 +28,7 @@ def serve(
     """Serve a model over HTTP, with OpenAI's interface."""
     for module in ("fastapi", "uvicorn"):
         import_extra(module, extra="serve", purpose="serve")
-    from ggufsmith.container.shards import whole_path
+    from ggufsmith.container import whole_path
     from ggufsmith.quantities import checked
     from ggufsmith.serve.app import ServerConfig
     from ggufsmith.serve.server import Server, base_url, listen

@@ -11,9 +11,7 @@ from ggufsmith.arch.registry import check_layout
 from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.view import as_weights
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.shards import whole_path
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights, read_gguf, whole_path
 from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.room import check_room

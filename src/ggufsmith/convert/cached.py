@@ -9,8 +9,7 @@ from ggufsmith.checkpoint.folder import open_settings
 from ggufsmith.checkpoint.hub import locate, origin, repo_id
 from ggufsmith.checkpoint.lora import CONFIG_FILE as ADAPTER_CONFIG
 from ggufsmith.checkpoint.sources import names_gguf
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights, read_gguf
 from ggufsmith.convert.api import convert
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, warn

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.container import Metadata, Weights
 from ggufsmith.container.values import ALIGNMENT, PLAIN_NUMBERS
-from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.errors import Error, notices
 from ggufsmith.legacy.outdated import known_architecture
 from ggufsmith.text import keys

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self, TypedDict
 
-from ggufsmith.container.types import TensorType
+from ggufsmith.container import TensorType
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, refuse_unknown_keywords
 from ggufsmith.files import StrPath

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from ggufsmith.calibrate.allocation import Losses, allocate
 from ggufsmith.calibrate.imatrix import Importance
-from ggufsmith.container.types import TensorType
-from ggufsmith.container.weights import Metadata, Weights
-from ggufsmith.container.writer import FileLayout
+from ggufsmith.container import FileLayout, Metadata, TensorType, Weights
 from ggufsmith.errors import Error
 from ggufsmith.quant.mixes import Mix, TypeChoice, mix_named
 

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 
 from ggufsmith.calibrate.allocation import guess_losses
 from ggufsmith.calibrate.imatrix import Importance, check_importance, read_imatrix
-from ggufsmith.container.types import F32
-from ggufsmith.container.values import scalar
-from ggufsmith.container.weights import Metadata, Weights
+from ggufsmith.container import F32, Metadata, Weights, scalar
 from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.output import Output, commonest_type, mix_of
 from ggufsmith.errors import Error, listed, warn

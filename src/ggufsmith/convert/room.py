@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ggufsmith.container.shards import set_paths
+from ggufsmith.container import set_paths
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, Problems, warn
 from ggufsmith.files import check_free_space, refuse_to_overwrite

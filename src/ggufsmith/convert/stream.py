@@ -7,9 +7,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from ggufsmith.calibrate.imatrix import head_importance
-from ggufsmith.container.types import FLOAT_TYPES, TensorType
-from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
-from ggufsmith.container.writer import create_gguf
+from ggufsmith.container import FLOAT_TYPES, Bytes, Floats, Tensor, TensorType, Weights, create_gguf
 from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.convert.output import Output
 from ggufsmith.machine import thread_count

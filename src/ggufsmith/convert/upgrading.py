@@ -10,11 +10,16 @@ from ggufsmith import arch
 from ggufsmith.arch.registry import departures
 from ggufsmith.checkpoint.hub import locate
 from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.shards import set_paths, whole_path
-from ggufsmith.container.source import SourceFile
-from ggufsmith.container.weights import Metadata, Weights
-from ggufsmith.container.writer import FileLayout, create_gguf
+from ggufsmith.container import (
+    FileLayout,
+    Metadata,
+    SourceFile,
+    Weights,
+    create_gguf,
+    read_gguf,
+    set_paths,
+    whole_path,
+)
 from ggufsmith.convert.edits import with_fitting_stops, with_settings
 from ggufsmith.errors import Error, held_notices, warn
 from ggufsmith.files import (

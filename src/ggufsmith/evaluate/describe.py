@@ -8,7 +8,7 @@ import numpy as np
 
 from ggufsmith import arch
 from ggufsmith.arch.base import TRUE_ARCHITECTURE
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error, error_line
 
 _MOST_ITEMS = 128  # a per-layer array is shown whole, a vocabulary is not

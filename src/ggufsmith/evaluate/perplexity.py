@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 
 from ggufsmith import arch
 from ggufsmith.checkpoint.sources import open_weights
-from ggufsmith.container.weights import Floats, Weights
+from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 from ggufsmith.progress import PhaseProgress, Progress
-from ggufsmith.runtime.backends import Placement, open_backend
-from ggufsmith.runtime.backends.base import Backend, Batch, Indices, Run
+from ggufsmith.runtime.backends import Backend, Batch, Indices, Placement, Run, open_backend
 from ggufsmith.runtime.chunks import chunk_length, read_chunks
 from ggufsmith.runtime.layerwise import HELD_TOKENS, groups, run_layer
 from ggufsmith.text import keys

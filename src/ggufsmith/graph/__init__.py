@@ -1,1 +1,7 @@
 """A forward pass as a flat list of coarse ops, which is all that a back end sees of a model."""
+
+from ggufsmith.graph.graph import Graph, Layer
+from ggufsmith.graph.ops import Value
+from ggufsmith.graph.tracer import Tracer
+
+__all__ = ["Graph", "Layer", "Tracer", "Value"]

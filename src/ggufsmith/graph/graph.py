@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import Tensor
 from ggufsmith.graph.ops import Attention, Input, Op, Outputs, Source, Value
 
 

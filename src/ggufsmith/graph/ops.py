@@ -7,7 +7,7 @@ which kind it is.
 from dataclasses import dataclass
 from typing import ClassVar, Literal, dataclass_transform
 
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import Floats, Tensor
 
 NormKind = Literal["rms", "layer"]
 Activation = Literal["silu", "gelu", "relu"]  # gelu is the tanh form

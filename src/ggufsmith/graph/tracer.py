@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Literal
 
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import Floats, Tensor
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.graph.ops import Activation, NormKind, Value

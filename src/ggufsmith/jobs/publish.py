@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights, read_gguf
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.evaluate.describe import describe
 from ggufsmith.files import atomic_write, read_json, refusing_os_errors

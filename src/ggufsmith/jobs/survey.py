@@ -8,7 +8,7 @@ from ggufsmith.calibrate.calibration import calibration_memory
 from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint, open_settings
 from ggufsmith.checkpoint.hub import Origin, file_sizes, has_weights, origin
 from ggufsmith.checkpoint.view import as_outline, as_weights
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.convert.options import Targets
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing

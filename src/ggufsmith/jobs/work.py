@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ggufsmith import arch
-from ggufsmith.container.reader import read_gguf
+from ggufsmith.container import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, TransientError, notices

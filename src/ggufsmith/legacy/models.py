@@ -8,8 +8,7 @@ from typing import Any
 
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
-from ggufsmith.container.types import F32
-from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.container import F32, Tensor, Weights
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.legacy.old_file import OldFile
 from ggufsmith.quant.codec import floats

@@ -6,10 +6,9 @@ Each is a magic, perhaps a version, seven numbers, the tokens, and then tensors 
 from dataclasses import dataclass
 from functools import partial
 
+from ggufsmith.container import NATIVE_TYPES, Tensor, TensorType
 from ggufsmith.container.reader import MOST_ENTRIES, MOST_NAME_BYTES, OLD_MAGICS
 from ggufsmith.container.source import Cursor, SourceFile
-from ggufsmith.container.types import NATIVE_TYPES, TensorType
-from ggufsmith.container.weights import Tensor
 from ggufsmith.errors import Error
 from ggufsmith.quantities import round_up
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ggufsmith import arch
 from ggufsmith.arch.base import Architecture
 from ggufsmith.arch.keys import assumed_keys
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error, warn
 from ggufsmith.text import keys
 from ggufsmith.text.table import TokenTable

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggufsmith.container.weights import Metadata
+from ggufsmith.container import Metadata
 from ggufsmith.errors import Error
 from ggufsmith.legacy.old_file import OldFile
 from ggufsmith.text import keys

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ggufsmith.container.types import F32, NATIVE_TYPES, TensorType
-from ggufsmith.container.weights import Bytes, Floats, Tensor, Weights
+from ggufsmith.container import F32, NATIVE_TYPES, Bytes, Floats, Tensor, TensorType, Weights
 from ggufsmith.errors import Error
 from ggufsmith.native.codec import blocks
 

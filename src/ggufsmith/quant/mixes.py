@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggufsmith.container import Tensor, TensorType, Weights, scalar
 from ggufsmith.container import types as t
-from ggufsmith.container.types import TensorType
-from ggufsmith.container.values import scalar
-from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.errors import Error
 
 

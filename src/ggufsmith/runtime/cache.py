@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from ggufsmith.runtime.backends.base import Backend, CacheContents
+from ggufsmith.runtime.backends import Backend, CacheContents
 
 # Sequences that share fewer tokens than this, such as a BOS, are not worth a copy or a wait.
 WORTH_SHARING = 8

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggufsmith import arch
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath, read_text
-from ggufsmith.runtime.backends.base import Indices
+from ggufsmith.runtime.backends import Indices
 from ggufsmith.text.tokenizer import Tokenizer, opening_bos
 
 DEFAULT_CONTEXT = 512

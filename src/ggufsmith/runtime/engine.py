@@ -13,9 +13,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.errors import Error
-from ggufsmith.runtime.backends.base import Backend, Batch, Run
+from ggufsmith.runtime.backends import Backend, Batch, Run
 from ggufsmith.runtime.cache import WORTH_SHARING, CachePool, SequenceCache, shared_prefix
 from ggufsmith.runtime.pace import MOST_STEP_TOKENS, TILE, Pace
 

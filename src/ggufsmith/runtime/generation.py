@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine, Task
 from ggufsmith.runtime.params import SamplingParams

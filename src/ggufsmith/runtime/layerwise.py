@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats
-from ggufsmith.graph.graph import Layer
-from ggufsmith.runtime.backends import Placement, open_backend
-from ggufsmith.runtime.backends.base import Batch, Indices, Run
+from ggufsmith.container import Floats
+from ggufsmith.graph import Layer
+from ggufsmith.runtime.backends import Batch, Indices, Placement, Run, open_backend
 
 HELD_TOKENS = 16384  # whose hidden states are in memory at once
 _STEP_TOKENS = 1024

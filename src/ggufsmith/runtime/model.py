@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any, Literal, Unpack, overload
 
 from ggufsmith import arch
-from ggufsmith.container.weights import Floats, Weights
+from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error, warn
 from ggufsmith.files import StrPath
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 from ggufsmith.graph.ops import Embed
 from ggufsmith.machine import available_memory
 from ggufsmith.quantities import byte_count, checked

@@ -1,6 +1,6 @@
 """Sizes steps by time, so that a long prompt holds up neither Ctrl-C nor other sequences."""
 
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 
 STEP_SECONDS = 0.6
 MOST_STEP_TOKENS = 512

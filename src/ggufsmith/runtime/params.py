@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
-from ggufsmith.container.weights import Metadata
+from ggufsmith.container import Metadata
 from ggufsmith.errors import Error, refuse_unknown_keywords
 from ggufsmith.quantities import checked, within
 from ggufsmith.text.keys import SAMPLING_KEYS

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.runtime.params import SamplingParams
 

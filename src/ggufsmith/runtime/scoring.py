@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.runtime.cache import SequenceCache
 from ggufsmith.runtime.engine import Task

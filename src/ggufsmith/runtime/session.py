@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from ggufsmith.container.weights import Floats, Weights
+from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
 from ggufsmith.quantities import checked
-from ggufsmith.runtime.backends.base import CacheContents
+from ggufsmith.runtime.backends import CacheContents
 from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.prompts import Ids, Limits

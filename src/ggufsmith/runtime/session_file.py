@@ -6,15 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.types import F16, F32
-from ggufsmith.container.values import scalar
-from ggufsmith.container.weights import Tensor, Weights
-from ggufsmith.container.writer import FileLayout, create_gguf
+from ggufsmith.container import (
+    F16,
+    F32,
+    FileLayout,
+    Tensor,
+    Weights,
+    create_gguf,
+    read_gguf,
+    scalar,
+)
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
-from ggufsmith.graph.graph import Graph
-from ggufsmith.runtime.backends.base import CacheContents
+from ggufsmith.graph import Graph
+from ggufsmith.runtime.backends import CacheContents
 
 VERSION = 1
 _KIND = "ggufsmith-session"

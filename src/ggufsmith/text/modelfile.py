@@ -7,7 +7,7 @@ chats for the text between messages, and written out only if that text explains 
 from contextlib import suppress
 from typing import NamedTuple
 
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error, printable, warn
 from ggufsmith.text.tokenizer import Tokenizer, opening_bos
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container.values import scalar
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error, warn
 from ggufsmith.text import keys
 from ggufsmith.text.keys import TokenType

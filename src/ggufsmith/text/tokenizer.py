@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error
 from ggufsmith.text.encoder import Encoder
 from ggufsmith.text.keys import ADDED_TYPES, SPECIAL_TYPES, TokenType

@@ -6,7 +6,7 @@ from ggufsmith.arch.parts.leaves import Embedding, Head, LayerNorm, Positions, P
 from ggufsmith.arch.parts.rotation import PartialRotation, Rotation
 from ggufsmith.arch.parts.structure import Chain, Decoder, Parallel, Residual
 
-__all__ = [  # noqa: RUF022
+__all__ = [
     "Chain", "Decoder", "Embedding", "FeedForward", "Head", "LayerNorm", "Parallel", "Positions",
     "PartialRotation", "Projection", "Residual", "RmsNorm", "Rotation", "SelfAttention",
 ]  # fmt: skip

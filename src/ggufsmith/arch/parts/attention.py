@@ -9,8 +9,7 @@ from ggufsmith.arch.parts.rotation import Rotation
 from ggufsmith.arch.parts.structure import Chain
 from ggufsmith.arch.table import Row, Sources, Transform
 from ggufsmith.arch.transforms import interleave_halves, separate_pairs
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.graph import Tracer, Value
 
 _USUAL = {f"attn_{name}": f"self_attn.{name[0]}_proj" for name in ("q", "k", "v", "output")}
 

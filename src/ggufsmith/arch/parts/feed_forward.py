@@ -7,8 +7,8 @@ from ggufsmith.arch.base import Part, Sizes
 from ggufsmith.arch.parts.leaves import Bias, Projection
 from ggufsmith.arch.parts.structure import Chain
 from ggufsmith.arch.table import Row, Sources, Transform
+from ggufsmith.graph import Tracer
 from ggufsmith.graph.ops import Activation, Value
-from ggufsmith.graph.tracer import Tracer
 
 _USUAL = {f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 from ggufsmith.arch.base import Part
 from ggufsmith.arch.table import VOCABULARY, Row, Sources, Transform, filled
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.graph import Tracer, Value
 
 # A bool says whether the checkpoint has one, and lets a file have one or not.
 Bias = bool | Literal["always", "never"]

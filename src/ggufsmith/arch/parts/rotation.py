@@ -11,9 +11,8 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.table import Row
 from ggufsmith.arch.transforms import constant
-from ggufsmith.container.weights import Floats
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.container import Floats
+from ggufsmith.graph import Tracer, Value
 from ggufsmith.quant.codec import floats
 
 _DIVISORS = "rope_freqs.weight"

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ggufsmith.arch.base import Part
 from ggufsmith.arch.table import Row
-from ggufsmith.graph.ops import Value
-from ggufsmith.graph.tracer import Tracer
+from ggufsmith.graph import Tracer, Value
 
 
 class Chain(Part):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ggufsmith.checkpoint.tokenizer.pieces import refusing_damage
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_source
-from ggufsmith.container.weights import Metadata, Weights
+from ggufsmith.container import Metadata, Weights
 from ggufsmith.errors import warn
 from ggufsmith.text import keys
 from ggufsmith.text.keys import ADDED_TYPES

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ggufsmith.checkpoint.tokenizer.pieces import Merges, refusing_damage
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
 from ggufsmith.checkpoint.tokenizer.steps import UnknownRuleError, recognize
-from ggufsmith.container.weights import Metadata
+from ggufsmith.container import Metadata
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import optional_json
 from ggufsmith.text import keys

@@ -8,8 +8,7 @@ from ggufsmith.arch.registry import LAYOUTS
 from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint
 from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS
 from ggufsmith.checkpoint.view import as_weights
-from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights, read_gguf
 from ggufsmith.errors import Error, import_extra
 from ggufsmith.evaluate.verify.report import Check, Report
 from ggufsmith.evaluate.verify.stored import check_tensors, key_problems

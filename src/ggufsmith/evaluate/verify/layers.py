@@ -7,13 +7,13 @@ import numpy as np
 
 from ggufsmith import arch
 from ggufsmith.checkpoint.folder import Checkpoint
+from ggufsmith.container import Floats, Weights
 from ggufsmith.container.types import F16, Q8_0
-from ggufsmith.container.weights import Floats, Weights
 from ggufsmith.evaluate.verify import limits
 from ggufsmith.evaluate.verify.reference import run_reference
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.stored import source_of
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 from ggufsmith.progress import PhaseProgress
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.layerwise import run_layer

@@ -1,6 +1,6 @@
 """How far a right file may be from its checkpoint. Every limit follows from a type's noise."""
 
-from ggufsmith.container.types import BF16, F16, F32, TensorType
+from ggufsmith.container import BF16, F16, F32, TensorType
 
 _FLOAT_NOISE = {F32: 0.0, F16: 2.1e-4, BF16: 1.7e-3}
 

@@ -12,7 +12,7 @@ import transformers
 from ggufsmith import arch
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.names import bare, by_bare_name
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.models import build_model
 from ggufsmith.quant.codec import floats

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggufsmith import arch
 from ggufsmith.arch.base import TRUE_ARCHITECTURE
-from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.container import Tensor, Weights
 from ggufsmith.errors import Error, error_line
 from ggufsmith.evaluate.verify import limits
 from ggufsmith.evaluate.verify.report import Check

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.checkpoint.tokenizer.check import first_difference, probe_texts
-from ggufsmith.container.weights import Weights
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.text import keys

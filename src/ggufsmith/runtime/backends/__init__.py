@@ -1,11 +1,11 @@
 """The back ends, which execute a graph."""
 
 from ggufsmith.errors import Error
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 from ggufsmith.quantities import checked
-from ggufsmith.runtime.backends.base import Backend, Placement
+from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices, Placement, Run
 
-__all__ = ["Placement", "open_backend"]
+__all__ = ["Backend", "Batch", "CacheContents", "Indices", "Placement", "Run", "open_backend"]
 
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:

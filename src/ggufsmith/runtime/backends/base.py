@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container.weights import Floats
-from ggufsmith.graph.graph import Graph
+from ggufsmith.container import Floats
+from ggufsmith.graph import Graph
 from ggufsmith.runtime.closable import Closable
 
 Indices = NDArray[np.int32]

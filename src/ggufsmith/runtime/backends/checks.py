@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from ggufsmith.errors import Error
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph, ops
 from ggufsmith.runtime.backends.base import Batch, CacheContents
 
 MOST_COLUMNS = 1 << 24  # far below what the kernels' 32-bit counts hold

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ggufsmith.container.weights import Floats, Tensor
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
+from ggufsmith.container import Floats, Tensor
+from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices
 

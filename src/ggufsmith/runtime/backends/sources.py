@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats, Tensor
+from ggufsmith.container import Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import decode

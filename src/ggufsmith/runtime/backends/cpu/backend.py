@@ -5,9 +5,9 @@ import os
 import numpy as np
 
 from ggufsmith import machine
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.errors import Error
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 from ggufsmith.native.runner.binding import Kernels, Program, usable
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents
 from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes

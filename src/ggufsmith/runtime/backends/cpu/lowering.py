@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith.container.weights import Floats, Tensor
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
+from ggufsmith.container import Floats, Tensor
+from ggufsmith.graph import Graph, ops
 from ggufsmith.native.runner.binding import Kernels
 from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.checks import MOST_POSITIONS

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ggufsmith import machine
-from ggufsmith.container.types import F16, NATIVE_TYPES, TensorType
-from ggufsmith.container.weights import Bytes, Tensor
+from ggufsmith.container import F16, NATIVE_TYPES, Bytes, Tensor, TensorType
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.native.runner.binding import Kernels
 from ggufsmith.quant.codec import floats

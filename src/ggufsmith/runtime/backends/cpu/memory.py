@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ggufsmith.container.weights import Bytes
+from ggufsmith.container import Bytes
 from ggufsmith.errors import Error
 
 LINE_BYTES = 64

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.cpu.matrices import Matrix
 from ggufsmith.runtime.backends.cpu.memory import LINE_BYTES

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.errors import Error, warn
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Placement, Run
 from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container.types import F16
+from ggufsmith.container import F16
 from ggufsmith.graph.ops import Attention
 from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.base import CacheContents, Run

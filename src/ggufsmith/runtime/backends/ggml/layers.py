@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ggufsmith.container.types import BF16, F16
-from ggufsmith.container.weights import Tensor
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
+from ggufsmith.container import BF16, F16, Tensor
+from ggufsmith.graph import Graph, ops
 
 MOST_STEP_TOKENS = 512  # a larger batch runs in pieces, which bounds scratch memory
 _DRIVER_BYTES = 512 << 20  # kernels, and the pools that ggml's GPU code keeps for itself

@@ -2,11 +2,9 @@
 
 import math
 
-from ggufsmith.container.types import NATIVE_TYPES
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import NATIVE_TYPES, Tensor
 from ggufsmith.errors import Error
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
+from ggufsmith.graph import Graph, ops
 
 # The types that every usable version of ggml multiplies.
 _MATRIX_TYPES = {

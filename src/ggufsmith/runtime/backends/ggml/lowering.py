@@ -8,9 +8,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ggufsmith.container.types import F16, F32
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
+from ggufsmith.container import F16, F32
+from ggufsmith.graph import Graph, ops
 from ggufsmith.runtime.backends.ggml.cache import UnifiedCache
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle, Library

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ggufsmith.container.weights import Floats
+from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle

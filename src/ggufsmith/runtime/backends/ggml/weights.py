@@ -8,8 +8,7 @@ from itertools import count, takewhile
 
 import numpy as np
 
-from ggufsmith.container.types import F32
-from ggufsmith.container.weights import Tensor
+from ggufsmith.container import F32, Tensor
 from ggufsmith.errors import listed, warn
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import floats
