@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.keys import MOST_LAYERS, Hyperparameters, PerLayer, key, write_keys
+from ggufsmith.arch.keys import MOST_LAYERS, Hyperparameters, PerLayer, key
 from ggufsmith.arch.table import Row
 from ggufsmith.container import Metadata
 from ggufsmith.graph import Tracer, Value
@@ -135,7 +135,7 @@ class Architecture(Hyperparameters, ABC):
 
     def metadata(self) -> Metadata:
         names = {"general.architecture": self.name, TRUE_ARCHITECTURE: self.stands_for}
-        return {k: name for k, name in names.items() if name} | write_keys(self, self.name)
+        return {k: name for k, name in names.items() if name} | self.write_keys(self.name)
 
     def _groups(self) -> list[KeyGroup]:
         return [value for value in vars(self).values() if isinstance(value, KeyGroup)]

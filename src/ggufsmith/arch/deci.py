@@ -45,9 +45,9 @@ class Deci(Architecture):
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
 
         def layer(i: int) -> Iterator[Part | Row]:
-            sizes, bias, d = self.sizes(i), self.attention_bias, self.width
+            sizes, d = self.sizes(i), self.width
             attention: Part = p.SelfAttention(
-                sizes, qkv_bias=bias, output_bias=bias, rotation=self.rope, interleaved=True
+                sizes, bias=self.attention_bias, rotation=self.rope, interleaved=True
             )
             if not sizes.kv_heads:
                 attention = p.Projection("attn_output", "self_attn.linear_attn", (d, d))

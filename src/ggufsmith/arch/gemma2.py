@@ -88,8 +88,7 @@ class Gemma2(Architecture):
             attention = p.SelfAttention(
                 self.sizes(),
                 transforms={"attn_q": rescaled},
-                qkv_bias="never",
-                output_bias="never",
+                bias="never",
                 rotation=self.rope,
                 scale=stock_scalar**-0.5,
                 softcap=_cap(self.attention_cap),

@@ -50,13 +50,9 @@ class Gpt2(Architecture):
         ffn = p.FeedForward(sizes, "gelu", _FFN, dict.fromkeys(_FFN, _conv1d), bias="always")
 
         def layer(i: int) -> list[Part]:
-            transforms: dict[str, Transform] = {
-                "attn_qkv": partial(self._qkv, i),
-                "attn_output": _conv1d,
-            }
-            attention = p.SelfAttention(
-                sizes, _ATTENTION, transforms, qkv_bias="always", output_bias="always"
-            )
+            qkv: Transform = partial(self._qkv, i)
+            transforms = {"attn_qkv": qkv, "attn_output": _conv1d}
+            attention = p.SelfAttention(sizes, _ATTENTION, transforms, bias="always")
             return [
                 p.Residual([norm("attn_norm", "ln_1"), attention]),
                 p.Residual([norm("ffn_norm", "ln_2"), ffn]),

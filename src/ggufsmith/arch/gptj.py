@@ -46,8 +46,7 @@ class GptJ(Architecture):
         attention = p.SelfAttention(
             self.sizes(),
             _ATTENTION,
-            qkv_bias="never",
-            output_bias="never",
+            bias="never",
             rotation=self.rope,
             interleaved=not as_phi2,
             saved_interleaved=True,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from types import SimpleNamespace, UnionType
-from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args
+from typing import Any, ClassVar, Self, dataclass_transform, get_args
 
 import numpy as np
 
@@ -33,8 +33,61 @@ class Hyperparameters:
             else:
                 yield declared.name, declared, value
 
+    def write_keys(self, prefix: str) -> Metadata:
+        metadata: Metadata = {}
+        for declared, value in self._stored():
+            if declared.type == PerLayer:
+                value = value[0] if len(set(value)) == 1 else np.array(value, np.int32)
+            elif value is not None:
+                value = _kind(declared)(value)
+            if value is not None:
+                metadata |= {f"{prefix}.{name}": value for name in declared.metadata["keys"]}
+        return metadata
 
-H = TypeVar("H", bound=Hyperparameters)
+    @classmethod
+    def read_keys(cls, prefix: str, weights: Weights, **outer: Any) -> Self:
+        """`outer` are the earlier fields of a group's owner. The very first is `layers`."""
+        for name, neutral in cls.neutral_keys.items():
+            if not np.array_equal(weights.metadata.get(f"{prefix}.{name}", neutral), neutral):
+                raise ValueError(f"{prefix}.{name} is not implemented")
+        values: dict[str, Any] = {}
+        for declared in fields(cls):
+            earlier = outer | values
+            if Hyperparameters in getattr(declared.type, "__mro__", ()):
+                values[declared.name] = _kind(declared).read_keys(prefix, weights, **earlier)
+            if "keys" not in declared.metadata:
+                continue
+            names = [f"{prefix}.{name}" for name in declared.metadata["keys"]]
+            if declared.metadata["formerly"] and names[0] not in weights.metadata:
+                names = [f"{prefix}.{declared.metadata['formerly']}"]
+            if declared.type == PerLayer:
+                found = {_per_layer(weights, name, earlier["layers"]) for name in names} - {None}
+            else:
+                found = {scalar(weights, name, _kind(declared)) for name in names} - {None}
+            absent = declared.metadata["absent"]
+            if len(found) > 1:
+                raise ValueError(f"{' and '.join(names)} differ")
+            if found:
+                values[declared.name] = found.pop()
+            elif absent is MISSING:
+                raise Error(
+                    f"the key {names[0]} is missing", "convert the model again", file=weights.source
+                )
+            else:
+                values[declared.name] = (
+                    absent(SimpleNamespace(**earlier)) if callable(absent) else absent
+                )
+        return cls(**values)
+
+    def assumed_keys(self, prefix: str, weights: Weights) -> Iterator[tuple[str, Any]]:
+        """Each expected key that the file lacks, with the value that stands in for it."""
+        for declared, value in self._stored():
+            name = f"{prefix}.{declared.metadata['keys'][0]}"
+            if declared.metadata["expected"] and name not in weights.metadata:
+                yield name, value
+
+    def _stored(self) -> list[tuple[Field[Any], Any]]:
+        return [(f, value) for _, f, value in self.flattened() if "keys" in f.metadata]
 
 
 def key(
@@ -56,71 +109,10 @@ def key(
     return field(default=default, metadata=facts)
 
 
-def write_keys(hyperparameters: Hyperparameters, prefix: str) -> Metadata:
-    metadata: Metadata = {}
-    for declared, value in _stored(hyperparameters):
-        if declared.type == PerLayer:
-            value = value[0] if len(set(value)) == 1 else np.array(value, np.int32)
-        elif value is not None:
-            value = _kind(declared)(value)
-        if value is not None:
-            metadata |= {f"{prefix}.{name}": value for name in declared.metadata["keys"]}
-    return metadata
-
-
-def read_keys(cls: type[H], prefix: str, weights: Weights, **outer: Any) -> H:
-    """`outer` are the earlier fields of a group's owner. The very first is `layers`."""
-    for name, neutral in cls.neutral_keys.items():
-        if not np.array_equal(weights.metadata.get(f"{prefix}.{name}", neutral), neutral):
-            raise ValueError(f"{prefix}.{name} is not implemented")
-    values: dict[str, Any] = {}
-    for declared in fields(cls):
-        earlier = outer | values
-        if Hyperparameters in getattr(declared.type, "__mro__", ()):
-            values[declared.name] = read_keys(_kind(declared), prefix, weights, **earlier)
-        if "keys" not in declared.metadata:
-            continue
-        names = [f"{prefix}.{name}" for name in declared.metadata["keys"]]
-        if declared.metadata["formerly"] and names[0] not in weights.metadata:
-            names = [f"{prefix}.{declared.metadata['formerly']}"]
-        if declared.type == PerLayer:
-            found = {_per_layer(weights, name, earlier["layers"]) for name in names} - {None}
-        else:
-            found = {scalar(weights, name, _kind(declared)) for name in names} - {None}
-        absent = declared.metadata["absent"]
-        if len(found) > 1:
-            raise ValueError(f"{' and '.join(names)} differ")
-        if found:
-            values[declared.name] = found.pop()
-        elif absent is MISSING:
-            raise Error(
-                f"the key {names[0]} is missing", "convert the model again", file=weights.source
-            )
-        else:
-            values[declared.name] = (
-                absent(SimpleNamespace(**earlier)) if callable(absent) else absent
-            )
-    return cls(**values)
-
-
-def assumed_keys(
-    hyperparameters: Hyperparameters, prefix: str, weights: Weights
-) -> Iterator[tuple[str, Any]]:
-    """Each expected key that the file lacks, with the value that stands in for it."""
-    for declared, value in _stored(hyperparameters):
-        name = f"{prefix}.{declared.metadata['keys'][0]}"
-        if declared.metadata["expected"] and name not in weights.metadata:
-            yield name, value
-
-
 def per_layer(value: int, layers: int) -> PerLayer:
     if not 1 <= layers <= MOST_LAYERS:
         raise ValueError(f"it has {layers} layers, not 1 to {MOST_LAYERS}")
     return (value,) * layers
-
-
-def _stored(hyperparameters: Hyperparameters) -> list[tuple[Field[Any], Any]]:
-    return [(f, value) for _, f, value in hyperparameters.flattened() if "keys" in f.metadata]
 
 
 def _kind(declared: Field[Any]) -> Any:

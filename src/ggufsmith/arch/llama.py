@@ -32,11 +32,7 @@ class Llama(Architecture):
     def parts(self) -> Part:
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
         attention = p.SelfAttention(
-            self.sizes(),
-            qkv_bias=self.attention_bias,
-            output_bias=self.attention_bias,
-            rotation=self.rope,
-            interleaved=True,
+            self.sizes(), bias=self.attention_bias, rotation=self.rope, interleaved=True
         )
         ffn = p.FeedForward(self.sizes(), "silu", bias=self.ffn_bias)
         layer = [

@@ -53,8 +53,7 @@ class Mistral(Architecture):
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
         attention = p.SelfAttention(
             self.sizes(),
-            qkv_bias=self.attention_bias,
-            output_bias=self.attention_bias,
+            bias=self.attention_bias,
             rotation=self.rope,
             interleaved=True,
             window=self.window,

@@ -10,18 +10,12 @@ from functools import partial
 from typing import Self, cast
 
 from ggufsmith.arch import parts as p
+from ggufsmith.arch import transforms as t
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import GELUS, Config
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import plain_sizes
 from ggufsmith.arch.table import Row, Sources, filled
-from ggufsmith.arch.transforms import (
-    amplified,
-    product,
-    stacked,
-    transposed,
-    without_first_rows,
-)
 from ggufsmith.graph import Tracer
 from ggufsmith.graph.ops import Activation, Value
 from ggufsmith.quant.codec import floats
@@ -78,13 +72,11 @@ class Opt(Architecture):
         d, narrow, bias, as_mpt = self.width, self.token_width, self.bias, self.name == "mpt"
         norm = partial(p.LayerNorm, width=d, epsilon=self.epsilon, affine=self.affine)
         sources = (_FUSED if as_mpt else _APART) | {"attn_output": "self_attn.out_proj"}
-        attention = p.SelfAttention(
-            self.sizes(), sources, {"attn_qkv": stacked}, qkv_bias=bias, output_bias=bias
-        )
+        attention = p.SelfAttention(self.sizes(), sources, {"attn_qkv": t.stacked}, bias=bias)
         ffn = p.FeedForward(self.sizes(), cast(Activation, self.activation), _FFN, bias=bias)
         if as_mpt and self.activation == "relu":
             gain = _ReluGain(self.ffn_widths[0])
-            ffn = replace(ffn, transforms={"ffn_up": amplified(RELU_GAIN)}, inner=[gain])
+            ffn = replace(ffn, transforms={"ffn_up": t.amplified(RELU_GAIN)}, inner=[gain])
         first = norm("attn_norm", "self_attn_layer_norm")
         second = norm("ffn_norm", "final_layer_norm")
         layer: list[Part] = [p.Residual([first, attention]), p.Residual([second, ffn])]
@@ -94,14 +86,14 @@ class Opt(Architecture):
         tokens: list[Part] = [p.Embedding(_TOKENS, narrow)]
         head: list[Part] = [p.Head("lm_head", narrow, self.tied)]
         if narrow != d and as_mpt:  # which has no projections, so they are multiplied out
-            tokens = [p.Embedding((_TOKENS, _IN), d, lambda e, w: product(e, transposed(w)))]
-            head = [p.Head((_TOKENS if self.tied else "lm_head", _OUT), d, None, product)]
+            tokens = [p.Embedding((_TOKENS, _IN), d, lambda e, w: t.product(e, t.transposed(w)))]
+            head = [p.Head((_TOKENS if self.tied else "lm_head", _OUT), d, None, t.product)]
         elif narrow != d:
             tokens.append(p.Projection("project_in", _IN, (d, narrow)))
             head.insert(0, p.Projection("project_out", _OUT, (narrow, d)))
         if self.final_norm:
             head.insert(0, norm("output_norm", _HF + "final_layer_norm"))
-        offset = without_first_rows(2)  # position p reads row p + 2
+        offset = t.without_first_rows(2)  # position p reads row p + 2
         return p.Decoder(
             embedding=[*tokens, p.Positions(_HF + "embed_positions", (self.context, d), offset)],
             layers=[layer] * self.layers,

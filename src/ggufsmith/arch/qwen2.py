@@ -29,7 +29,7 @@ class Qwen2(Architecture):
 
     def parts(self) -> Part:
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
-        attention = p.SelfAttention(self.sizes(), qkv_bias=True, rotation=self.rope)
+        attention = p.SelfAttention(self.sizes(), bias=True, output_bias=False, rotation=self.rope)
         ffn = p.FeedForward(self.sizes(), "silu")
         layer = [
             p.Residual([norm("attn_norm", "input_layernorm"), attention]),

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.keys import assumed_keys, read_keys
 from ggufsmith.container import FLOAT_TYPES, Weights, scalar
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.graph import Graph, Tracer, Value
@@ -65,7 +64,7 @@ def from_weights(weights: Weights) -> Architecture:
             ):
                 if _HADAMARD in weights.metadata:
                     raise ValueError(f"{_HADAMARD} is not implemented")
-                return read_keys(cls, cls.name, weights)
+                return cls.read_keys(cls.name, weights)
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
     cause = f"cannot run the architecture {true_name or name}"
     raise Error(cause, f"the known ones are {known}", file=weights.source)
@@ -77,7 +76,7 @@ def trace(weights: Weights) -> Graph:
     if problems := list(departures(architecture, weights)):
         raise Error(listed(problems, separator="; "), "convert it again", file=weights.source)
     if assumed := [
-        f"{k} = {v:g}" for k, v in assumed_keys(architecture, architecture.name, weights)
+        f"{k} = {v:g}" for k, v in architecture.assumed_keys(architecture.name, weights)
     ]:
         warn(
             f"{weights.source} is outdated and lacks keys; assuming {', '.join(assumed)}, "

@@ -56,9 +56,7 @@ def _reorder_heads(size: int, reorder: Callable[[NDArray[Any]], NDArray[Any]]) -
 
 def plus_one(tensor: Tensor) -> Tensor:
     """In F32, since 16 bits would round the sum."""
-    return Tensor.computed(
-        tensor.name, tensor.shape, lambda start, stop: floats(tensor, start, stop) + 1
-    )
+    return Tensor.computed(tensor.name, tensor.shape, lambda *rows: floats(tensor, *rows) + 1)
 
 
 def scale_outputs(tensor: Tensor, factors: Floats) -> Tensor:
@@ -69,9 +67,7 @@ def scale_outputs(tensor: Tensor, factors: Floats) -> Tensor:
         raise ValueError(f"has the shape {list(tensor.shape)}, not {len(factors)} outputs")
     by_row = factors.reshape(tensor.rows, -1)
     return Tensor.computed(
-        tensor.name,
-        tensor.shape,
-        lambda start, stop: floats(tensor, start, stop) * by_row[start:stop],
+        tensor.name, tensor.shape, lambda a, b: floats(tensor, a, b) * by_row[a:b]
     )
 
 
@@ -97,10 +93,7 @@ def without_first_rows(count: int) -> Transform:
         _require_matrices(tensor)
         shape = (tensor.rows - count, tensor.width)
         return Tensor(
-            tensor.name,
-            shape,
-            tensor.type,
-            lambda start, stop: tensor.read(start + count, stop + count),
+            tensor.name, shape, tensor.type, lambda a, b: tensor.read(a + count, b + count)
         )
 
     return transform
@@ -131,11 +124,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     _require_matrices(left, right)
     if left.width != right.rows:
         raise ValueError(f"have the shapes {list(left.shape)} and {list(right.shape)}")
-    return Tensor.computed(
-        left.name,
-        (left.rows, right.width),
-        lambda start, stop: floats(left, start, stop) @ floats(right),
-    )
+    shape = left.rows, right.width
+    return Tensor.computed(left.name, shape, lambda *rows: floats(left, *rows) @ floats(right))
 
 
 def transposed(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggufsmith.calibrate import knapsack
 from ggufsmith.container import F16, FLOAT_TYPES, NATIVE_TYPES, Tensor, TensorType, Weights
-from ggufsmith.container.values import ALIGNMENT, DEFAULT_ALIGNMENT
+from ggufsmith.container.values import alignment_of
 from ggufsmith.quant.codec import decode, encode
 from ggufsmith.quant.mixes import quantizable
 from ggufsmith.quantities import round_up
@@ -61,7 +61,7 @@ def allocate(
     weights: Weights, losses: Losses, current: Mapping[str, TensorType], growth: int
 ) -> dict[str, TensorType]:
     """Types that take at most `growth` bytes more than the current ones; or else the smallest."""
-    alignment = int(weights.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
+    alignment = alignment_of(weights.metadata)
 
     def size(name: str, type: TensorType) -> int:
         return round_up(weights.tensors[name].bytes_as(type), alignment)

@@ -10,12 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ggufsmith.checkpoint.weight_files import (
-    INDEX_FILES,
-    adapter_files,
-    model_files,
-    names_in,
-)
+from ggufsmith.checkpoint.weight_files import INDEX_FILES, adapter_files, model_files, names_in
 from ggufsmith.errors import Error, TransientError, error_line, warn
 from ggufsmith.files import StrPath, atomic_write, check_free_space, read_text, refusing_os_errors
 from ggufsmith.machine import cache_folder

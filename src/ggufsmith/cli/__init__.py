@@ -8,24 +8,11 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from ggufsmith.cli import (
-    batch,
-    bench,
-    calibrate,
-    chat,
-    convert,
-    devices,
-    inspect,
-    perplexity,
-    run,
-    serve,
-    upgrade,
-    verify,
-)
 from ggufsmith.cli.output import NoticeHandler
 from ggufsmith.errors import Error, log
 
@@ -36,23 +23,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-COMMANDS = (
-    convert.convert,
-    convert.quantize,
-    batch.batch,
-    verify.verify,
-    inspect.inspect,
-    upgrade.upgrade,
-    perplexity.perplexity,
-    calibrate.calibrate,
-    run.run,
-    chat.chat,
-    serve.serve,
-    bench.bench,
-    devices.devices,
-)
-for command in COMMANDS:
-    app.command()(command)
+# In the order of --help. Each is a function in the module of its name, but for `quantize`.
+for name in (
+    "convert", "quantize", "batch", "verify", "inspect", "upgrade", "perplexity", "calibrate",
+    "run", "chat", "serve", "bench", "devices",
+):  # fmt: skip
+    module = import_module(f"{__name__}.{'convert' if name == 'quantize' else name}")
+    app.command()(getattr(module, name))
 
 
 def _print_version(asked: bool) -> None:

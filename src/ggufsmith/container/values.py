@@ -1,11 +1,12 @@
-"""GGUF's metadata value types, and checked access to keys that came from a file."""
+"""GGUF's metadata values: their types, their bytes, and checked access to those from a file."""
 
 import numbers
+import struct
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ggufsmith.container.weights import Weights
+from ggufsmith.container.weights import Metadata, Weights
 from ggufsmith.errors import Error
 
 MAGIC = b"GGUF"
@@ -18,6 +19,7 @@ NUMBER_TYPES: dict[int, np.dtype[Any]] = {
         10: "<u8", 11: "<i8", 12: "<f8",
     }.items()
 }  # fmt: skip
+_NUMBER_CODES = {dtype: code for code, dtype in NUMBER_TYPES.items()}
 PLAIN_NUMBERS = {bool: np.bool_, int: np.uint32, float: np.float32}  # how Python's own are stored
 
 T = TypeVar("T", int, float, bool, str)
@@ -32,3 +34,24 @@ def scalar(weights: Weights, key: str, kind: type[T]) -> T | None:
     if not isinstance(value, _ACCEPTED[kind]):  # type: ignore[arg-type]
         raise Error(f"the key {key} is no {kind.__name__}", "convert it again", file=weights.source)
     return kind(value)
+
+
+def alignment_of(metadata: Metadata) -> int:
+    return int(metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
+
+
+def packed_string(text: str) -> bytes:
+    data = text.encode(errors="surrogateescape")
+    return struct.pack("<Q", len(data)) + data
+
+
+def packed_value(value: Any) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + packed_string(value)
+    if isinstance(value, list):
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(packed_string, value))
+    array = np.asarray(value, PLAIN_NUMBERS.get(type(value)))
+    code = _NUMBER_CODES[array.dtype]
+    if array.ndim == 0:
+        return struct.pack("<I", code) + array.tobytes()
+    return struct.pack("<IIQ", ARRAY, code, len(array)) + array.tobytes()

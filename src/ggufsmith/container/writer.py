@@ -6,28 +6,16 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from ggufsmith.container.shards import MOST_SHARDS, shard_keys, shard_paths
 from ggufsmith.container.types import TensorType
-from ggufsmith.container.values import (
-    ALIGNMENT,
-    ARRAY,
-    DEFAULT_ALIGNMENT,
-    MAGIC,
-    NUMBER_TYPES,
-    PLAIN_NUMBERS,
-    STRING,
-)
+from ggufsmith.container.values import ALIGNMENT, MAGIC, alignment_of, packed_string, packed_value
 from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import atomic_write, refusing_os_errors
 from ggufsmith.quantities import round_up
 
 VERSION = 3
-_NUMBER_CODES = {dtype: code for code, dtype in NUMBER_TYPES.items()}
 
 Entry = tuple[Tensor, TensorType]  # a tensor, and the type that it is written in
 
@@ -52,9 +40,9 @@ class FileLayout:
 
 class _Shard:
     def __init__(self, metadata: Metadata, tensors: Sequence[Entry]) -> None:
-        alignment = _alignment(metadata)
+        alignment = alignment_of(metadata)
         parts = [MAGIC, struct.pack("<IQQ", VERSION, len(tensors), len(metadata))]
-        parts += [_string(key) + _value(value) for key, value in metadata.items()]
+        parts += [packed_string(key) + packed_value(value) for key, value in metadata.items()]
         offsets, end = {}, 0
         for tensor, type in tensors:
             parts.append(_description(tensor, type, end))
@@ -69,7 +57,7 @@ class _Shard:
 
 def _split(metadata: Metadata, tensors: Sequence[Entry], most_bytes: int) -> list[_Shard]:
     """The limit counts headers too. Only a shard of one tensor, or of the keys alone, passes it."""
-    alignment = _alignment(metadata)
+    alignment = alignment_of(metadata)
     shared = {key: metadata[key] for key in (ALIGNMENT,) if key in metadata}
 
     def keys(number: int, count: int) -> Metadata:
@@ -164,28 +152,7 @@ def _read_back(path: Path, descriptor: int, shard: _Shard, flush: bool) -> None:
         raise Error("it does not read back as it was written", "check the disk", file=path)
 
 
-def _alignment(metadata: Metadata) -> int:
-    return int(metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
-
-
 def _description(tensor: Tensor, type: TensorType, offset: int) -> bytes:
     rank = len(tensor.shape)
     fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), type.id, offset)
-    return _string(tensor.name) + fields
-
-
-def _string(text: str) -> bytes:
-    data = text.encode(errors="surrogateescape")
-    return struct.pack("<Q", len(data)) + data
-
-
-def _value(value: Any) -> bytes:
-    if isinstance(value, str):
-        return struct.pack("<I", STRING) + _string(value)
-    if isinstance(value, list):
-        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
-    numbers = np.asarray(value, PLAIN_NUMBERS.get(type(value)))
-    code = _NUMBER_CODES[numbers.dtype]
-    if numbers.ndim == 0:
-        return struct.pack("<I", code) + numbers.tobytes()
-    return struct.pack("<IIQ", ARRAY, code, len(numbers)) + numbers.tobytes()
+    return packed_string(tensor.name) + fields

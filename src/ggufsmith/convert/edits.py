@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from ggufsmith.container import Metadata, Weights
 from ggufsmith.container.values import ALIGNMENT, PLAIN_NUMBERS
 from ggufsmith.errors import Error, notices
+from ggufsmith.files import read_json, read_text
 from ggufsmith.legacy.outdated import known_architecture
 from ggufsmith.text import keys
 from ggufsmith.text.stops import turn_end_id
@@ -75,6 +77,33 @@ def with_fitting_stops(before: Weights, edited: Weights) -> Weights:
     if stops is not None:
         changes[keys.OWN_STOP_IDS] = np.array(sorted(stops), np.uint32)
     return replace(edited, metadata=edited.metadata | changes)
+
+
+def number_keys(weights: Weights, given: dict[str, float]) -> Metadata:
+    if not given:
+        return {}
+    name = weights.metadata.get("general.architecture")
+    plain_norm = f"{name}.attention.layer_norm_epsilon"
+    names = {
+        "context": f"{name}.context_length",
+        "rope_base": f"{name}.rope.freq_base",
+        "epsilon": plain_norm
+        if plain_norm in weights.metadata
+        else f"{name}.attention.layer_norm_rms_epsilon",
+    }
+    return {names[option]: v if option == "context" else float(v) for option, v in given.items()}
+
+
+def read_template(path: Path) -> str:
+    """A Jinja file, or a tokenizer_config.json. It has to render a first message."""
+    template = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
+    if not isinstance(template, str) or "messages" not in template:
+        raise Error(
+            "holds no chat template", "name a Jinja file that renders `messages`", file=path
+        )
+    named = dict.fromkeys(keys.NAMED_IDS, "")
+    render_template(template, [{"role": "user", "content": "Hello"}], named, True, str(path))
+    return template
 
 
 def _typed(key: str, value: Any, old: Any) -> Any:

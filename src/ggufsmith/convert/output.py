@@ -8,11 +8,12 @@ from pathlib import Path
 
 from ggufsmith.calibrate.allocation import Losses, allocate
 from ggufsmith.calibrate.imatrix import Importance
-from ggufsmith.container import FileLayout, Metadata, TensorType, Weights
+from ggufsmith.container import F32, FileLayout, Metadata, TensorType, Weights, scalar
 from ggufsmith.errors import Error
-from ggufsmith.quant.mixes import Mix, TypeChoice, mix_named
+from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, mix_named
 
 QUANTIZATION_VERSION = 2
+_UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Output:
         while True:
             types = allocate(self.weights, free, current, growth)
             choices = self.choices | {name: TypeChoice(type, type) for name, type in types.items()}
-            commonest = mix_of(commonest_type(self.weights, choices), self.mix.file_type)
+            commonest = _mix_of(_commonest(self.weights, choices), self.mix.file_type)
             output = replace(self, choices=choices, mix=replace(commonest, name=self.mix.name))
             excess = output.size - self.most_bytes
             if excess <= 0:
@@ -86,15 +87,32 @@ class Output:
             growth -= excess  # more shards have more headers
 
 
-def commonest_type(weights: Weights, choices: dict[str, TypeChoice]) -> TensorType:
+def _commonest(weights: Weights, choices: dict[str, TypeChoice]) -> TensorType:
     shares: Counter[TensorType] = Counter()
     for name, choice in choices.items():
         shares[choice.type] += weights.tensors[name].rows * weights.tensors[name].width
     return shares.most_common(1)[0][0]
 
 
-def mix_of(type: TensorType, file_type: int) -> Mix:
+def _mix_of(type: TensorType, file_type: int) -> Mix:
     """`file_type` serves for a type that we can copy but not encode."""
     with suppress(Error):
         return mix_named(type.name)
     return Mix(type.name, file_type, type)
+
+
+def lossless_types(weights: Weights) -> tuple[Mix, dict[str, TypeChoice]]:
+    """Each matrix keeps its type, and a file that has no mix yet is named for the commonest."""
+    types = {
+        name: F32 if choice.type == F32 else weights.tensors[name].type
+        for name, choice in choose_types(weights, mix_named("F16")).items()
+    }
+    choices = {name: TypeChoice(type, type) for name, type in types.items()}
+    commonest = _commonest(weights, choices)
+    file_type = scalar(weights, "general.file_type", int)
+    if commonest.quantized and file_type is not None:
+        named = (mix.name for mix in MIXES if mix.file_type == file_type)
+        mix = Mix(next(named, commonest.name), file_type, commonest)
+    else:
+        mix = _mix_of(commonest, _UNKNOWN_FILE_TYPE)
+    return mix, choices

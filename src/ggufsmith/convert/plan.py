@@ -7,26 +7,17 @@ from typing import TYPE_CHECKING
 
 from ggufsmith.calibrate.allocation import guess_losses
 from ggufsmith.calibrate.imatrix import Importance, check_importance, read_imatrix
-from ggufsmith.container import F32, Metadata, Weights, scalar
+from ggufsmith.container import Metadata, Weights
 from ggufsmith.convert.options import ConvertOptions, Targets
-from ggufsmith.convert.output import Output, commonest_type, mix_of
+from ggufsmith.convert.output import Output, lossless_types
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath
 from ggufsmith.progress import unwatched
-from ggufsmith.quant.mixes import (
-    MIXES,
-    Mix,
-    TypeChoice,
-    choose_types,
-    mix_named,
-    overridden,
-    quantizable,
-)
+from ggufsmith.quant.mixes import MIXES, Mix, choose_types, overridden, quantizable
 
 if TYPE_CHECKING:
     from ggufsmith.calibrate.calibration import Calibration
 
-_UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
 _TYPE_SUFFIX = re.compile(f"(?<=.)[-._]({'|'.join(mix.name for mix in MIXES)})$", re.IGNORECASE)
 
 
@@ -40,7 +31,7 @@ def plan(
     importance, keys = _importance(weights, mixes, options)
     recipes = [(mix, choose_types(weights, mix, has_importance=bool(keys))) for mix in mixes]
     if not mixes:
-        mix, choices = _lossless(weights)
+        mix, choices = lossless_types(weights)
         recipes = [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
 
     target, stem = Path(output or "."), _TYPE_SUFFIX.sub("", name).replace("/", "-")
@@ -78,23 +69,6 @@ def plan_calibration(outputs: list[Output], options: ConvertOptions) -> "Calibra
         raise Error("--calibrate has nothing to round", "add a type, such as -t Q4_K_M, or --size")
     warn(f"{weights.source}: {outputs[0].mix.name} has nothing for --calibrate to round")
     return None
-
-
-def _lossless(weights: Weights) -> tuple[Mix, dict[str, TypeChoice]]:
-    """Each matrix keeps its type, and a file that has no mix yet is named for the commonest."""
-    types = {
-        name: F32 if choice.type == F32 else weights.tensors[name].type
-        for name, choice in choose_types(weights, mix_named("F16")).items()
-    }
-    choices = {name: TypeChoice(type, type) for name, type in types.items()}
-    commonest = commonest_type(weights, choices)
-    file_type = scalar(weights, "general.file_type", int)
-    if commonest.quantized and file_type is not None:
-        named = (mix.name for mix in MIXES if mix.file_type == file_type)
-        mix = Mix(next(named, commonest.name), file_type, commonest)
-    else:
-        mix = mix_of(commonest, _UNKNOWN_FILE_TYPE)
-    return mix, choices
 
 
 def _importance(

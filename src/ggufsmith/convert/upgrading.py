@@ -12,7 +12,6 @@ from ggufsmith.checkpoint.hub import locate
 from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container import (
     FileLayout,
-    Metadata,
     SourceFile,
     Weights,
     create_gguf,
@@ -20,16 +19,9 @@ from ggufsmith.container import (
     set_paths,
     whole_path,
 )
-from ggufsmith.convert.edits import with_fitting_stops, with_settings
+from ggufsmith.convert.edits import number_keys, read_template, with_fitting_stops, with_settings
 from ggufsmith.errors import Error, held_notices, warn
-from ggufsmith.files import (
-    StrPath,
-    check_free_space,
-    optional_json,
-    read_json,
-    read_text,
-    refuse_to_overwrite,
-)
+from ggufsmith.files import StrPath, check_free_space, optional_json, refuse_to_overwrite
 from ggufsmith.legacy.models import old_weights
 from ggufsmith.legacy.old_file import is_old_file, read_old_file
 from ggufsmith.legacy.outdated import known_architecture, with_current_keys
@@ -37,7 +29,6 @@ from ggufsmith.legacy.vocabularies import byte_level_keys, sentencepiece_keys
 from ggufsmith.progress import Progress
 from ggufsmith.quantities import byte_count
 from ggufsmith.text import keys as text_keys
-from ggufsmith.text.template import render_template
 
 
 def upgrade(
@@ -69,9 +60,9 @@ def upgrade(
         else:
             weights = read_gguf(old)
             weights = _with_tokenizer(weights, tokenizer) if tokenizer else weights
-        settings = _number_keys(weights, given) | dict(keys or {})
+        settings = number_keys(weights, given) | dict(keys or {})
         if chat_template is not None:
-            settings[text_keys.CHAT_TEMPLATE] = _read_template(Path(chat_template))
+            settings[text_keys.CHAT_TEMPLATE] = read_template(Path(chat_template))
         edited = with_fitting_stops(weights, with_current_keys(with_settings(weights, settings)))
         if is_old_file(file) or (settings and _runs(weights)):
             arch.trace(edited)  # refuses keys that do not fit the tensors
@@ -119,33 +110,6 @@ def _with_tokenizer(weights: Weights, source: StrPath) -> Weights:
     stale = ("tokenizer.ggml.", "tokenizer.huggingface.", text_keys.OWN)
     kept = {key: value for key, value in weights.metadata.items() if not key.startswith(stale)}
     return replace(weights, metadata=kept | vocabulary)
-
-
-def _number_keys(weights: Weights, given: dict[str, float]) -> Metadata:
-    if not given:
-        return {}
-    name = weights.metadata.get("general.architecture")
-    plain_norm = f"{name}.attention.layer_norm_epsilon"
-    names = {
-        "context": f"{name}.context_length",
-        "rope_base": f"{name}.rope.freq_base",
-        "epsilon": plain_norm
-        if plain_norm in weights.metadata
-        else f"{name}.attention.layer_norm_rms_epsilon",
-    }
-    return {names[option]: v if option == "context" else float(v) for option, v in given.items()}
-
-
-def _read_template(path: Path) -> str:
-    """A Jinja file, or a tokenizer_config.json. It has to render a first message."""
-    template = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
-    if not isinstance(template, str) or "messages" not in template:
-        raise Error(
-            "holds no chat template", "name a Jinja file that renders `messages`", file=path
-        )
-    named = dict.fromkeys(text_keys.NAMED_IDS, "")
-    render_template(template, [{"role": "user", "content": "Hello"}], named, True, str(path))
-    return template
 
 
 def _write(

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ggufsmith import arch
 from ggufsmith.arch.base import Architecture
-from ggufsmith.arch.keys import assumed_keys
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error, warn
 from ggufsmith.text import keys
@@ -22,7 +21,7 @@ def with_current_keys(weights: Weights) -> Weights:
     """Says which it adds."""
     if (architecture := known_architecture(weights)) is None:
         return weights
-    added = dict(assumed_keys(architecture, architecture.name, weights))
+    added = dict(architecture.assumed_keys(architecture.name, weights))
     if architecture.name == "gemma2" and keys.ADD_SPACE_PREFIX not in weights.metadata:
         added[keys.ADD_SPACE_PREFIX] = False
     if added:

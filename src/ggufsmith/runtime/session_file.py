@@ -6,16 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggufsmith.container import (
-    F16,
-    F32,
-    FileLayout,
-    Tensor,
-    Weights,
-    create_gguf,
-    read_gguf,
-    scalar,
-)
+from ggufsmith.container import F16, F32, Tensor, Weights, read_gguf, scalar, write_gguf
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph import Graph
@@ -38,14 +29,13 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
         "session.tokens": np.array(tokens, np.int32),
         "session.checksum": _checksum(tokens, contents),
     }
-    tensors = [
-        (Tensor.of(f"cache.{layer}", kv), F16 if kv.dtype == np.float16 else F32)
-        for layer, kv in enumerate(contents)
-    ]
-    with create_gguf(path, FileLayout(metadata, tensors)) as writer:
-        for (tensor, _), kv in zip(tensors, contents, strict=True):
-            rows = np.ascontiguousarray(kv).reshape(tensor.rows, tensor.width)
-            writer.write_rows(tensor.name, 0, rows.view(np.uint8))
+    tensors = [_tensor(f"cache.{layer}", kv) for layer, kv in enumerate(contents)]
+    write_gguf(path, Weights(str(path), metadata, {tensor.name: tensor for tensor in tensors}))
+
+
+def _tensor(name: str, kv: np.ndarray) -> Tensor:
+    rows, type = kv.reshape(-1, kv.shape[-1]), F16 if kv.dtype == np.float16 else F32
+    return Tensor(name, kv.shape, type, lambda a, b: np.ascontiguousarray(rows[a:b]).view(np.uint8))
 
 
 def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], CacheContents]:

@@ -19,8 +19,8 @@ class SelfAttention(Part):
     # By GGUF name: attn_q, attn_k and attn_v, or one attn_qkv; and attn_output.
     sources: Mapping[str, Sources] = field(default_factory=_USUAL.copy)
     transforms: Mapping[str, Transform] = field(default_factory=dict)
-    qkv_bias: Bias = False
-    output_bias: Bias = False
+    bias: Bias = False
+    output_bias: Bias | None = None  # if it is not as `bias`
     qk_norms: tuple[Part, Part] | tuple[()] = ()  # before the rotation
     rotation: Rotation | None = None
     # Whether a head's pairs are columns (2i, 2i + 1) and not (i, i + half), in the file and in the
@@ -34,9 +34,10 @@ class SelfAttention(Part):
     def rows(self) -> Iterator[Row]:
         d, (q, k, v) = self.sizes.width, self._widths
         outputs = {"attn_q": q, "attn_k": k, "attn_v": v, "attn_qkv": q + k + v}
+        output_bias = self.bias if self.output_bias is None else self.output_bias
         for name, source in self.sources.items():
             shape = (d, q) if name == "attn_output" else (outputs[name], d)
-            bias = self.output_bias if name == "attn_output" else self.qkv_bias
+            bias = output_bias if name == "attn_output" else self.bias
             yield from Projection(name, source, shape, self._transform(name), bias).rows()
         yield from Chain(self.qk_norms).rows()
 

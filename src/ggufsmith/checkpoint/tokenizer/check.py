@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith.checkpoint.tokenizer.pieces import refusing_damage
+from ggufsmith.checkpoint.tokenizer.pieces import parsing
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_source
 from ggufsmith.container import Metadata, Weights
 from ggufsmith.errors import warn
@@ -56,7 +56,7 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
     # The checkpoint's own added tokens too, in case the keys have lost one or its type.
     added = (token.content for token in source.added.by_id.values() if SPACE not in token.content)
     texts = [*probe_texts(metadata), *itertools.islice(added, _MOST_PROBED_TOKENS)]
-    with refusing_damage(source.pieces.path):
+    with parsing(source.pieces.path):
         reference = _reference_ids(source, texts)
     # Tokens that have no row were reported when they were left out.
     expected = {

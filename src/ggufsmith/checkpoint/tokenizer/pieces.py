@@ -40,17 +40,17 @@ class Pieces:
 def read_pieces(folder: Path) -> Pieces:
     """tokenizer.json comes first, as it does for transformers."""
     if (path := folder / "tokenizer.json").exists():
-        with refusing_damage(path):
+        with parsing(path):
             return _read_tokenizer_json(path, hashlib.sha256(read_bytes(path)).digest())
     if (path := folder / "tokenizer.model").exists():
-        with refusing_damage(path):
+        with parsing(path):
             return _read_sentencepiece(path, hashlib.sha256(read_bytes(path)).digest())
     if (path := folder / "vocab.json").exists():
         lines = read_text(folder / "merges.txt").split("\n")
         merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
         if lines == [""]:
             raise Error("is empty", "fetch it again", file=folder / "merges.txt")
-        with refusing_damage(path):
+        with parsing(path):
             ids = read_json(path)
             return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
     way_out = "copy the tokenizer files from the model that this one was trained from"
@@ -58,7 +58,7 @@ def read_pieces(folder: Path) -> Pieces:
 
 
 @contextmanager
-def refusing_damage(path: Path) -> Iterator[None]:
+def parsing(path: Path) -> Iterator[None]:
     """Turn whatever a file of the wrong shape trips over into one line."""
     try:
         yield

@@ -13,22 +13,8 @@ import numpy as np
 
 from ggufsmith.arch.registry import architectures
 from ggufsmith.checkpoint.tokenizer.added import AddedTokens, read_added_tokens
-from ggufsmith.checkpoint.tokenizer.pieces import (
-    Merges,
-    Pieces,
-    every_merge,
-    read_pieces,
-    refusing_damage,
-)
-from ggufsmith.checkpoint.tokenizer.steps import (
-    ESCAPE_SPACES,
-    NFC,
-    PREPEND_SPACE,
-    Steps,
-    byte_level_steps,
-    flattened,
-    metaspace,
-)
+from ggufsmith.checkpoint.tokenizer.pieces import Merges, Pieces, every_merge, parsing, read_pieces
+from ggufsmith.checkpoint.tokenizer.steps import Steps, class_steps, flattened, sentencepiece_steps
 from ggufsmith.errors import Error
 from ggufsmith.files import optional_json, read_text
 from ggufsmith.text.keys import TokenType
@@ -61,23 +47,23 @@ class SourceTokenizer:
 def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
     pieces = read_pieces(folder)
     settings = optional_json(folder / "tokenizer_config.json")
-    with refusing_damage(folder):
+    with parsing(folder):
         saved = Steps.of(pieces.pipeline) if pieces.pipeline else None
         byte_level = saved.byte_level if saved else not pieces.sentencepiece
         name = _class_name(config, settings, byte_level)
         defaults, merges = _CLASS_TOKENS.get(name, {}), pieces.merges
         if name:
-            steps = _class_steps(name, settings)
+            steps = class_steps(name, settings)
         elif saved:
             steps = saved
         elif model := pieces.sentencepiece:
-            steps = _sentencepiece_steps(model.add_dummy_prefix, settings.get("legacy", True))
+            steps = sentencepiece_steps(model.add_dummy_prefix, settings.get("legacy", True))
             order = np.argsort(-model.scores, kind="stable")
             normal = order[model.types[order] == TokenType.NORMAL]
             merges = every_merge(pieces.tokens, normal.tolist())
             defaults = {role: t for role, t in _LLAMA_TOKENS.items() if t in pieces.tokens}
         else:
-            steps = _class_steps("GPT2", settings)
+            steps = class_steps("GPT2", settings)
         added = read_added_tokens(pieces, settings, defaults)
         before, after = _surrounding_ids(pieces, settings, added.named)
         return SourceTokenizer(
@@ -94,7 +80,7 @@ def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, 
         return {name: read_text(path) for name, path in paths.items()}
     saved = settings.get("chat_template")
     saved = saved or optional_json(folder / "chat_template.json").get("chat_template") or {}
-    with refusing_damage(folder / "tokenizer_config.json"):
+    with parsing(folder / "tokenizer_config.json"):
         if isinstance(saved, list):
             saved = {entry["name"]: entry["template"] for entry in saved}
         named = {"default": saved} if isinstance(saved, str) else saved
@@ -115,26 +101,6 @@ def _class_name(config: Mapping[str, Any], settings: Mapping[str, Any], byte_lev
     # A class of the other kind cannot be what the model was trained with.
     fits = name in _CLASS_TOKENS and (name in _BYTE_LEVEL_CLASSES) == byte_level
     return name if fits else ""
-
-
-def _class_steps(name: str, settings: Mapping[str, Any]) -> Steps:
-    prefix = settings.get("add_prefix_space")
-    if name == "GPT2":
-        return Steps([], byte_level_steps("gpt-2", bool(prefix)))
-    if name == "Qwen2":
-        return Steps([NFC], byte_level_steps("qwen2", bool(prefix)))
-    if name == "Gemma":
-        return Steps([ESCAPE_SPACES], [])
-    if prefix is not None and not prefix:
-        return Steps([], [metaspace("never")])
-    legacy = name == "Llama" and settings.get("legacy")
-    return Steps([], [metaspace("always" if legacy else "first")])
-
-
-def _sentencepiece_steps(add_dummy_prefix: bool, legacy: bool) -> Steps:
-    if add_dummy_prefix and legacy:
-        return Steps([PREPEND_SPACE, ESCAPE_SPACES], [])
-    return Steps([ESCAPE_SPACES], [metaspace("first")] if add_dummy_prefix else [])
 
 
 def _surrounding_ids(

@@ -1,4 +1,4 @@
-"""Recognizes the `Rules` that the steps of a tokenizer.json amount to."""
+"""A tokenizer's steps, from its file or from its class, and the `Rules` that they amount to."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -44,12 +44,12 @@ def flattened(step: Any, children: str) -> Iterator[dict[str, Any]]:
         yield step
 
 
-PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
-ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-NFC = {"type": "NFC"}
+_PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
+_ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_NFC = {"type": "NFC"}
 
 
-def metaspace(prepend_scheme: str) -> dict[str, Any]:
+def _metaspace(prepend_scheme: str) -> dict[str, Any]:
     return {
         "type": "Metaspace",
         "replacement": SPACE,
@@ -58,7 +58,7 @@ def metaspace(prepend_scheme: str) -> dict[str, Any]:
     }
 
 
-def byte_level_steps(pre: str, add_prefix_space: bool) -> list[dict[str, Any]]:
+def _byte_level_steps(pre: str, add_prefix_space: bool) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in PRE_TOKENIZERS[pre]
@@ -73,14 +73,34 @@ def byte_level_steps(pre: str, add_prefix_space: bool) -> list[dict[str, Any]]:
     return [*steps, last]
 
 
+def class_steps(name: str, settings: Mapping[str, Any]) -> Steps:
+    prefix = settings.get("add_prefix_space")
+    if name == "GPT2":
+        return Steps([], _byte_level_steps("gpt-2", bool(prefix)))
+    if name == "Qwen2":
+        return Steps([_NFC], _byte_level_steps("qwen2", bool(prefix)))
+    if name == "Gemma":
+        return Steps([_ESCAPE_SPACES], [])
+    if prefix is not None and not prefix:
+        return Steps([], [_metaspace("never")])
+    legacy = name == "Llama" and settings.get("legacy")
+    return Steps([], [_metaspace("always" if legacy else "first")])
+
+
+def sentencepiece_steps(add_dummy_prefix: bool, legacy: bool) -> Steps:
+    if add_dummy_prefix and legacy:
+        return Steps([_PREPEND_SPACE, _ESCAPE_SPACES], [])
+    return Steps([_ESCAPE_SPACES], [_metaspace("first")] if add_dummy_prefix else [])
+
+
 def recognize(steps: Steps) -> Rules:
     rules = Rules(whole_words=steps.ignore_merges)
     for step in steps.normalizers:
-        if step == NFC:
+        if step == _NFC:
             rules = replace(rules, nfc=True)
-        elif step == PREPEND_SPACE and not steps.byte_level:
+        elif step == _PREPEND_SPACE and not steps.byte_level:
             rules = replace(rules, space_prefix="always")
-        elif step == ESCAPE_SPACES and not steps.byte_level:
+        elif step == _ESCAPE_SPACES and not steps.byte_level:
             rules = replace(rules, early_escape=True)
         else:
             raise UnknownRuleError(step)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.checkpoint.tokenizer.pieces import Merges, refusing_damage
+from ggufsmith.checkpoint.tokenizer.pieces import Merges, parsing
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
 from ggufsmith.checkpoint.tokenizer.steps import UnknownRuleError, recognize
 from ggufsmith.container import Metadata
@@ -34,7 +34,7 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metad
     `config` is the content of config.json.
     """
     source = read_source(folder, config)
-    with refusing_damage(source.pieces.path):
+    with parsing(source.pieces.path):
         metadata = _rule_keys(source)
     for notice in source.added.notices:
         warn(f"{folder}: {notice}")

@@ -16,14 +16,9 @@ from ggufsmith.native.runner.binding import Kernels
 from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.checks import MOST_POSITIONS
 from ggufsmith.runtime.backends.cpu.matrices import Matrix
-from ggufsmith.runtime.backends.cpu.program import (
-    ARENA,
-    FUNCTIONS,
-    Instruction,
-    Product,
-    Slot,
-    Stage,
-)
+from ggufsmith.runtime.backends.cpu.program import ARENA, Instruction, Product, Slot, Stage
+
+FUNCTIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3}  # enum function
 
 
 class Lowering:

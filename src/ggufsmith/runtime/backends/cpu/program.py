@@ -8,7 +8,6 @@ from ggufsmith.runtime.backends.cpu.matrices import Matrix
 from ggufsmith.runtime.backends.cpu.memory import LINE_BYTES
 
 ARENA = 0
-FUNCTIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3}
 
 
 @dataclass(eq=False)
