@@ -3,6 +3,9 @@ import signal
 import pytest
 from hypothesis import settings
 
+import ggufsmith
+from support.tiny import tiny
+
 # A shell's background jobs ignore Ctrl-C, and the commands that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -16,3 +19,19 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGUFSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def model():
+    with ggufsmith.load(tiny().gguf(), threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Every batch that the cpu back end runs from here on."""
+    from ggufsmith.runtime.backends.cpu import CpuBackend
+
+    batches, step = [], CpuBackend.step
+    monkeypatch.setattr(CpuBackend, "step", lambda self, b: batches.append(b) or step(self, b))
+    return batches

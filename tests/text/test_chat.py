@@ -8,7 +8,7 @@ import pytest
 from ggufsmith.errors import Error
 from ggufsmith.text import keys
 from support import peers
-from text.folders import CHATML, Folder, tokenizer_of
+from support.tokenizer_folders import CHATML, Folder, tokenizer_of
 
 
 def chat(*contents):

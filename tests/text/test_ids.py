@@ -9,7 +9,15 @@ from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS, probe_texts
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.text.tokenizer import Tokenizer
 from support import peers
-from text.folders import CORPUS, FIXTURES, Folder, published, standard_keys, stock_ids, tokenizer_of
+from support.tokenizer_folders import (
+    CORPUS,
+    FIXTURES,
+    Folder,
+    published,
+    standard_keys,
+    stock_ids,
+    tokenizer_of,
+)
 
 GENERIC = "PreTrainedTokenizerFast"
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}

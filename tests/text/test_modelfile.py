@@ -11,7 +11,7 @@ from support import peers, trained
 from support.command import refusal, succeed
 from support.running import altered
 from support.tiny import tiny
-from text.folders import CHATML
+from support.tokenizer_folders import CHATML
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.errors import Error
 from ggufsmith.text import keys
 from ggufsmith.text.tokenizer import Tokenizer
-from text.folders import Folder, published, standard_keys, tokenizer_of
+from support.tokenizer_folders import Folder, published, standard_keys, tokenizer_of
 
 
 @pytest.fixture(scope="module", params=["llama", "gemma", "opt"])

@@ -11,7 +11,7 @@ from ggufsmith.errors import Error
 from ggufsmith.text import keys
 from ggufsmith.text.keys import TokenType
 from support import peers
-from text.folders import CHATML, CORPUS, Folder, stock_ids, tokenizer_of
+from support.tokenizer_folders import CHATML, CORPUS, Folder, stock_ids, tokenizer_of
 
 
 @pytest.mark.parametrize("family", ["gemma", "gpt2", peers.GPT2, peers.SMOLLM2])

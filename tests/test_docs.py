@@ -95,8 +95,8 @@ def test_links_and_named_files_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
     for path in re.findall(r"\b(?:benchmarks|scripts|tests)/[a-z][\w./-]*\w", text):
         assert (ROOT / path).exists()
-    for path in re.findall(r"`(\w+/test_\w+\.py)`", text):
-        assert (ROOT / "tests" / path).exists()
+    for path in re.findall(r"`([\w/]*test_\w+\.py)`", text):
+        assert (ROOT / "tests" / path.removeprefix("tests/")).exists()
 
 
 def test_benchmarks_have_the_options_that_are_named():

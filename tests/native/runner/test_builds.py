@@ -14,7 +14,7 @@ from ggufsmith.quant.codec import encode
 from ggufsmith.runtime.backends.cpu import instruction_sets
 from support import peers
 
-RUNNER = Path(__file__).parents[2] / "src/ggufsmith/native/runner"
+RUNNER = Path(__file__).parents[3] / "src/ggufsmith/native/runner"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 X86_TABLES = [
     ["isa/avx2.c", *AVX2],
