@@ -3,29 +3,52 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
 
 import ggufsmith
 from ggufsmith.calibrate.imatrix import read_imatrix
+from ggufsmith.container import Tensor
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import read_state
+from support import peers
+from support.measures import mean_kl
+from support.running import altered_file
 from support.tiny import FIXTURES
 
 STORED = FIXTURES / "stored"
 TEXT = "Hello world, <s>again"
+IDS = [1, 382, 416, 358, 315, 448, 426, 1, 433, 444, 433, 276]
 
 
-def test_a_model_and_its_session_of_version_1():
+def test_a_model_with_tokenizer_keys_of_version_1(tmp_path):
+    with ggufsmith.load(STORED / "model.gguf", backend="numpy") as model:
+        assert model.tokenizer.encode(TEXT) == IDS
+        assert model.tokenizer.stop_ids == {2}
+        logits = model.logits(IDS)
+    # In float32 both: llama.cpp would round the activations for the quantized file.
+    tensors = gguf.GGUFReader(STORED / "model.gguf").tensors
+    widened = {t.name: Tensor.of(t.name, gguf.dequantize(t.data, t.tensor_type)) for t in tensors}
+    path = altered_file(tmp_path / "f32.gguf", STORED / "model.gguf", tensors=widened)
+    assert mean_kl(peers.stock_logits(path, IDS), logits) < 1e-5
+
+
+def test_a_session_of_version_1(tmp_path):
     with ggufsmith.load(STORED / "model.gguf") as model:
         session = model.session(STORED / "v1.session")
-        assert session.tokens == model.tokenizer.encode(TEXT)
-        wanted = model.logits([*session.tokens, 5])[-1]
-        np.testing.assert_allclose(session.feed([5]), wanted, atol=0.1)
+        assert session.tokens == IDS
+        session.save(tmp_path / "again")
+        assert (tmp_path / "again").read_bytes() == (STORED / "v1.session").read_bytes()
+        # On x86-64 they agree to 2e-6. Another processor may round an activation the other way.
+        np.testing.assert_allclose(session.feed([5]), model.logits([*IDS, 5])[-1], atol=5e-3)
 
 
 def test_an_importance_matrix():
+    stored = {t.name: t.data for t in gguf.GGUFReader(STORED / "imatrix.gguf").tensors}
     importance = read_imatrix(STORED / "imatrix.gguf")
-    assert importance["blk.0.attn_q.weight"].shape == (64,)
+    assert 2 * len(importance) == len(stored)
+    for name, means in importance.items():
+        np.testing.assert_array_equal(means, stored[f"{name}.in_sum2"] / stored[f"{name}.counts"])
 
 
 def test_job_state_of_version_1(tmp_path):
@@ -34,4 +57,8 @@ def test_job_state_of_version_1(tmp_path):
     shutil.copy(STORED / "model.gguf", tmp_path / "llama-Q4_0.gguf")
     state = read_state(Job(source="llama", name="llama", output=str(tmp_path)))
     assert state.model_dump() == json.loads((STORED / "job-v1.json").read_text())
-    assert state.outputs["Q4_0"].files[0].intact(tmp_path)
+    (file,) = state.outputs["Q4_0"].files
+    assert file.intact(tmp_path)
+    (tmp_path / "damaged").mkdir()
+    (tmp_path / "damaged" / file.name).write_bytes(bytes(file.size))
+    assert not file.intact(tmp_path / "damaged")

@@ -1,4 +1,4 @@
-"""The backward pass, against torch's on transformers' own models."""
+"""The backward pass, against torch's on transformers' own models, and against differences."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,14 @@ import pytest
 from ggufsmith import arch
 from ggufsmith.calibrate.gradients import Backward
 from ggufsmith.checkpoint.sources import open_weights
+from ggufsmith.graph import ops
 from ggufsmith.graph.ops import Embed
 from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.backends.base import Batch
+from ggufsmith.runtime.backends.numpy import NumpyBackend
 from ggufsmith.runtime.layerwise import batches
 from support import tiny as tiny_models
+from support.graphs import random_graph, random_tokens
 from support.tiny import IDS, tiny
 
 
@@ -49,4 +53,23 @@ def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
     ours, expected = gradients[lookup.out], torch_gradient(tiny(name).model, chunks, probe)
     if name == "gemma2":  # its embedding module scales what it looks up
         expected = expected * lookup.out.width**0.5
-    assert np.linalg.norm(ours - expected) < 1e-3 * np.linalg.norm(expected)
+    assert np.linalg.norm(ours - expected) < 2e-5 * np.linalg.norm(expected)
+
+
+def test_each_ops_gradient_is_the_slope_of_its_value():
+    whole, batch, rng = random_graph(), Batch.whole(random_tokens(20)), np.random.default_rng(0)
+    graph = whole.cut([op.out for op in whole.ops])
+    backend = NumpyBackend(graph)
+    values = dict(zip(graph.results, backend.step(batch), strict=True))
+    exact = {x: value.astype(np.float64) for x, value in values.items()}
+    for op in graph.ops:
+        probe = rng.standard_normal(values[op.out].shape, np.float32)
+        gradients = Backward(graph)._differentiate(op, values, probe, batch)
+        for x, gradient in zip(op.operands().values(), gradients, strict=True):
+            # A product is rounded to float32, but has the same slope over any step.
+            step = (1 if isinstance(op, ops.Linear) else 1e-7) * rng.standard_normal(gradient.shape)
+            above, below = (
+                backend._execute(op, exact | {x: exact[x] + s}, batch) for s in (step, -step)
+            )
+            slope, size = np.vdot(probe, above - below) / 2, np.linalg.norm(gradient * step)
+            assert abs(np.vdot(gradient, step) - slope) < 1e-4 * size, op

@@ -41,18 +41,33 @@ def unseen_loss(stored, type):
 def test_each_side_lowers_the_loss_on_unseen_tokens(type):
     plain = unseen_loss(encode(WEIGHTS, type), type)
     columns = unseen_loss(rounder(two_sided=False).encode(type), type)
-    assert columns < 0.5 * plain
-    assert unseen_loss(rounder().encode(type), type) < 0.85 * columns
+    assert columns < 0.14 * plain  # 0.10 to 0.13
+    assert unseen_loss(rounder().encode(type), type) < 0.35 * columns  # 0.28 to 0.33
 
 
-def test_predicted_losses_are_near_the_true_ones():
-    predicted = rounder().losses(QUANTIZED)
-    for type in QUANTIZED:  # damping counts against a prediction, so it errs on the high side
-        assert 1 < predicted[type] / unseen_loss(rounder().encode(type), type) < 8
+def test_scales_favour_the_columns_whose_inputs_are_large():
+    """These inputs are independent, which leaves feedback nothing to do."""
+    sizes = np.random.default_rng(1).lognormal(0, 1, WIDTH).astype(np.float32)
+    x = sizes * np.random.default_rng(2).standard_normal((TOKENS, WIDTH), np.float32)
+    guided, plain = (
+        np.square(sizes * (WEIGHTS - decode(stored, Q4_0))).sum()
+        for stored in (rounder(x, two_sided=False).encode(Q4_0), encode(WEIGHTS, Q4_0))
+    )
+    assert guided < 0.6 * plain  # 0.54
 
 
-@pytest.mark.parametrize(("x", "gradient"), [(0 * X, G), (X, 0 * G), (X[:1], G[:1])])
-def test_inputs_that_say_nothing_do_no_harm(x, gradient):
+@pytest.mark.parametrize(("two_sided", "least", "most"), [(False, 2.1, 2.6), (True, 3.5, 4.8)])
+def test_predicted_losses_are_a_steady_multiple_of_the_true_ones(two_sided, least, most):
+    """Damping counts against a prediction. Only the ratios between predictions choose types."""
+    rounding = rounder(two_sided=two_sided)
+    for type, predicted in rounding.losses(QUANTIZED).items():
+        assert least < predicted / unseen_loss(rounding.encode(type), type) < most
+
+
+@pytest.mark.parametrize(
+    ("x", "gradient", "most"), [(0 * X, G, 1.15), (X, 0 * G, 1.01), (X[:1], G[:1], 1.08)]
+)
+def test_inputs_that_say_nothing_do_no_harm(x, gradient, most):
     plain = np.abs(WEIGHTS - decode(encode(WEIGHTS, Q4_0), Q4_0)).mean()
-    assert np.abs(WEIGHTS - decode(rounder(x, gradient).encode(Q4_0), Q4_0)).mean() < 1.3 * plain
-    assert np.isfinite(rounder(x, gradient).losses([Q4_0])[Q4_0])
+    assert np.abs(WEIGHTS - decode(rounder(x, gradient).encode(Q4_0), Q4_0)).mean() < most * plain
+    assert 0 <= rounder(x, gradient).losses([Q4_0])[Q4_0] < 1e-9

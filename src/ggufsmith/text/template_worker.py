@@ -43,7 +43,7 @@ def _compiled(source: str) -> Any:
     """With the settings, tags, filters and functions that transformers gives a template."""
     from jinja2 import ext, nodes, parser, sandbox
 
-    class Generation(ext.Extension):
+    class GenerationTag(ext.Extension):
         """{% generation %} marks an answer for training, and prints what it holds."""
 
         tags = {"generation"}  # noqa: RUF012
@@ -54,7 +54,7 @@ def _compiled(source: str) -> Any:
             return nodes.Scope(body, lineno=line)
 
     environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
