@@ -1,7 +1,7 @@
 """Byte-pair encoding of the text between added tokens, for both kinds of vocabulary.
 
-Merges are looked up as a text needs them. A library's tokenizer would index them all first, which
-for a large vocabulary takes longer than loading the model.
+Merges are looked up as a text needs them. The tokenizers library indexes them all first: with
+262,144 tokens, benchmarks/tokenizer.py finds it slower and larger for a prompt and a book alike.
 """
 
 import bisect
