@@ -59,7 +59,7 @@ def tensor_shapes(config):
     if config["model_type"] in ("llama", "deci", "gptj"):  # whose table changes no shape
         rows = arch.from_config(Config("config", config), "native").table()
         return {
-            row.source: tuple(config["vocab_size"] if size < 0 else size for size in row.shape)
+            row.sources[0]: tuple(config["vocab_size"] if size < 0 else size for size in row.shape)
             for row in rows
             if row.sources and row.when is not False
         }

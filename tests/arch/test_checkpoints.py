@@ -117,6 +117,12 @@ def test_any_value_of_any_setting_is_taken_or_refused(name):
             assert list(architecture.table())
 
 
+def test_arithmetic_that_fails_in_a_familys_parts_is_a_refusal():
+    config = tiny("gemma2").config | {"num_hidden_layers": 46, "num_attention_heads": 128}
+    with pytest.raises(Error, match="unusable hyperparameters"):
+        arch.from_config(Config("config", config))
+
+
 @pytest.mark.parametrize("name", ["gpt2", "gptj"])
 def test_mask_buffers_are_dropped(name, tmp_path):
     buffers = {

@@ -45,10 +45,10 @@ class Here:
     def start(self, survey, last_user):
         from concurrent.futures import Future
 
-        self.started.append(survey.task.job.name)
+        self.started.append(survey.order.job.name)
         future = Future()
         with suppress(Lost):
-            future.set_result(self.work(survey.task, 1, last_user))
+            future.set_result(self.work(survey.order, 1, last_user))
             return future
         future.set_exception(Lost())
         return future

@@ -256,7 +256,7 @@ def _source_shapes(config):
     rows = arch.from_config(Config("sample", config), "native").table()
     vocabulary = config["vocab_size"]
     return {
-        row.source: tuple(vocabulary if size < 0 else size for size in row.shape)
+        row.sources[0]: tuple(vocabulary if size < 0 else size for size in row.shape)
         for row in rows
         if row.sources and row.when is not False
     }

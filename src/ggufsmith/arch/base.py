@@ -119,7 +119,7 @@ class Architecture(Hyperparameters, ABC):
         return Sizes(self.context, self.width, *own, self.head_width)
 
     def omission(self) -> str | None:
-        return " and ".join(filter(None, (g.omission(self) for g in self._groups()))) or None
+        return next(filter(None, (group.omission(self) for group in self._groups())), None)
 
     def stock_form(self) -> "Architecture":
         """The same function in a form that llama.cpp runs, where there is one."""

@@ -102,7 +102,7 @@ def key(
     `absent` is what a file without the key means: a value, or a function of the earlier fields.
     `formerly` is the name in old files, which is only read.
     A file that lacks an `expected` key is outdated, and its user is told what was assumed.
-    A field declared without `key` only steers conversion, and has its default in a loaded file.
+    A plain field only steers conversion, and has its default in a loaded file.
     """
     default = MISSING if callable(absent) else absent
     facts = {"keys": names, "absent": absent, "formerly": formerly, "expected": expected}

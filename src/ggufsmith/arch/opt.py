@@ -36,6 +36,7 @@ class Opt(Architecture):
     checkpoint_classes = ("OPTForCausalLM",)
     model_types = ("opt",)
     tokenizer_class = "GPT2"
+    leftovers = ()
 
     epsilon: float = key("attention.layer_norm_epsilon", absent=1e-5)
     activation: str = key("hidden_activation", absent="relu")

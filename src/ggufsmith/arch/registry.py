@@ -51,7 +51,7 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
     with _refusing_nonsense(config.source, "check the config against the base model's"):
         settings = {**matches[0].config_defaults, **config.values}
         native = matches[0].from_config(Config(config.source, settings))
-        return native.stock_form() if layout == "stock" else native
+        return _assembled(native.stock_form() if layout == "stock" else native)
 
 
 def from_weights(weights: Weights) -> Architecture:
@@ -64,7 +64,7 @@ def from_weights(weights: Weights) -> Architecture:
             ):
                 if _HADAMARD in weights.metadata:
                     raise ValueError(f"{_HADAMARD} is not implemented")
-                return cls.read_keys(cls.name, weights)
+                return _assembled(cls.read_keys(cls.name, weights))
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
     cause = f"cannot run the architecture {true_name or name}"
     raise Error(cause, f"the known ones are {known}", file=weights.source)
@@ -84,7 +84,8 @@ def trace(weights: Weights) -> Graph:
         )
     tracer = Tracer(weights.tensors)
     with _refusing_nonsense(weights.source, "convert the model again"):
-        return tracer.finish(architecture.parts().forward(tracer, Value(0)))
+        tokens = Value(0)  # a stand-in: the embedding reads the batch
+        return tracer.finish(architecture.parts().forward(tracer, tokens))
 
 
 def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
@@ -103,6 +104,11 @@ def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
         elif row.when is None:
             yield f"{row.name} is missing"
     yield from (f"{name} is no part of {architecture.name}" for name in unclaimed)
+
+
+def _assembled(architecture: Architecture) -> Architecture:
+    architecture.parts()  # whose arithmetic may fail too, and must do so here
+    return architecture
 
 
 @contextmanager

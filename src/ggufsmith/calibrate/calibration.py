@@ -75,12 +75,12 @@ class Calibration:
         return losses
 
     def encode(
-        self, types: Mapping[str, Collection[TensorType]]
+        self, files: Collection[Mapping[str, TensorType]]
     ) -> Iterator[tuple[str, TensorType, Bytes]]:
-        """Each matrix, by name, in every block type that is wanted for it; the last layer first."""
+        """Each matrix in every block type that one of the files gives it; the last layer first."""
         for curvature in self._curvatures(self._chunks, "Calibrating"):
             tensor, rounder = curvature.tensor, Rounder(curvature)
-            for type in sorted(types[tensor.name], key=str):
+            for type in sorted({types[tensor.name] for types in files}, key=str):
                 if type.quantized and type != tensor.type:
                     with refusing_out_of_range(self._weights, tensor):
                         yield tensor.name, type, rounder.encode(type)

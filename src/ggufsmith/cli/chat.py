@@ -105,7 +105,7 @@ def _read_line(prompt: str) -> str:
     try:
         return input(prompt).lstrip("\ufeff").strip()
     except UnicodeDecodeError as error:
-        raise Error("standard input: it is not Unicode text", "send UTF-8") from error
+        raise Error("it is not Unicode text", "send UTF-8", file="standard input") from error
 
 
 def _enable_line_editing() -> None:

@@ -102,10 +102,9 @@ def _prepare(
             if on_plan := options.get("on_plan"):
                 on_plan(each)
         if not dry_run:
-            types = {name: {o.choices[name].type for o in outputs} for name in weights.tensors}
-            write_outputs(
-                weights, outputs, options, calibration.encode(types) if calibration else ()
-            )
+            types = [{name: choice.type for name, choice in o.choices.items()} for o in outputs]
+            ready = calibration.encode(types) if calibration else ()
+            write_outputs(weights, outputs, options, ready)
         return [path for each in outputs for path in each.paths]
 
     return write

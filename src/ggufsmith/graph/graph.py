@@ -14,6 +14,7 @@ class Graph:
     ops: tuple[Op, ...]  # each after the ops that it reads
     results: tuple[Value, ...]  # what a step returns; for a whole model, the logits
     # The residual stream in order: "embedding", then each layer's output, "blk.0" and so on.
+    # A derived graph keeps those that it still makes, and so its layers.
     taps: Mapping[str, Value] = field(default_factory=dict)
 
     @property

@@ -1,7 +1,7 @@
 """The ops. Each makes one float32 value of shape [tokens, width] out of earlier values.
 
-An op answers for itself, through the members of `Op`. Only what executes or differentiates it asks
-which kind it is.
+An op answers for itself through the members of `Op`, so a new one is known by its kind only where
+it is executed or differentiated.
 """
 
 from dataclasses import dataclass

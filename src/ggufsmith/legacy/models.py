@@ -30,12 +30,7 @@ _LLAMA_NAMES = {
 }
 _LLAMA_1 = {"context": 2048, "epsilon": 1e-6, "rope_base": 10000.0}
 _LLAMA_2 = {"context": 4096, "epsilon": 1e-5, "rope_base": 10000.0}
-_GPTJ = {"epsilon": 1e-5}  # as a config without one has
-_SETTINGS = {
-    "context": "max_position_embeddings",
-    "epsilon": "rms_norm_eps",
-    "rope_base": "rope_theta",
-}
+_GPTJ = {"epsilon": 1e-5}
 
 
 def old_weights(old: OldFile, layout: str, given: Collection[str]) -> Weights:
@@ -47,7 +42,6 @@ def old_weights(old: OldFile, layout: str, given: Collection[str]) -> Weights:
         if name not in given
     ]:
         warn(f"{old.source}: {old.format} lacks these, so assuming {kind}'s: {' '.join(assumed)}")
-    config |= {_SETTINGS[name]: value for name, value in defaults.items()}
     architecture = arch.from_config(Config(old.source, config), layout)
     ordered = {}
     for row in architecture.table():
@@ -101,9 +95,10 @@ def _llama(old: OldFile) -> OldModel:
     tensors.pop("rope.freqs", None)
     # Llama 2 came after the last change of format, and only it shares KV heads. Of the sizes that
     # both have, 7B and 13B, a file does not tell which it is.
-    if keys.rows < width or (old.format == "ggjt v3" and layers < 60):
-        return config, tensors, "Llama 2", _LLAMA_2
-    return config, tensors, "LLaMA 1", _LLAMA_1
+    is_llama_2 = keys.rows < width or (old.format == "ggjt v3" and layers < 60)
+    kind, usual = ("Llama 2", _LLAMA_2) if is_llama_2 else ("LLaMA 1", _LLAMA_1)
+    config |= {"max_position_embeddings": usual["context"], "rms_norm_eps": usual["epsilon"]}
+    return config | {"rope_theta": usual["rope_base"]}, tensors, kind, usual
 
 
 def _gptj(old: OldFile) -> OldModel:
@@ -120,6 +115,7 @@ def _gptj(old: OldFile) -> OldModel:
         "n_layer": layers,
         "n_inner": up.rows,
         "rotary_dim": rotated,
+        "layer_norm_epsilon": _GPTJ["epsilon"],
     }
     return config, dict(old.tensors), "GPT-J", _GPTJ
 

@@ -280,6 +280,17 @@ def test_a_damaged_sentencepiece_file_gives_an_error(tmp_path):
             folder.keys()
 
 
+@pytest.mark.parametrize(
+    "piece", [b"\x0a\x00", b"\x0a\x03\x0a\x01\xff"], ids=["no text", "no UTF-8"]
+)
+def test_a_damaged_sentencepiece_piece_gives_an_error(tmp_path, piece):
+    folder = Folder(tmp_path, "llama").without("tokenizer.json")
+    with (folder.path / "tokenizer.model").open("ab") as file:
+        file.write(piece)
+    with pytest.raises(Error, match="a piece is missing or is no UTF-8"):
+        folder.keys()
+
+
 def places(value, path=()):
     """The path to each value of a JSON file, and to the first few of a long collection."""
     yield path

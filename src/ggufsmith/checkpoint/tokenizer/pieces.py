@@ -156,7 +156,8 @@ def _read_sentencepiece(path: Path, digest: bytes) -> Pieces:
     except DecodeError as error:
         raise ValueError("it is cut short, or is no SentencePiece model") from error
     tokens, normalizer = [piece.piece for piece in proto.pieces], proto.normalizer_spec
-    "".join(tokens)  # a piece that is no UTF-8 comes as bytes
+    if not all(piece.HasField("piece") and type(piece.piece) is str for piece in proto.pieces):
+        raise ValueError("a piece is missing or is no UTF-8")
     if not tokens or not proto.trainer_spec.ByteSize() or len(set(tokens)) < len(tokens):
         raise ValueError("it is cut short, repeats a piece, or is no SentencePiece model")
     if max(map(len, tokens)) > MOST_PIECE_CHARACTERS:
