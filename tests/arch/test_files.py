@@ -56,6 +56,7 @@ def test_a_real_file_of_the_borrowed_architecture_is_refused(name, host):
     [
         ("llama", "llama.rope.scaling.attn_factor", 1.5),
         ("llama", "llama.attention.causal", False),
+        ("opt", "mpt.attention.causal", False),
         ("opt", "mpt.attention.max_alibi_bias", 8.0),
     ],
 )

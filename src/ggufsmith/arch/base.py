@@ -21,9 +21,9 @@ class Part(ABC):
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True)(cls)
 
-    @abstractmethod
     def rows(self) -> Iterable[Row]:
         """Inside a layer, both of a row's names leave the layer's prefix out."""
+        return ()
 
     @abstractmethod
     def forward(self, g: Tracer, x: Value) -> Value: ...
@@ -105,6 +105,11 @@ class Architecture(Hyperparameters, ABC):
     @abstractmethod
     def parts(self) -> Part:
         """The whole model, as a `Decoder`."""
+
+    def assembled(self) -> Self:
+        """Itself, once its parts have been made, whose arithmetic may fail on odd numbers."""
+        self.parts()
+        return self
 
     def table(self) -> Iterable[Row]:
         """Every tensor that a file may hold, in file order."""

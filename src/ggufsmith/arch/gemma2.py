@@ -100,7 +100,7 @@ class Gemma2(Architecture):
 
         head = p.Head("lm_head", d, self.tied, softcap=_cap(self.logit_cap))
         return p.Decoder(
-            embedding=[p.Embedding("model.embed_tokens", d, scale=d**0.5)],
+            embedding=[p.Embedding("model.embed_tokens", d), p.Scaled(d**0.5)],
             layers=[layer(i) for i in range(self.layers)],
             head=[norm("output_norm", "model.norm"), head],
             first=list(_NORMS),

@@ -1,5 +1,6 @@
 """Hyperparameters as dataclass fields that know their GGUF keys, read and written from there."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from types import SimpleNamespace, UnionType
@@ -19,7 +20,8 @@ MOST_LAYERS = 1024
 class Hyperparameters:
     """Each subclass is a frozen dataclass. A field is a `key`, a plain value, or a nested group."""
 
-    # Keys that llama.cpp obeys and we do not, each with the value that changes nothing.
+    # Keys that llama.cpp obeys and we do not, each with the value that changes nothing. A subclass
+    # adds to its parent's.
     neutral_keys: ClassVar[Mapping[str, float]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -47,7 +49,8 @@ class Hyperparameters:
     @classmethod
     def read_keys(cls, prefix: str, weights: Weights, **outer: Any) -> Self:
         """`outer` are the earlier fields of a group's owner. The very first is `layers`."""
-        for name, neutral in cls.neutral_keys.items():
+        neutrals = ChainMap(*(vars(base).get("neutral_keys", {}) for base in cls.mro()))
+        for name, neutral in neutrals.items():
             if not np.array_equal(weights.metadata.get(f"{prefix}.{name}", neutral), neutral):
                 raise ValueError(f"{prefix}.{name} is not implemented")
         values: dict[str, Any] = {}
@@ -70,13 +73,11 @@ class Hyperparameters:
             if found:
                 values[declared.name] = found.pop()
             elif absent is MISSING:
-                raise Error(
-                    f"the key {names[0]} is missing", "convert the model again", file=weights.source
-                )
+                cause = f"the key {names[0]} is missing"
+                raise Error(cause, "convert the model again", file=weights.source)
             else:
-                values[declared.name] = (
-                    absent(SimpleNamespace(**earlier)) if callable(absent) else absent
-                )
+                value = absent(SimpleNamespace(**earlier)) if callable(absent) else absent
+                values[declared.name] = value
         return cls(**values)
 
     def assumed_keys(self, prefix: str, weights: Weights) -> Iterator[tuple[str, Any]]:

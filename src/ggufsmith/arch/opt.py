@@ -117,7 +117,7 @@ class Opt(Architecture):
 class OptAsMpt(Opt):
     name = "mpt"
     stands_for = "opt"
-    neutral_keys = {**Opt.neutral_keys, "attention.max_alibi_bias": 0, "attention.clamp_kqv": 0}
+    neutral_keys = {"attention.max_alibi_bias": 0, "attention.clamp_kqv": 0}
 
     def stock_caveat(self) -> str | None:
         if self.activation != "relu":

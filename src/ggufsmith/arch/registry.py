@@ -51,7 +51,7 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
     with _refusing_nonsense(config.source, "check the config against the base model's"):
         settings = {**matches[0].config_defaults, **config.values}
         native = matches[0].from_config(Config(config.source, settings))
-        return _assembled(native.stock_form() if layout == "stock" else native)
+        return (native.stock_form() if layout == "stock" else native).assembled()
 
 
 def from_weights(weights: Weights) -> Architecture:
@@ -64,7 +64,7 @@ def from_weights(weights: Weights) -> Architecture:
             ):
                 if _HADAMARD in weights.metadata:
                     raise ValueError(f"{_HADAMARD} is not implemented")
-                return _assembled(cls.read_keys(cls.name, weights))
+                return cls.read_keys(cls.name, weights).assembled()
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
     cause = f"cannot run the architecture {true_name or name}"
     raise Error(cause, f"the known ones are {known}", file=weights.source)
@@ -104,11 +104,6 @@ def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
         elif row.when is None:
             yield f"{row.name} is missing"
     yield from (f"{name} is no part of {architecture.name}" for name in unclaimed)
-
-
-def _assembled(architecture: Architecture) -> Architecture:
-    architecture.parts()  # whose arithmetic may fail too, and must do so here
-    return architecture
 
 
 @contextmanager

@@ -46,11 +46,8 @@ WELL_KNOWN_STOPS = frozenset({
     "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
 })  # fmt: skip
 # It makes control tokens of these, whatever a file says. For Qwen and Gemma, </s> is plain HTML.
-ALWAYS_CONTROL = WELL_KNOWN_STOPS - {"</s>"} | {
-    "<|fim_prefix|>",
-    "<|fim_middle|>",
-    "<|fim_suffix|>",
-}
+_INFILLING = {"<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"}
+ALWAYS_CONTROL = WELL_KNOWN_STOPS - {"</s>"} | _INFILLING
 
 # Our own keys hold what transformers does and the standard ones cannot say; llama.cpp ignores
 # them. Besides those below, each field of `Rules` may have one.

@@ -207,7 +207,9 @@ def test_a_wrong_tokenizer_key_fails(key, value, check, said, tmp_path):
 
 
 def test_another_model_fails_without_a_crash():
-    for name, other in itertools.pairwise(NAMES):
+    # Not NAMES: two fixtures with the same shapes get the same random weights.
+    names = ["deci", "gemma2", "gpt2", "gptj", "llama", "mistral", "nemotron", "opt", "opt-350m"]
+    for name, other in itertools.pairwise([*names, "qwen2", "qwen3"]):
         assert "tensors" in failures(tiny(name).gguf(), tiny(other))
 
 

@@ -61,13 +61,12 @@ class Embedding(Part):
     source: Sources
     width: int
     transform: Transform | None = None
-    scale: float = 1
 
     def rows(self) -> list[Row]:
         return _rows("token_embd", self.source, (VOCABULARY, self.width), self.transform)
 
     def forward(self, g: Tracer, x: Value) -> Value:
-        return g.scale(g.embed("token_embd"), self.scale)
+        return g.embed("token_embd")
 
 
 class Positions(Part):

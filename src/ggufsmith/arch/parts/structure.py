@@ -1,4 +1,4 @@
-"""Parts that join other parts."""
+"""Parts with no weights of their own, most of which join others."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -43,6 +43,13 @@ class Parallel(Part):
         for branch in self.branches:
             x = g.add(x, branch.forward(g, normed))
         return x
+
+
+class Scaled(Part):
+    factor: float
+
+    def forward(self, g: Tracer, x: Value) -> Value:
+        return g.scale(x, self.factor)
 
 
 class Decoder(Part):

@@ -25,9 +25,11 @@ def batch_of(*runs, outputs=None):
 
 
 def assert_same_step(backend, reference, batch):
-    for ours, exact in zip(backend.step(batch), reference.step(batch), strict=True):
+    makers = {op.out: type(op).__name__ for op in backend.graph.ops}
+    steps = backend.graph.results, backend.step(batch), reference.step(batch)
+    for value, ours, exact in zip(*steps, strict=True):
         assert (ours.shape, ours.dtype) == (exact.shape, np.float32)
-        np.testing.assert_allclose(ours, exact, atol=TOLERANCE)
+        np.testing.assert_allclose(ours, exact, atol=TOLERANCE, err_msg=f"from {makers[value]}")
 
 
 def test_sequences_of_unequal_lengths_grow_rewind_and_end(target):

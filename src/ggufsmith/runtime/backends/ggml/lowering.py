@@ -162,9 +162,9 @@ class Lowered:
         if op.out not in self._values:
             return None
         result = self._values[op.out]
-        # Marking a view or an input would not keep its bytes from being reused. Logits are
-        # neither, and too large to copy.
-        if not isinstance(op, ops.Linear | ops.Softcap):
+        # Marking a view or an input would not keep its bytes from being reused. The ops that
+        # make logits give neither, and logits are too large to copy.
+        if not isinstance(op, ops.Linear | ops.Scale | ops.Softcap):
             result = self._append(self._node("cont", result))
         self._loaded.ggml.set_output(result)
         return result
