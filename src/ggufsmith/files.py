@@ -61,9 +61,8 @@ def read_text(path: StrPath) -> str:
 def decode_text(data: bytes, path: StrPath) -> str:
     """The same text in any encoding that `json` takes, and with any line ending."""
     with _refusing_other_encodings(path):
-        return (
-            io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().lstrip("\ufeff")
-        )
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    return text.lstrip("\ufeff")
 
 
 def read_json(path: StrPath) -> dict[str, Any]:

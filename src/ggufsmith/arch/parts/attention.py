@@ -65,7 +65,6 @@ class SelfAttention(Part):
         reordered = name in ("attn_q", "attn_k") and self.interleaved != self.saved_interleaved
         if not (self.rotation and reordered):
             return own
-        reorder = (interleave_halves if self.interleaved else separate_pairs)(
-            width, self.rotation.width
-        )
+        pairing = interleave_halves if self.interleaved else separate_pairs
+        reorder = pairing(width, self.rotation.width)
         return (lambda *sources: reorder(own(*sources))) if own else reorder
