@@ -110,7 +110,7 @@ struct kernels {
 // The tables that this processor can run, best first; NULL after the last.
 const struct kernels *usable_kernels(int index);
 
-// Runs some of the stages, and returns how many: the caller gets a rng to handle signals about
+// Runs some of the stages, and returns how many: the caller gets a chance to handle signals about
 // ten times a second. 0 if memory ran out.
 int run_stages(const struct kernels *kernels, struct pool *pool, const struct stage *stages,
                int count, const struct batch *batch);
