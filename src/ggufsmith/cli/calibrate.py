@@ -5,7 +5,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import AnyModel, Chunk, Chunks, Force, placement_options, with_options
+from ggufsmith.cli.options import (
+    AnyModel,
+    Chunks,
+    ChunkSize,
+    Force,
+    placement_options,
+    with_options,
+)
 from ggufsmith.cli.output import print_sizes, progress_bar
 
 
@@ -14,7 +21,7 @@ def calibrate(
     model: AnyModel,
     text: Annotated[Path, Option(metavar="FILE", help="Varied text, such as prose and code.")],
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")],
-    context: Chunk = None,
+    context: ChunkSize = None,
     chunks: Chunks = None,
     force: Force = False,
     **options: Any,

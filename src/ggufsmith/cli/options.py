@@ -24,7 +24,7 @@ Revision = Annotated[str | None, Option(help="A repo's branch, tag or commit.")]
 AnyModel = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder or a repo id.")
 ]
-Chunk = Annotated[int | None, Option(metavar="N", help="Tokens in a chunk; by default 512.")]
+ChunkSize = Annotated[int | None, Option(metavar="N", help="Tokens in a chunk; by default 512.")]
 Chunks = Annotated[int | None, Option(metavar="N", help="Read only the first N chunks.")]
 Command = Callable[..., None]
 

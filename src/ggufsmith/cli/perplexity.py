@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import AnyModel, Chunk, Chunks, Json, placement_options, with_options
+from ggufsmith.cli.options import AnyModel, Chunks, ChunkSize, Json, placement_options, with_options
 from ggufsmith.cli.output import print_json, print_table, progress_bar
 from ggufsmith.errors import Error
 
@@ -21,7 +21,7 @@ def perplexity(
     base: Annotated[
         str | None, Option(metavar="MODEL", help="Also measure the divergence from this model.")
     ] = None,
-    context: Chunk = None,
+    context: ChunkSize = None,
     chunks: Chunks = None,
     json: Json = False,
     **options: Any,
