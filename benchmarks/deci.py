@@ -43,8 +43,7 @@ def open_model(kv_heads, vocabulary, threads):
         row.name: random_tensor(
             row.name, tuple(vocabulary if n == VOCABULARY else n for n in row.shape)
         )
-        for row in architecture.table()
-        if row.when is not False
+        for row in architecture.written_rows().values()
     }
     graph = arch.trace(Weights("DeciLM-7B", architecture.metadata(), tensors))
     return open_backend(graph, Placement("cpu", threads))

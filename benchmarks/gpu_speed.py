@@ -50,8 +50,7 @@ def model_graph(layers):
     llama = arch.from_config(Config("7B", SEVEN_B | {"num_hidden_layers": layers}))
     tensors = {
         row.name: random_tensor(row.name, tuple(VOCABULARY if n < 0 else n for n in row.shape))
-        for row in llama.table()
-        if row.when is not False
+        for row in llama.written_rows().values()
     }
     weights = Weights("7B", llama.metadata(), tensors)
     quantized = {

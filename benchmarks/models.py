@@ -57,11 +57,11 @@ def gguf(name, type, config=ONE_B):
 def tensor_shapes(config):
     """A checkpoint's tensors, as transformers would save them."""
     if config["model_type"] in ("llama", "deci", "gptj"):  # whose table changes no shape
-        rows = arch.from_config(Config("config", config), "native").table()
+        rows = arch.from_config(Config("config", config), "native").written_rows().values()
         return {
             row.sources[0]: tuple(config["vocab_size"] if size < 0 else size for size in row.shape)
             for row in rows
-            if row.sources and row.when is not False
+            if row.sources
         }
     import torch
     import transformers

@@ -214,7 +214,7 @@ def _blank(name, shape):
 
 def _model_header(config, layout, type):
     architecture = arch.from_config(Config("sample", config), layout)
-    tensors = [_blank(row.name, row.shape) for row in architecture.table() if row.when is not False]
+    tensors = [_blank(row.name, row.shape) for row in architecture.written_rows().values()]
     tokenizer = {
         "model": "gpt2" if "gpt" in config["model_type"] else "llama",
         "pre": "gpt-2",
@@ -253,12 +253,12 @@ def _restructured(weights: Weights, random):
 
 
 def _source_shapes(config):
-    rows = arch.from_config(Config("sample", config), "native").table()
+    rows = arch.from_config(Config("sample", config), "native").written_rows().values()
     vocabulary = config["vocab_size"]
     return {
         row.sources[0]: tuple(vocabulary if size < 0 else size for size in row.shape)
         for row in rows
-        if row.sources and row.when is not False
+        if row.sources
     }
 
 
