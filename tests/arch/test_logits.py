@@ -137,7 +137,7 @@ def test_scaled_positions_match_thousands_of_tokens_in(scaling):
 
 @pytest.mark.parametrize("name", STOCK_NAMES)
 def test_llama_cpp_tokenizes_as_transformers_does(name):
-    from ggufsmith.evaluate.verify.reference import load_tokenizer
+    from ggufsmith.evaluate.verify.tokenizer import load_tokenizer
 
     model, text = tiny(name), (FIXTURES / "prose.txt").read_text() + "It'S 12345,  naïve!\n\n"
     tool = peers.stock_tool("llama-tokenize")

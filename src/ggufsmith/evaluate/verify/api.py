@@ -52,7 +52,7 @@ def verify(
     for module in ("torch", "transformers"):
         import_extra(module, extra="verify", purpose="verify")
     from ggufsmith.evaluate.verify.layers import check_layers
-    from ggufsmith.evaluate.verify.reference import load_tokenizer
+    from ggufsmith.evaluate.verify.tokenizer import load_tokenizer
 
     progress = progress or unwatched
     checkpoint = open_checkpoint(against, revision, lora)

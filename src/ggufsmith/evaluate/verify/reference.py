@@ -7,29 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from ggufsmith import arch
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.names import bare, by_bare_name
 from ggufsmith.container import Floats, Tensor
-from ggufsmith.errors import Error
+from ggufsmith.evaluate.verify.blame import blaming
 from ggufsmith.evaluate.verify.models import build_model
 from ggufsmith.quant.codec import floats
-
-_LOCAL_DATA = {"trust_remote_code": False, "local_files_only": True}
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    with _blaming(checkpoint, "tokenizer"):
-        # The config has a say in the class. An adapter's folder lacks it, and DeciLM's is code.
-        settings = checkpoint.config.values
-        if settings.get("model_type") in transformers.CONFIG_MAPPING:
-            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **_LOCAL_DATA)
-        else:
-            config = transformers.PreTrainedConfig(tokenizer_class=settings.get("tokenizer_class"))
-        folder = checkpoint.tokenizer_folder
-        return transformers.AutoTokenizer.from_pretrained(folder, config=config, **_LOCAL_DATA)
 
 
 def run_reference(
@@ -43,7 +28,7 @@ def run_reference(
     `on_hidden` gets the first layer's input and then each layer's output, [len(ids), width].
     """
     model_type = arch.from_config(checkpoint.config, "native").model_types[0]
-    with _blaming(checkpoint, "model"):
+    with blaming(checkpoint, "model"):
         with _without_storage():
             model = build_model(checkpoint.config.values, model_type)
         _stream_weights(model, checkpoint, ids)
@@ -110,23 +95,3 @@ def _with_weights(
     for name in own:
         setattr(module, name, torch.nn.Parameter(getattr(module, name).to("meta")))
     return out
-
-
-@contextmanager
-def _blaming(checkpoint: Checkpoint, part: str) -> Iterator[None]:
-    """transformers raises every kind of error for a checkpoint that it does not like."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        raise Error(
-            f"transformers {transformers.__version__} cannot build its {part} ({cause})",
-            "correct the checkpoint, or try another version of transformers",
-            file=checkpoint.source,
-        ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)

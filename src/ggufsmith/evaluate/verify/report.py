@@ -12,6 +12,7 @@ class Check:
     detail: str
     error: float | None = None  # with its limit, where the check measures a distance
     limit: float | None = None
+    warning: bool = False  # it passed, and its detail is a difference that the user should know of
 
     @classmethod
     def of(cls, name: str, problems: list[str], otherwise: str) -> "Check":
