@@ -164,10 +164,7 @@ def test_autogptqs_own_settings_file_and_file_name(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "awq"}, "awq"),
         ({"quant_method": "exl2"}, "exl2"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
-        (GPTQ | {"bits": 3}, "gptq 3-bit"),
         (GPTQ | {"checkpoint_format": "marlin"}, "gptq marlin"),
     ],
 )

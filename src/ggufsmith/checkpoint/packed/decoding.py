@@ -1,236 +1,135 @@
-"""Decodes the matrices of an already quantized checkpoint: FP8, GPTQ and bitsandbytes."""
+"""Finds the packed matrices of a checkpoint by their tensors, and hands each to its format."""
 
-import json
-import math
+import re
 from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ggufsmith.arch.config import Config
-from ggufsmith.checkpoint.elements import numbers, whole
-from ggufsmith.container import FLOAT_TYPES, Floats, Tensor, remembering
+from ggufsmith.arch.transforms import transposed
+from ggufsmith.checkpoint.elements import numbers
+from ggufsmith.checkpoint.packed import awq, bitsandbytes, compressed, fp8, gptq, mlx, modelopt
+from ggufsmith.checkpoint.packed.levels import FP8, Decoded, Rows, Shape
+from ggufsmith.checkpoint.packed.parts import WAY_OUT, Parts, Undecodable
+from ggufsmith.checkpoint.packed.settings import (
+    check_quantization,
+    is_awq,
+    method_of,
+    quantizes_activations,
+)
+from ggufsmith.container import FLOAT_TYPES, Tensor
 from ggufsmith.errors import Error, warn
 
-_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "gptq", "bitsandbytes")
-_WAY_OUT = (
-    "convert the 16-bit model that it was made from, with --lora if it was fine-tuned in this form"
-)
 # These serve kernels that quantize activations and the KV cache too.
-_ACTIVATION_SCALES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
-
-
-class _Parts:
-    """The tensors of one module. What a decoder takes is gone from the checkpoint."""
-
-    def __init__(self, tensors: dict[str, Tensor], module: str) -> None:
-        self._tensors, self._module = tensors, module
-
-    def has(self, part: str) -> bool:
-        return f"{self._module}.{part}" in self._tensors
-
-    def take(self, part: str, *types: str, size: int | None = None) -> Tensor:
-        """`types` are by default the floats."""
-        if not self.has(part):
-            raise ValueError(f"lacks its {part}")
-        tensor = self._tensors.pop(f"{self._module}.{part}")
-        count = math.prod(tensor.shape)
-        fits = tensor.type.name in types if types else tensor.type in FLOAT_TYPES
-        if not fits or not count or size not in (None, count):
-            raise ValueError(f"has a {part} of {tensor.type} {list(tensor.shape)}")
-        return tensor
-
-
-def check_quantization(config: Config) -> None:
-    """Refuse by name, from the config alone, the forms that are not decoded."""
-    settings = config.section("quantization_config")
-    method = settings.get("quant_method", str, "bitsandbytes").lower()
-    form = settings.get("checkpoint_format", str, settings.get("format", str, ""))
-    known_forms = {"gptq": ("", "gptq", "gptq_v2"), "compressed-tensors": ("float-quantized",)}
-    if method == "gptq" and (bits := settings.get("bits", int)) not in (2, 4, 8):
-        form = f"{bits}-bit"
-    if settings.values.get("transform_config") or settings.values.get("rotation"):
-        known_forms[method], form = (), "rotated"
-    if method not in _METHODS or form not in known_forms.get(method, (form,)):
-        name = f"{method} {form}".strip()
-        raise Error(f"cannot decode weights quantized as {name:.60}", _WAY_OUT, file=config.source)
+_ACTIVATION_PART = re.compile(
+    r"\.(?:(?:input|output|activation|q|k|v|kv|prob_output)_(?:global_)?(?:scale|zero_point)"
+    r"|input_scale_ub|qscale_act)$"
+)
+_PACKED_PART = re.compile(r"\.(?:scales|qzeros|weight_(?:packed|scale|scale_inv)|compressed)$")
+_CONV1D = re.compile(r"\.(?:attn|mlp)\.c_(?:attn|proj|fc)\.weight$")
+_MAKES_LINEAR = {"GPTQ", "AWQ", "bitsandbytes", "MLX"}
 
 
 def decoded(tensors: Mapping[str, Tensor], config: Config, source: object) -> dict[str, Tensor]:
     """Every matrix as floats."""
     check_quantization(config)
     settings = config.section("quantization_config")
-    result, methods = dict(tensors), set()
+    result, methods = dict(tensors), dict[str, str]()
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")
-        parts = _Parts(result, module)
+        parts, weight = Parts(result, module), f"{module}.weight"
+        if name not in result or weight in methods:
+            continue
         if tensor.type.name == "F64" and 0 not in tensor.shape:
-            result[name] = _narrowed(tensor)
-        elif found := _decoder(part, tensor, parts):
-            method, decode = found
+            result[name] = _computed(name, tensor.shape, partial(numbers, tensor))
+        elif found := _decoder(part, parts, settings):
+            methods[weight], decode = found
             try:
-                shape, rows = decode(parts, settings)
-            except (ValueError, TypeError, LookupError, RecursionError) as error:
-                raise Error(
-                    f"cannot decode {module}, which is quantized with {method} and {error!s:.200}",
-                    _WAY_OUT,
-                    file=source,
-                ) from error
-            result[f"{module}.weight"] = Tensor.computed(f"{module}.weight", shape, rows)
-            methods.add(method)
-    if not methods:
-        return result
-    warn(
-        f"{source}: its weights were quantized with {' and '.join(sorted(methods))}, and what that "
-        f"lost stays lost, on top of any loss here; for a better file, {_WAY_OUT}"
-    )
-    return {name: t for name, t in result.items() if not name.endswith(_ACTIVATION_SCALES)}
-
-
-# A matrix's shape, and its rows [start, stop).
-Decoded = tuple[tuple[int, ...], Callable[[int, int], NDArray[Any]]]
+                result[weight] = _computed(weight, *decode(parts, settings))
+            except Undecodable as error:
+                raise _refusal(module, found[0], str(error), source, error.way_out) from error
+            except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+                raise _refusal(module, found[0], f"is damaged ({error})", source) from error
+    dropped = list(filter(_ACTIVATION_PART.search, result)) if methods or settings.values else []
+    for name in dropped:
+        del result[name]
+    _refuse_the_rest(result, methods, method_of(settings), source)
+    activations = "the quantization of its activations is dropped, as a GGUF file has none"
+    if methods:
+        also = f"; {activations}" if dropped or quantizes_activations(settings) else ""
+        warn(
+            f"{source}: its weights were quantized with {' and '.join(sorted({*methods.values()}))}"
+            f", and what that lost stays lost, on top of any loss here{also}; for a better file, "
+            + WAY_OUT
+        )
+    elif dropped:
+        warn(f"{source}: {activations}")
+    return result | {name: transposed(result[name]) for name in _turned(result, methods, config)}
 
 
 def _decoder(
-    part: str, tensor: Tensor, parts: _Parts
-) -> tuple[str, Callable[[_Parts, Config], Decoded]] | None:
+    part: str, parts: Parts, settings: Config
+) -> tuple[str, Callable[[Parts, Config], Decoded]] | None:
+    method, stored = method_of(settings), parts.type(part)
     if part == "qweight":
-        return "GPTQ", _gptq
+        name = "AWQ" if is_awq(settings) else "GPTQ" if method else "GPTQ or AWQ"
+        return name, awq.decode if name == "AWQ" else gptq.decode
+    if part == "weight_packed" and method == "compressed-tensors":
+        return method, compressed.decode
     if part != "weight":
         return None
-    if tensor.type.name.startswith("F8"):
-        return "FP8", _fp8
     if parts.has("SCB"):
-        return "bitsandbytes", _bitsandbytes_8
+        return "bitsandbytes", bitsandbytes.decode_8_bit
     if parts.has("weight.absmax"):
-        return "bitsandbytes", _bitsandbytes_4
+        return "bitsandbytes", bitsandbytes.decode_4_bit
+    if stored == "U32":
+        return "MLX", mlx.decode
+    if method == "compressed-tensors" and (stored in FP8 or parts.has("weight_scale")):
+        return method, compressed.decode
+    if stored in FP8:
+        return "FP8", fp8.decode
+    if method.startswith("modelopt") and stored in ("I8", "U8"):
+        return "ModelOpt", modelopt.decode
     return None
 
 
-def _narrowed(tensor: Tensor) -> Tensor:
-    def rows(start: int, stop: int) -> Floats:
-        with np.errstate(over="ignore"):  # the encoder refuses what is not finite
-            return numbers(tensor, start, stop).astype(np.float32)
+def _computed(name: str, shape: Shape, rows: Rows) -> Tensor:
+    def quietly(start: int, stop: int) -> np.ndarray:
+        with np.errstate(all="ignore"):  # the encoder refuses what is not finite
+            return rows(start, stop).astype(np.float32, copy=False)
 
-    return Tensor.computed(tensor.name, tensor.shape, rows)
-
-
-@cache
-def _fp8_values(type_name: str) -> Floats:
-    bits = np.arange(256, dtype=np.uint16)
-    if type_name == "F8_E5M2":  # the upper byte of an F16
-        return (bits << 8).view(np.float16).astype(np.float32)
-    # E4M3's fields, moved into an F16's, whose exponent has a bias larger by 8.
-    halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16)
-    return np.where(bits & 0x7F == 0x7F, np.nan, halves.astype(np.float32) * 256)
+    return Tensor.computed(name, shape, quietly)
 
 
-def _fp8(parts: _Parts, settings: Config) -> Decoded:
-    """One scale for the matrix, for each row, or for each block; either name multiplies."""
-    weight = parts.take("weight", "F8_E4M3", "F8_E5M2")
-    scales = parts.take("weight_scale" if parts.has("weight_scale") else "weight_scale_inv")
-    grid = (*scales.shape, 1)[:2]
-    if block := settings.values.get("weight_block_size"):
-        height, width = map(int, block)
-    else:  # compressed-tensors has blocks of 128 at ragged edges
-        height, width = (
-            n // m if n % m == 0 else 128 for n, m in zip(weight.shape, grid, strict=True)
-        )
-    fits = min(height, width) > 0 and len(weight.shape) == 2 and len(scales.shape) <= 2
-    if not fits or grid != (-(-weight.rows // height), -(-weight.width // width)):
-        raise ValueError(f"has scales of the shape {list(scales.shape)}")
-
-    def rows(start: int, stop: int) -> Floats:
-        by_row = whole(scales).reshape(grid)[np.arange(start, stop) // height]
-        values = _fp8_values(weight.type.name)[weight.read(start, stop)]
-        return values * by_row[:, np.arange(weight.width) // width]
-
-    return weight.shape, rows
+def _refuse_the_rest(
+    tensors: dict[str, Tensor], methods: dict[str, str], method: str, source: object
+) -> None:
+    """What no format took would otherwise be reported as a tensor that the config lacks."""
+    for name, tensor in tensors.items():
+        module, _, part = name.rpartition(".")
+        used = methods.get(f"{module}.weight")
+        is_codes = part == "weight" and tensor.type not in FLOAT_TYPES and 0 not in tensor.shape
+        is_extra = (used and part not in ("weight", "bias")) or name.endswith("pre_quant_scale")
+        if is_codes or is_extra or _PACKED_PART.search(name):
+            named = used or method or "a method that config.json does not name"
+            cause = f"has a {part} of {tensor.type}, which is not implemented"
+            raise _refusal(module, named, cause, source)
 
 
-def _bitsandbytes_8(parts: _Parts, settings: Config) -> Decoded:
-    weight = parts.take("weight", "I8")
-    largest = parts.take("SCB", size=weight.rows)
-    if parts.has("weight_format") and numbers(parts.take("weight_format", "U8", size=1)).any():
-        raise ValueError("is tiled for one kind of GPU")
-
-    def rows(start: int, stop: int) -> NDArray[Any]:
-        return numbers(weight, start, stop) * (whole(largest).reshape(-1, 1)[start:stop] / 127)
-
-    return weight.shape, rows
-
-
-def _bitsandbytes_4(parts: _Parts, settings: Config) -> Decoded:
-    """Codes into a table of 16, high nibble first, with a scale for each run of weights."""
-    kind = "fp4" if parts.has("weight.quant_state.bitsandbytes__fp4") else "nf4"
-    saved = parts.take(f"weight.quant_state.bitsandbytes__{kind}", "U8")
-    state = json.loads(saved.read(0, 1)[0, :4096].tobytes())
-    (height, width), block = map(int, state["shape"]), int(state["blocksize"])
-    codes = parts.take("weight", "U8", "F16", "BF16", "F32")  # any type may carry the bytes
-    if min(height, width, block) < 1 or width % 2 or 2 * codes.nbytes != height * width:
-        raise ValueError(f"does not hold its shape, {[height, width]}")
-    table, blocks = parts.take("weight.quant_map", size=16), -(-height * width // block)
-    nested = "nested_blocksize" in state  # the scales are quantized in their turn
-    scales = parts.take("weight.absmax", *["U8"] * nested, size=blocks)
-    if nested:
-        group, offset = max(1, int(state["nested_blocksize"])), float(state["nested_offset"])
-        scale_table = parts.take("weight.nested_quant_map", size=256)
-        group_scales = parts.take("weight.nested_absmax", size=-(-blocks // group))
-
-    def rows(start: int, stop: int) -> NDArray[Any]:
-        first, end, step = start * width, stop * width, codes.row_bytes
-        stored = codes.read(first // 2 // step, -(-end // 2 // step)).ravel()
-        pairs = stored[first // 2 % step :][: (end - first) // 2]
-        values = whole(table).ravel()[np.stack([pairs >> 4, pairs & 15], 1).ravel()]
-        used = np.arange(first // block, -(-end // block))
-        factors = whole(scales).ravel()[used]
-        if nested:
-            factors = whole(scale_table).ravel()[factors]
-            factors = factors * whole(group_scales).ravel()[used // group] + offset
-        values *= factors[np.arange(first, end) // block - used[0]]
-        return values.reshape(-1, width)
-
-    return (height, width), rows
+def _turned(tensors: dict[str, Tensor], methods: dict[str, str], config: Config) -> list[str]:
+    """GPT-2's matrices are [inputs, outputs], except those that a library made into Linears."""
+    if "gpt2" not in str([config.values.get(k) for k in ("model_type", "architectures")]).lower():
+        return []
+    names = [name for name in tensors if _CONV1D.search(name) and len(tensors[name].shape) == 2]
+    if "MLX" in methods.values():  # its GPT-2 has only Linears, packed or not
+        return [name for name in names if 0 not in tensors[name].shape]
+    packed = [name for name in names if name in methods]
+    # The other formats say nothing of it, but QKV has three times as many outputs as inputs.
+    tall = any(tensors[name].rows > tensors[name].width for name in packed if ".c_attn." in name)
+    return [name for name in packed if tall or methods[name] in _MAKES_LINEAR]
 
 
-def _gptq(parts: _Parts, settings: Config) -> Decoded:
-    """qweight is [inputs packed into words, outputs]; each input's group has a scale and a zero."""
-    if settings.get("quant_method", str, "").lower() != "gptq":
-        raise ValueError("has no quantization_config in config.json that says so")
-    bits = settings.get("bits", int)
-    codes, scales = parts.take("qweight", "I32"), parts.take("scales")
-    inputs, outputs = codes.rows * 32 // bits, codes.width
-    zeros = parts.take("qzeros", "I32", size=scales.rows * outputs * bits // 32)
-    saved_groups = parts.take("g_idx", "I32", size=inputs) if parts.has("g_idx") else None
-    groups = numbers(saved_groups) if saved_groups else np.zeros(1)
-    in_range = 0 <= groups.min() <= groups.max() < scales.rows
-    if scales.width != outputs or outputs * bits % 32 or not in_range:
-        raise ValueError("has groups that do not fit its scales")
-    size = settings.get("group_size", int, -1)
-    size = inputs if size < 1 else size
-    if not saved_groups and -(-inputs // size) != scales.rows:
-        raise ValueError(f"does not have groups of {size}")
-    form = settings.get("checkpoint_format", str, settings.get("format", str, "gptq"))
-
-    def unpacked(words: NDArray[Any]) -> NDArray[Any]:
-        fields = words[..., None] >> np.arange(0, 32, bits, dtype=np.int32) & (1 << bits) - 1
-        return fields.reshape(len(words), -1)
-
-    def rows(start: int, stop: int) -> NDArray[Any]:
-        group = whole(saved_groups).ravel() if saved_groups else np.arange(inputs) // size
-        first, per_word = start * bits // 32, 32 // bits
-        zero = unpacked(whole(zeros).reshape(scales.rows, -1)[:, first : -(-stop // per_word)])
-        zero = zero[:, start % per_word :][:, : stop - start]
-        zero = (zero + (form != "gptq_v2")) % (1 << bits)  # the first format stores one less
-        levels = unpacked(_codes(codes)[:, start:stop].T) - zero.T[:, group]
-        return levels.astype(np.float32) * whole(scales)[:, start:stop].T[:, group]
-
-    return (outputs, inputs), rows
-
-
-@remembering(1)
-def _codes(qweight: Tensor) -> NDArray[Any]:
-    """An output's codes are a column, so the whole packed matrix is held: 112 MiB for a 70B."""
-    return numbers(qweight)
+def _refusal(module: str, method: str, cause: str, source: object, way_out: str = WAY_OUT) -> Error:
+    line = f"cannot decode {module}, which is quantized with {method} and {cause:.200}"
+    return Error(line, way_out, file=source)

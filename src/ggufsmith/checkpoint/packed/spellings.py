@@ -6,7 +6,7 @@ from typing import Any
 from ggufsmith.arch.config import Config
 from ggufsmith.files import read_json
 
-# Each with the method that it stands for, unless it names one.
+# Each with the method that it stands for, unless its settings tell otherwise.
 _SIDE_METHODS = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
@@ -38,4 +38,5 @@ def with_quantization(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _read_side_file(path: Path) -> dict[str, Any]:
     saved = read_json(path)
     inner = Config(str(path), saved).section("quantization").values  # ModelOpt's
-    return {_AWQ_NAMES.get(name, name): value for name, value in (inner or saved).items()}
+    found = {_AWQ_NAMES.get(name, name): value for name, value in (inner or saved).items()}
+    return ({"quant_method": "gptq"} if "desc_act" in found else {}) | found
