@@ -15,7 +15,12 @@ class TensorType:
 
     @property
     def quantized(self) -> bool:
-        return self.block_weights > 1
+        return self.block_weights > 1 or self == F8_E4M3
+
+    @property
+    def holds_weights(self) -> bool:
+        """Integers do not, nor do the blocks in which ggml keeps activations."""
+        return self in FLOAT_TYPES or (self.quantized and self.name not in ("Q8_1", "Q8_K"))
 
     def row_bytes(self, width: int) -> int:
         return width // self.block_weights * self.block_bytes
@@ -36,6 +41,10 @@ Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
 IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
+NVFP4 = TensorType("NVFP4", 40, 64, 36)
+Q1_0 = TensorType("Q1_0", 41, 128, 18)
+Q2_0 = TensorType("Q2_0", 42, 64, 18)
+F8_E4M3 = TensorType("F8_E4M3", 43, 1, 1)
 
 FLOAT_TYPES = (F32, F16, BF16)
 # The types that our own code encodes, decodes and multiplies.
@@ -45,12 +54,14 @@ NATIVE_TYPES = (
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
     *(IQ4_NL, IQ4_XS),
 )
-_NATIVE_BY_ID = {type.id: type for type in NATIVE_TYPES}
+# Those that an older ggml, or the gguf package, may not know.
+NEWEST_TYPES = (NVFP4, Q1_0, Q2_0, F8_E4M3)
+_BY_ID = {type.id: type for type in (*NATIVE_TYPES, *NEWEST_TYPES)}
 
 
 def type_with_id(type_id: int) -> TensorType | None:
-    if type_id in _NATIVE_BY_ID:
-        return _NATIVE_BY_ID[type_id]
+    if type_id in _BY_ID:
+        return _BY_ID[type_id]
     import gguf  # a tenth of a second, which common files need not pay
 
     for known, (block_weights, block_bytes) in gguf.GGML_QUANT_SIZES.items():

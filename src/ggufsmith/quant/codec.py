@@ -9,6 +9,7 @@ import numpy as np
 from ggufsmith.container import F32, NATIVE_TYPES, Bytes, Floats, Tensor, TensorType, Weights
 from ggufsmith.errors import Error
 from ggufsmith.native.codec import blocks
+from ggufsmith.quant.foreign import decode_foreign
 
 # The encoders work on up to this many rows side by side, so a multiple of it wastes nothing.
 ROWS_AT_ONCE = 16
@@ -89,7 +90,7 @@ def decode(stored: Bytes, type: TensorType) -> Floats:
     if type == F32:
         return stored.view(np.float32)
     if type not in NATIVE_TYPES:
-        return _decode_with_gguf(stored, type)
+        return decode_foreign(stored, type)
     values = np.empty((*stored.shape[:-1], _width(stored, type)), np.float32)
     if values.size:
         blocks.decode(isa(), type.id, stored.ravel(), values.ravel())
@@ -106,14 +107,3 @@ def _width(stored: Bytes, type: TensorType) -> int:
     if count * type.block_bytes != stored.shape[-1]:
         raise ValueError(f"rows of {stored.shape[-1]} bytes are not whole {type} blocks")
     return count * type.block_weights
-
-
-def _decode_with_gguf(stored: Bytes, type: TensorType) -> Floats:
-    import gguf
-
-    try:
-        values: Floats = gguf.dequantize(stored, gguf.GGMLQuantizationType(type.id))
-    except NotImplementedError as error:
-        cause = f"tensors of the type {type} cannot be decoded"
-        raise Error(cause, "use another quantization of this model") from error
-    return values

@@ -1,15 +1,18 @@
 """Every architecture against transformers, and every stored type beside the cpu back end."""
 
 from ctypes import c_char_p, c_int, c_void_p
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from ggufsmith import arch
-from ggufsmith.container import types
+from ggufsmith.container import Tensor, types
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.graph import ops
+from ggufsmith.errors import notices
+from ggufsmith.graph import Graph, ops
+from ggufsmith.quant.codec import decode
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Run
 from support import tiny
@@ -138,6 +141,23 @@ def assert_as_exact_as_the_cpu_back_end(target, type):
     # with exact sums. Codes from 0 to 15 have eight times the mean square of centred ones.
     factor = 1.5 if target.device == "cpu" else 12
     assert (kl := mean_kl(truth, logits)) < factor * ours + rounding, (kl, ours)
+
+
+@pytest.mark.parametrize("type", types.NEWEST_TYPES, ids=str)
+def test_a_type_is_multiplied_as_it_is_or_widened_for_an_older_ggml(target, type):
+    random = np.random.default_rng(0)
+    # Without this bit, no byte is a NaN or a part of one.
+    stored = random.integers(0, 256, (32, type.row_bytes(256)), np.uint8) & 0xBF
+    weight = Tensor("weight", (32, 256), type, lambda start, stop: stored[start:stop])
+    x, product = ops.Value(256), ops.Value(32)
+    graph = Graph((ops.Input(x), ops.Linear(product, x, weight, None)), (product,))
+    hidden = random.standard_normal((5, 256), np.float32)
+    with notices() as said, target.open(graph) as backend:
+        (found,) = backend.step(replace(Batch.whole([0] * 5), hidden=hidden))
+    wanted = hidden @ decode(stored, type).T
+    assert np.linalg.norm(found - wanted) < 0.01 * np.linalg.norm(wanted)  # 8-bit activations
+    if lacking := {"0.12": ["Q2_0", "F8_E4M3"], "1.0": ["none"]}.get(target.name):
+        assert sum("widened" in line for line in said) == (type.name in lacking)
 
 
 @pytest.mark.parametrize("type", types.NATIVE_TYPES, ids=str)

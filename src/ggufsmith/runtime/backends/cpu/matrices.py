@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ggufsmith import machine
-from ggufsmith.container import F16, NATIVE_TYPES, Bytes, Tensor, TensorType
-from ggufsmith.errors import Error, listed, warn
+from ggufsmith.container import NATIVE_TYPES, Bytes, Tensor, TensorType
+from ggufsmith.errors import Error, warn
 from ggufsmith.native.runner.binding import Kernels
-from ggufsmith.quant.codec import floats
 from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.cpu.memory import LINE_BYTES, allocate
+from ggufsmith.runtime.backends.widening import widened
 
 # Of the available memory; the rest is for the KV cache, activations and other programs.
 _MOST_FOR_WEIGHTS = 0.9
@@ -30,14 +30,8 @@ def load_matrices(
     tensors: Iterable[Tensor], kernels: Kernels, threads: int
 ) -> dict[Tensor, Matrix]:
     """Packing copies by `read`, so the file's pages never become resident beside the panels."""
-    sources = {tensor: _runnable(tensor) for tensor in tensors}
-    if foreign := sorted(
-        {tensor.type.name for tensor in sources if tensor.type not in NATIVE_TYPES}
-    ):
-        warn(
-            f"the cpu back end has no kernels for {listed(foreign)}: those tensors are widened to "
-            "F16, which is slow and takes more memory"
-        )
+    sources = {tensor: tensor for tensor in tensors}
+    sources |= widened((t for t in sources if t.type not in NATIVE_TYPES), "the cpu back end")
     sizes = {
         tensor: round_up(round_up(source.rows, kernels.panel) * source.row_bytes, LINE_BYTES)
         for tensor, source in sources.items()
@@ -71,13 +65,3 @@ def _pack(kernels: Kernels, tensor: Tensor, data: Bytes) -> None:
         if stored.shape != (stop - start, tensor.row_bytes):
             raise Error(f"{tensor.name}: its data does not have the shape {tensor.shape}")
         kernels.pack(tensor.type.id, tensor.width, stored, panels[start:])
-
-
-def _runnable(tensor: Tensor) -> Tensor:
-    if tensor.type in NATIVE_TYPES:
-        return tensor
-
-    def read(start: int, stop: int) -> Bytes:
-        return floats(tensor, start, stop).astype(np.float16).view(np.uint8)
-
-    return replace(tensor, type=F16, read=read, mapped=None)

@@ -21,7 +21,7 @@ from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
 from ggufsmith.runtime.backends.ggml.interrupt import Interrupter
 from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, layers_that_fit, split_layers
 from ggufsmith.runtime.backends.ggml.library import Handle
-from ggufsmith.runtime.backends.ggml.limits import check_limits
+from ggufsmith.runtime.backends.ggml.limits import check_limits, in_known_types
 from ggufsmith.runtime.backends.ggml.lowering import LoadedGraph, Shape
 from ggufsmith.runtime.backends.ggml.memory import DeviceFull
 from ggufsmith.runtime.backends.ggml.plan import Plans
@@ -39,13 +39,14 @@ class GgmlBackend(Backend):
         super().__init__(graph)
         selected = check_shapes(graph)
         check_limits(graph)
+        threads, asked = thread_count(placement.threads), placement.gpu_layers
+        self.device = choose_device(placement.device or ("gpu" if asked else None))
+        cpu = choose_device("cpu")
+        graph = in_known_types(graph, cpu.ggml)
         self._sources = graph.sources
         self._windows = list(dict.fromkeys(op.window for op in graph.attentions))
         self._layers = split_layers(graph)
         self._planned_tokens = placement.context or _PLANNED_TOKENS
-        threads, asked = thread_count(placement.threads), placement.gpu_layers
-        self.device = choose_device(placement.device or ("gpu" if asked else None))
-        cpu = choose_device("cpu")
         self._free_at_start = self.device.memory()[0]
         self.gpu_layers = self._count_gpu_layers(asked)
         homes = {

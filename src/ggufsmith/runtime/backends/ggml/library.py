@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ggufsmith.container import TensorType
 from ggufsmith.errors import Error, log
 from ggufsmith.runtime.backends.ggml.search import VARIABLE, find_library, plugin_folders
 
@@ -47,6 +48,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "free backend_free backend_buffer_free backend_sched_free": (None, _P),
     "tensor_overhead": (_SIZE,),
     "new_tensor_2d": (_P, _P, c_int, _I64, _I64),
+    "blck_size": (_I64, c_int),
+    "type_size": (_SIZE, c_int),
     "nbytes backend_buffer_get_size": (_SIZE, _P),
     "backend_buffer_get_base": (_P, _P),
     "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
@@ -109,6 +112,13 @@ class Library:
     def accumulate_in_f32(self, op: str, node: Handle) -> None:
         """GPUs would otherwise sum in f16, which overflows on real models."""
         self._set_precision[op](node, _PRECISION_F32)
+
+    def knows(self, type: TensorType) -> bool:
+        """ggml aborts on an id beyond its table, and a fork may give a name to other blocks."""
+        if not hasattr(self._dll, f"dequantize_row_{type.name.lower()}"):
+            return False
+        sizes = self.blck_size(type.id), self.type_size(type.id)
+        return sizes == (type.block_weights, type.block_bytes)
 
     def extension(self, device: Handle, name: str, *types: Any) -> Any:
         """A function that only some devices have, or None."""

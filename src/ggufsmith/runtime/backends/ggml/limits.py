@@ -1,14 +1,19 @@
 """What ggml would abort the process for, beyond the checks that all native back ends share."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 from ggufsmith.container import NATIVE_TYPES, Tensor
+from ggufsmith.container.types import NEWEST_TYPES
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph, ops
+from ggufsmith.runtime.backends.ggml.library import Library
+from ggufsmith.runtime.backends.widening import widened
 
-# The types that every usable version of ggml multiplies.
+# The types that ggml multiplies: every usable version does, but for the newest.
 _MATRIX_TYPES = {
-    *(type.name for type in NATIVE_TYPES),
+    *(type.name for type in (*NATIVE_TYPES, *NEWEST_TYPES)),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
     *("TQ1_0", "TQ2_0", "MXFP4"),
 }
@@ -18,6 +23,19 @@ def check_limits(graph: Graph) -> None:
     for op in graph.ops:
         if obstacle := _obstacle(op):
             raise Error(f"ggml cannot {obstacle}", "use another --backend, or another file")
+
+
+def in_known_types(graph: Graph, ggml: Library) -> Graph:
+    """With each matrix widened whose type is newer than this ggml."""
+    unknown = [type for type in NEWEST_TYPES if not ggml.knows(type)]
+    wide = widened((m for m, _ in graph.matrices() if m.type in unknown), f"ggml {ggml.version}")
+
+    def changed(op: ops.Op) -> ops.Op:
+        own = dict(op.matrices()).keys() & wide.keys()
+        fields: dict[str, Any] = {name: wide[t] for name, t in op.tensors().items() if t in own}
+        return replace(op, **fields) if fields else op
+
+    return replace(graph, ops=tuple(map(changed, graph.ops)))
 
 
 def lacks_flash_kernel(family: str, op: ops.Attention) -> bool:
