@@ -57,7 +57,7 @@ def _matches(pattern: str, module: str) -> bool:
     # Backtracking is bounded by the number of repeats and choices, if no group is repeated.
     repeats, choices = len(re.findall("[*+{]", pattern)), len(re.findall("[?(]", pattern))
     try:
-        if re.search(r"\)[*+{]", pattern) or repeats > 3 or choices > 8 or len(pattern) > 2000:
+        if re.search(r"\)[*+{]", pattern) or repeats > 4 or choices > 8 or len(pattern) > 2000:
             raise re.error("too many repeats")
         return bool(re.match(pattern, module))
     except re.error as error:

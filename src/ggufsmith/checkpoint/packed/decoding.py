@@ -57,7 +57,7 @@ def decoded(tensors: Mapping[str, Tensor], config: Config, source: object) -> di
     _refuse_the_rest(result, methods, method_of(settings), source)
     activations = "the quantization of its activations is dropped, as a GGUF file has none"
     if methods:
-        also = f"; {activations}" if dropped or quantizes_activations(settings) else ""
+        also = f"; {activations}" if dropped or quantizes_activations(config) else ""
         warn(
             f"{source}: its weights were quantized with {' and '.join(sorted({*methods.values()}))}"
             f", and what that lost stays lost, on top of any loss here{also}; for a better file, "

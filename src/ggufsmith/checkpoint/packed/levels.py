@@ -19,17 +19,18 @@ Decoded = tuple[Shape, Rows]  # [outputs, inputs]
 # Name -> bits of exponent, bits of fraction, the exponent's bias, and the codes that are no number.
 _SMALL_FLOATS = {
     "F8_E4M3": (4, 3, 7, [0x7F, 0xFF]),
-    "F8_E5M2": (5, 2, 15, [*range(0x7C, 0x80), *range(0xFC, 0x100)]),
     "F8_E4M3FNUZ": (4, 3, 8, [0x80]),
     "F8_E5M2FNUZ": (5, 2, 16, [0x80]),
     "F4_E2M1": (2, 1, 1, []),
 }
-FP8 = tuple(name for name in _SMALL_FLOATS if name.startswith("F8"))
+FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 
 
 @cache
 def float_table(type_name: str) -> Floats:
     """The value of each code."""
+    if type_name == "F8_E5M2":  # the upper byte of an F16
+        return (np.arange(256, dtype=np.uint16) << 8).view(np.float16).astype(np.float32)
     if type_name == "F8_E8M0":
         return np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
     exponent_bits, fraction_bits, bias, holes = _SMALL_FLOATS[type_name]
@@ -115,10 +116,13 @@ def group_size(length: int, count: int, stated: Collection[int], setting: str) -
         return length // count
     likely = stated or [length // count, *(1 << power for power in range(length.bit_length()))]
     sizes = sorted({size for size in likely if size > 0 and -(-length // size) == count})
-    if len(sizes) == 1:
+    # A short last group needs a setting, unless the size is every library's default.
+    if len(sizes) == 1 and (stated or length % sizes[0] == 0 or sizes[0] == 128):
         return sizes[0]
     found = f"has {count} scales for {length} weights"
-    if stated and not sizes:
+    if sizes and stated:
+        raise Undecodable(f"{found}, which fits a {setting} of both {sizes[0]} and {sizes[1]}")
+    if stated:
         raise Undecodable(f"{found}, which does not fit a {setting} of {min(stated)}")
     way_out = f"set the {setting} that it was made with in config.json's quantization_config"
     raise Undecodable(f"{found}, which does not tell how they are grouped", way_out)

@@ -19,7 +19,7 @@ _FORMS = {
         *(f"auto_round:{name}" for name in ("auto_gptq", "gptq", "gptqmodel", "auto_awq", "awq")),
     ),
     "compressed-tensors": (
-        *("", "dense", "mixed-precision"),
+        *("", "dense", "fakequant", "mixed-precision"),
         *(f"{name}-quantized" for name in ("int", "float", "naive", "pack", "mxfp8")),
         *(f"{name}-pack-quantized" for name in ("nvfp4", "mxfp4")),
     ),
@@ -98,8 +98,9 @@ def is_awq(settings: Config) -> bool:
     return method_of(settings) == "awq" or form_of(settings).endswith("awq")
 
 
-def quantizes_activations(settings: Config) -> bool:
+def quantizes_activations(config: Config) -> bool:
     """Or the KV cache."""
+    settings = config.section("quantization_config")
     keys = ("input_activations", "output_activations", "kv_cache_scheme", "kv_cache_quant_algo")
     holders = (settings, *schemes(settings))
     algorithm = str(settings.values.get("quant_algo") or "A16")
@@ -108,5 +109,5 @@ def quantizes_activations(settings: Config) -> bool:
         or method_of(settings) in ("fp8", "fbgemm_fp8", "mxfp8")
         or ("A16" not in algorithm and not algorithm.endswith("_WO"))
         or settings.get("act_bits", int, 16) < 16
-        or bool(settings.values.get("load_in_8bit"))
+        or bool(settings.values.get("load_in_8bit") or config.values.get("quantize_activations"))
     )

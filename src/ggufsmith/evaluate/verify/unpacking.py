@@ -9,6 +9,7 @@ import importlib.util
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -33,7 +34,7 @@ def library_matrices(stored: Mapping[str, Tensor], config: Config) -> tuple[dict
     for name, tensor in stored.items():
         if found := _OWN_PART.fullmatch(name):
             modules[found[1]][found[2]] = tensor
-    packed = {m: found for m, parts in modules.items() if (found := _library(parts, settings))}
+    packed = {m: own for m, parts in modules.items() if (own := _library(parts, settings))}
     libraries = sorted({library for library, _ in packed.values()})
     for library in libraries:
         if not importlib.util.find_spec(library.replace("-", "_")):
@@ -93,17 +94,13 @@ def _made_linear(
     return any(weight.rows > config.get("n_embd", int) for weight in weights if weight)
 
 
+@dataclass(frozen=True, eq=False)
 class _LibraryMatrix:
-    def __init__(
-        self,
-        module: str,
-        parts: Mapping[str, Tensor],
-        settings: Mapping[str, Any],
-        unpack: Unpack,
-        library: str,
-    ) -> None:
-        self.module, self.parts, self.library = module, parts, library
-        self.unpack = lambda tensors: unpack(module, tensors, settings)
+    module: str
+    parts: Mapping[str, Tensor]
+    settings: Mapping[str, Any]
+    unpack: Unpack
+    library: str
 
 
 def _rows(matrix: _LibraryMatrix, turned: bool, start: int, stop: int) -> Floats:
@@ -115,7 +112,7 @@ def _values(matrix: _LibraryMatrix) -> Floats:
     tensors = {name: _loaded(name, part) for name, part in matrix.parts.items() if part.nbytes}
     try:
         with torch.no_grad():
-            return matrix.unpack(tensors).float().numpy()
+            return matrix.unpack(matrix.module, tensors, matrix.settings).float().numpy()
     except Exception as error:  # each library has its own
         reason = " ".join(str(error).split())
         raise Error(
@@ -171,7 +168,7 @@ def _compressed_tensors(module: str, parts: dict[str, Any], settings: Mapping[st
         scales = parts["weight_scale"].float()
         return fake_quantize(weight.float(), scales, zeros, scheme.weights, global_scale=factor)
     form = scheme.format or config.format
-    if form in ("dense", "mixed-precision"):
+    if form in ("dense", "fakequant", "mixed-precision"):
         form = infer_module_format(kind, scheme)
     compressor = BaseCompressor.get_value_from_registry(getattr(form, "value", form))
     return compressor.decompress(parts, scheme)["weight"]
@@ -191,8 +188,7 @@ def _bitsandbytes(module: str, parts: dict[str, Any], settings: Mapping[str, Any
 
 
 def _mlx(module: str, parts: dict[str, Any], settings: Mapping[str, Any]) -> Any:
-    import mlx.core as mx
-
+    mx = importlib.import_module("mlx.core")
     own = settings[module] if isinstance(settings.get(module), dict) else settings
     arrays = [mx.array(parts[n].numpy()) for n in ("weight", "scales", "biases") if n in parts]
     options = {name: own[name] for name in ("group_size", "bits", "mode") if name in own}
