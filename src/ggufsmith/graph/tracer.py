@@ -16,8 +16,9 @@ class Tracer:
     The tensors must already have been checked against the architecture's table.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Mapping[str, Tensor], factors: Mapping[str, float] = {}) -> None:
+        """`factors`, by a matrix's name, multiply its product after the bias."""
+        self.tensors, self._factors = tensors, factors
         self.scope = ""  # what names start with, such as "blk.0."
         self._ops: list[ops.Op] = []
         self._taps: dict[str, Value] = {}
@@ -36,9 +37,11 @@ class Tracer:
         table = self.tensors[f"{self.scope}{name}.weight"]
         return self.record(ops.Embed(Value(table.width), table, by))
 
-    def linear(self, x: Value, name: str) -> Value:
-        weight, bias = self.tensors[f"{self.scope}{name}.weight"], self.find(f"{name}.bias")
-        return self.record(ops.Linear(Value(weight.rows), x, weight, bias))
+    def linear(self, x: Value, name: str, fallback: str = "") -> Value:
+        """The weight is that of `fallback` if the file has none under `name`."""
+        weight = self.find(f"{name}.weight") or self.tensors[f"{self.scope}{fallback}.weight"]
+        product = self.record(ops.Linear(Value(weight.rows), x, weight, self.find(f"{name}.bias")))
+        return self.scale(product, self._factors.get(self.scope + name, 1))
 
     def split(self, x: Value, *widths: int) -> list[Value]:
         starts = accumulate(widths[:-1], initial=0)

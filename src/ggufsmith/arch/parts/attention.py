@@ -42,7 +42,7 @@ class SelfAttention(Part):
         yield from Chain(self.qk_norms).rows()
 
     def forward(self, g: Tracer, x: Value) -> Value:
-        if "attn_qkv" in self.sources:
+        if g.find("attn_qkv.weight"):  # which another converter may have fused
             q, k, v = g.split(g.linear(x, "attn_qkv"), *self._widths)
         else:
             q, k, v = (g.linear(x, name) for name in ("attn_q", "attn_k", "attn_v"))

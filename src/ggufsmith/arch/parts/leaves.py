@@ -91,14 +91,15 @@ class Head(Part):
     tied: bool | None  # None: every file has a head of its own
     transform: Transform | None = None
     softcap: float | None = None
+    bias: Bias = "never"
 
     def rows(self) -> list[Row]:
-        (row,) = _rows("output", self.source, (VOCABULARY, self.width), self.transform)
-        return [row if self.tied is None else replace(row, when=not self.tied)]
+        shape = VOCABULARY, self.width
+        row, *bias = _rows("output", self.source, shape, self.transform, self.bias)
+        return [row if self.tied is None else replace(row, when=not self.tied), *bias]
 
     def forward(self, g: Tracer, x: Value) -> Value:
-        name = "output" if g.find("output.weight") else "token_embd"
-        return g.softcap(g.linear(x, name), self.softcap)
+        return g.softcap(g.linear(x, "output", "token_embd"), self.softcap)
 
 
 def _rows(

@@ -1,0 +1,105 @@
+"""Other ways in which llama.cpp lets a file store a table's tensors: Q, K and V fused into one
+matrix, and a factor for the whole of a matrix beside it.
+
+A matrix's `.input_scale` is accepted and unused, as in llama.cpp: it only serves to round
+activations, which the file's function does not include.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from ggufsmith.arch.table import Row
+from ggufsmith.container import FLOAT_TYPES, Bytes, Tensor
+from ggufsmith.quant.codec import floats
+
+_SCALE, _INPUT_SCALE = ".scale", ".input_scale"
+
+
+def as_in_table(rows: Mapping[str, Row], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With factors multiplied in, and fused tensors cut apart. What fits neither form stays as it
+    is. Raises ValueError for one that has the name of a form and not its shape."""
+    tensors = dict(stored)
+    for stem, factor in factors(stored).items():
+        del tensors[stem + _SCALE]
+        tensors[f"{stem}.weight"] = _times(tensors[f"{stem}.weight"], factor)
+    for stem in _stems(stored, _INPUT_SCALE):
+        del tensors[stem + _INPUT_SCALE]
+    for layer in _fused_layers(stored):
+        if _apart(layer, "weight")[0] not in rows:
+            continue
+        if 0 < sum(name in stored for name in _apart(layer, "bias")) < 3:
+            raise ValueError(f"{layer}attn_qkv.weight has biases for only some of Q, K and V")
+        for kind in ("weight", "bias"):
+            fused, names = tensors.get(f"{layer}attn_qkv.{kind}"), _apart(layer, kind)
+            if fused and all(name in rows and name not in stored for name in names):
+                del tensors[fused.name]
+                tensors |= {part.name: part for part in _cut(fused, [rows[n] for n in names])}
+    return tensors
+
+
+def as_run(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The matrices as they are, each with the one bias that its product takes before its factor."""
+    tensors = dict(stored)
+    for layer in _fused_layers(stored):
+        if biases := [floats(stored[name])[0] for name in _apart(layer, "bias") if name in stored]:
+            fused = Tensor.of(f"{layer}attn_qkv.bias", np.concatenate(biases))
+            tensors[fused.name] = fused
+    for stem, factor in factors(stored).items():
+        if bias := tensors.get(f"{stem}.bias"):
+            tensors[bias.name] = _times(bias, 1 / factor)
+    return tensors
+
+
+def factors(stored: Mapping[str, Tensor]) -> dict[str, float]:
+    """By the matrix's name without ".weight"."""
+    found = {}
+    for stem in _stems(stored, _SCALE):
+        scale = stored[stem + _SCALE]
+        is_number = scale.shape == (1,) and scale.type in FLOAT_TYPES
+        found[stem] = float(floats(scale)[0, 0]) if is_number else math.nan
+        if not 1e-20 < abs(found[stem]) < 1e20:
+            raise ValueError(f"{scale.name} is not one number of a size from 1e-20 to 1e20")
+    return found
+
+
+def _stems(stored: Mapping[str, Tensor], ending: str) -> Iterator[str]:
+    """Of the matrices that are multiplied, and have a companion with this ending."""
+    for stem in (name.removesuffix(ending) for name in stored if name.endswith(ending)):
+        matrix = stored.get(f"{stem}.weight")
+        if matrix and len(matrix.shape) == 2 and not stem.endswith("_embd"):
+            yield stem
+
+
+def _fused_layers(stored: Mapping[str, Tensor]) -> list[str]:
+    ending = "attn_qkv.weight"
+    return [name.removesuffix(ending) for name in stored if name.endswith(ending)]
+
+
+def _apart(layer: str, kind: str) -> list[str]:
+    return [f"{layer}attn_{x}.{kind}" for x in "qkv"]
+
+
+def _times(tensor: Tensor, factor: float) -> Tensor:
+    return Tensor.computed(tensor.name, tensor.shape, lambda a, b: floats(tensor, a, b) * factor)
+
+
+def _cut(fused: Tensor, rows: list[Row]) -> Iterator[Tensor]:
+    *tops, total = accumulate((row.shape[0] for row in rows), initial=0)
+    if mismatch := Row(fused.name, (), (total, *rows[0].shape[1:])).mismatch(fused, 0):
+        raise ValueError(f"{fused.name} {mismatch}")
+    return (_outputs(fused, row, top) for row, top in zip(rows, tops, strict=True))
+
+
+def _outputs(fused: Tensor, row: Row, top: int) -> Tensor:
+    if len(row.shape) == 1:
+        own = slice(top, top + row.shape[0])
+        return Tensor.computed(row.name, row.shape, lambda a, b: floats(fused, a, b)[:, own])
+
+    def read(start: int, stop: int) -> Bytes:
+        return fused.read(top + start, top + stop)
+
+    return replace(fused, name=row.name, shape=row.shape, read=read, mapped=None)
