@@ -18,6 +18,8 @@ from support.command import attempt, refusal
 from support.running import altered_file
 from support.tiny import LLAMA3, NAMES, YARN, tiny
 
+MIXED = ["sliding_attention", "full_attention"]
+
 
 def one_block(attention=(), ffn=()):
     block = {"attention": {"n_heads_in_group": 2, **dict(attention)}}
@@ -45,9 +47,9 @@ def halved(tensors):
         ("llama", {"rope_scaling": YARN | {"attention_factor": 1}}, "attention_factor"),
         ("llama", {"rope_scaling": YARN, "rope_theta": 1}, "unusable hyperparameters"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"partial_rotary_factor": 0.5, "rope_scaling": YARN}, "partial_rotary_factor"),
         ("llama", {"num_key_value_heads": 3}, "3 KV heads"),
-        ("llama", {"architectures": ["MptForCausalLM"]}, "MptForCausalLM"),
+        ("llama", {"architectures": ["MptForCausalLM"], "model_type": "mpt"}, "MptForCausalLM"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gptj", {"activation_function": "silu"}, "activation_function"),
@@ -66,10 +68,10 @@ def halved(tensors):
         ("nemotron", one_block({"num_sink_tokens": 4}), "num_sink_tokens"),
         ("nemotron", one_block({"n_heads_in_group": 3}), "groups of 3"),
         ("nemotron", one_block(ffn={"replace_with_linear": True}), "replace_with_linear"),
-        ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("mistral", {"layer_types": MIXED, "sliding_window": 8}, "layer_types"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen2", {"rope_scaling": LLAMA3}, "llama3"),
-        ("qwen3", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("qwen3", {"layer_types": MIXED, "sliding_window": 8}, "layer_types"),
         ("qwen3", {"is_causal": False}, "is_causal"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
     ],

@@ -57,13 +57,19 @@ class Architecture(Hyperparameters, ABC):
     name: ClassVar[str]  # general.architecture, and the prefix of its keys
     stands_for: ClassVar[str | None] = None  # the true architecture, if `name` is borrowed
     checkpoint_classes: ClassVar[tuple[str, ...]] = ()  # config.json's `architectures`
-    model_types: ClassVar[tuple[str, ...]] = ()  # its `model_type`, where it names no class
+    model_types: ClassVar[tuple[str, ...]] = ()  # its `model_type`, which decides
+    own_code: ClassVar[bool] = False  # transformers has no such type, so the class decides
     tokenizer_class: ClassVar[str] = ""  # the one that transformers picks for those types
     # Endings of checkpoint tensors that are no weights.
     leftovers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # transformers', for settings left out
+    config_aliases: ClassVar[Mapping[str, str]] = {}  # its `attribute_map`; an alias wins
     uniform: ClassVar[bool] = True  # every layer has the same heads and feed-forward width
-    neutral_keys: ClassVar[Mapping[str, float]] = {"attention.causal": True}
+    neutral_keys: ClassVar[Mapping[str, float]] = {
+        "attention.causal": True,
+        "expert_count": 0,
+        "nextn_predict_layers": 0,
+    }
 
     layers: int = key("block_count")
     context: int = key("context_length")
@@ -77,6 +83,7 @@ class Architecture(Hyperparameters, ABC):
         absent=lambda a: a.width // max(1, *a.heads),
     )
     tied: bool = False  # the checkpoint's head is its embedding
+    left_out: tuple[str, ...] = ()  # what the config has, and transformers too passes over
 
     def __post_init__(self) -> None:
         """Raise ValueError for numbers that make no model, whether from a config or a file."""
@@ -124,7 +131,8 @@ class Architecture(Hyperparameters, ABC):
         return Sizes(self.context, self.width, *own, self.head_width)
 
     def omission(self) -> str | None:
-        return next(filter(None, (group.omission(self) for group in self._groups())), None)
+        found = [*(group.omission(self) for group in self._groups()), *self.left_out]
+        return "; and ".join(filter(None, found)) or None
 
     def stock_form(self) -> "Architecture":
         """The same function in a form that llama.cpp runs, where there is one."""

@@ -1,5 +1,6 @@
 """A checkpoint's config.json, with typed access and refusals that name the setting."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -7,8 +8,11 @@ from ggufsmith.errors import Error
 
 T = TypeVar("T", int, float, bool, str)
 
-# transformers' names for GELU. The last is the erf form, within 5e-4 of the tanh form that runs.
-GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu")
+# transformers' names for GELU. The last two are the erf form, within 5e-4 of the tanh form.
+GELUS = (
+    *("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
+    *("gelu", "gelu_python"),
+)
 
 
 class Config:
@@ -28,6 +32,13 @@ class Config:
                 f"{name} is missing", "copy it from the base model's config", file=self.source
             )
         return default
+
+    def not_null(self, name: str, kind: type[T], default: T) -> T:
+        """For a setting in which transformers does not take a null for the default."""
+        if self.values.get(name, default) is None:
+            way_out = f"give it a value, or remove it for the default, {json.dumps(default)}"
+            raise Error(f"{name} is null", way_out, file=self.source)
+        return self.get(name, kind, default)
 
     def optional(self, name: str, kind: type[T]) -> T | None:
         value = self.values.get(name)

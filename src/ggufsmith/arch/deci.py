@@ -24,6 +24,7 @@ class Deci(Architecture):
     name = "deci"
     checkpoint_classes = ("DeciLMForCausalLM",)
     model_types = ("deci", "deci_lm", "nemotron-nas", "nemotron_nas")
+    own_code = True
     uniform = False
 
     rope: p.Rotation
@@ -119,5 +120,6 @@ def _ffn_width(ffn: Config, width: int) -> int:
         return 0
     ffn.require("replace_with_linear", [False])
     ffn.require("sparsify", [None])
+    ffn.require("hidden_act", ["silu", "swish"])
     exact = int(2 * ffn.get("ffn_mult", float) * width / 3)
     return exact + -exact % _FFN_MULTIPLE

@@ -1,18 +1,19 @@
 """Gemma 2: four norms a layer, capped scores and logits, and a window in every other layer."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import GELUS, Config
-from ggufsmith.arch.keys import key
-from ggufsmith.arch.settings import usual_fields
+from ggufsmith.arch.keys import MOST_LAYERS, key
+from ggufsmith.arch.settings import sliding_layers, usual_fields
 from ggufsmith.arch.transforms import plus_one, scale_outputs
-from ggufsmith.container import Tensor
+from ggufsmith.container import Tensor, Weights, scalar
 
 # llama.cpp always caps, so this stands for no cap: it moves a score of 50 by 4e-5.
 NO_CAP = 32768.0
@@ -35,6 +36,7 @@ class Gemma2(Architecture):
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
         "sliding_window": 4096,
+        "query_pre_attn_scalar": 256,
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
@@ -57,13 +59,34 @@ class Gemma2(Architecture):
             raise ValueError("a rope.freq_base_swa of its own is not implemented")
 
     @classmethod
+    def read_keys(cls, prefix: str, weights: Weights, **outer: Any) -> Self:
+        """llama.cpp also takes a flag for each layer as the pattern, and heads of another width
+        for the layers that slide."""
+        name, metadata = f"{prefix}.attention.sliding_window_pattern", weights.metadata
+        if isinstance(flags := metadata.get(name), np.ndarray):
+            layers = min(scalar(weights, f"{prefix}.block_count", int) or 0, MOST_LAYERS)
+            if (period := _period(list(flags[:layers] != 0))) is None or len(flags) < layers:
+                raise ValueError(f"an irregular {name} is not implemented")
+            weights = replace(weights, metadata=metadata | {name: period})
+        self = super().read_keys(prefix, weights, **outer)
+        for name in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            if scalar(weights, f"{prefix}.{name}_swa", int) not in (None, self.head_width):
+                raise ValueError(f"a {prefix}.{name}_swa of its own is not implemented")
+        return self
+
+    @classmethod
     def from_config(cls, config: Config) -> Self:
         config.require("hidden_activation", GELUS)
         config.require("attention_bias", [False])
         config.require("use_bidirectional_attention", [False])
         fields = usual_fields(config)
         window = config.get("sliding_window", int, fields["context"])
-        if (period := _period(config, fields["layers"])) == 1:  # llama.cpp needs a layer to slide
+        slides = sliding_layers(config, fields["layers"], lambda i: _slides(i, 2))
+        if (period := _period(slides)) is None:
+            raise config.unsupported(
+                "an irregular layer_types", "full attention in every n-th layer"
+            )
+        if period == 1:  # llama.cpp needs a layer to slide
             period, window = 2, fields["context"]
         return cls(
             **fields,
@@ -71,7 +94,7 @@ class Gemma2(Architecture):
             logit_cap=config.get("final_logit_softcapping", float, NO_CAP),
             window=window,
             period=period,
-            query_scalar=config.get("query_pre_attn_scalar", float, 256),
+            query_scalar=config.get("query_pre_attn_scalar", float),
         )
 
     def parts(self) -> Part:
@@ -88,7 +111,7 @@ class Gemma2(Architecture):
             attention = p.SelfAttention(
                 self.sizes(),
                 transforms={"attn_q": rescaled},
-                bias="never",
+                output_bias="never",
                 rotation=self.rope,
                 scale=stock_scalar**-0.5,
                 softcap=_cap(self.attention_cap),
@@ -120,11 +143,6 @@ def _slides(layer: int, period: int) -> bool:
     return period == 0 or layer % period < period - 1
 
 
-def _period(config: Config, layers: int) -> int:
-    if (kinds := config.values.get("layer_types")) is None:
-        return 2
-    for period in (2, *range(layers + 1)):
-        slides = (_slides(i, period) for i in range(layers))
-        if kinds == ["sliding_attention" if s else "full_attention" for s in slides]:
-            return period
-    raise config.unsupported("an irregular layer_types", "full attention in every n-th layer")
+def _period(slides: list[bool]) -> int | None:
+    periods = (2, *range(len(slides) + 1))
+    return next((n for n in periods if all(_slides(i, n) == s for i, s in enumerate(slides))), None)

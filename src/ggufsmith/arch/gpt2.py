@@ -9,7 +9,7 @@ from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import GELUS, Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.settings import plain_sizes
+from ggufsmith.arch.settings import SHORT_NAMES, plain_sizes
 from ggufsmith.arch.table import Transform
 from ggufsmith.arch.transforms import scale_outputs, transposed
 from ggufsmith.container import Tensor
@@ -24,6 +24,7 @@ class Gpt2(Architecture):
     model_types = ("gpt2",)
     tokenizer_class = "GPT2"
     leftovers = (".attn.bias", ".attn.masked_bias")
+    config_aliases = SHORT_NAMES
 
     epsilon: float = key("attention.layer_norm_epsilon")
     # llama.cpp always divides scores by sqrt(head width) alone; Q makes up for any other rule.
@@ -33,14 +34,15 @@ class Gpt2(Architecture):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         config.require("add_cross_attention", [False])
+        config.require("pruned_heads", [{}])
         config.require("activation_function", GELUS)
         layers, width = config.get("n_layer", int), config.get("n_embd", int)
         context, ffn = config.get("n_positions", int, 1024), config.get("n_inner", int, 4 * width)
         return cls(
             **plain_sizes(layers, context, width, ffn, config.get("n_head", int)),
-            epsilon=config.get("layer_norm_epsilon", float, 1e-5),
+            epsilon=config.not_null("layer_norm_epsilon", float, 1e-5),
             tied=config.get("tie_word_embeddings", bool, True),
-            scaled_by_width=config.get("scale_attn_weights", bool, True),
+            scaled_by_width=config.not_null("scale_attn_weights", bool, True),
             scaled_by_depth=config.get("scale_attn_by_inverse_layer_idx", bool, False),
         )
 
@@ -59,10 +61,11 @@ class Gpt2(Architecture):
             ]
 
         positions = p.Positions("transformer.wpe", (self.context, d))
+        head = p.Head("lm_head", d, self.tied, bias=False)
         return p.Decoder(
             embedding=[p.Embedding("transformer.wte", d), positions],
             layers=[layer(i) for i in range(self.layers)],
-            head=[norm("output_norm", "transformer.ln_f"), p.Head("lm_head", d, self.tied)],
+            head=[norm("output_norm", "transformer.ln_f"), head],
             source="transformer.h",
         )
 

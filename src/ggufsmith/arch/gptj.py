@@ -11,7 +11,7 @@ from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import GELUS, Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.settings import plain_sizes
+from ggufsmith.arch.settings import SHORT_NAMES, plain_sizes
 from ggufsmith.arch.table import VOCABULARY, Row, filled
 
 _ATTENTION = {f"attn_{x}": f"attn.{x}_proj" for x in "qkv"} | {"attn_output": "attn.out_proj"}
@@ -24,6 +24,7 @@ class GptJ(Architecture):
     model_types = ("gptj",)
     tokenizer_class = "GPT2"
     leftovers = (".attn.bias", ".attn.masked_bias")
+    config_aliases = SHORT_NAMES
 
     rope: p.PartialRotation
     epsilon: float = key("attention.layer_norm_epsilon")
@@ -35,8 +36,8 @@ class GptJ(Architecture):
         context, ffn = config.get("n_positions", int, 2048), config.get("n_inner", int, 4 * width)
         return cls(
             **plain_sizes(layers, context, width, ffn, config.get("n_head", int)),
-            epsilon=config.get("layer_norm_epsilon", float, 1e-5),
-            rope=p.PartialRotation(width=config.get("rotary_dim", int, 64)),
+            epsilon=config.not_null("layer_norm_epsilon", float, 1e-5),
+            rope=p.PartialRotation(width=config.not_null("rotary_dim", int, 64)),
             tied=config.get("tie_word_embeddings", bool, False),
         )
 

@@ -13,7 +13,7 @@ from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.settings import usual_fields
+from ggufsmith.arch.settings import sliding_layers, usual_fields, window_within
 
 
 class Mistral(Architecture):
@@ -29,8 +29,6 @@ class Mistral(Architecture):
     rope: p.Rotation
     epsilon: float = key("attention.layer_norm_rms_epsilon")
     window: int | None = key("attention.sliding_window", absent=None)
-    attention_bias: bool = False
-    ffn_bias: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,25 +38,20 @@ class Mistral(Architecture):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         config.require("hidden_act", ["silu", "swish"])
-        config.require("layer_types", [None])
-        fields, window = usual_fields(config), config.optional("sliding_window", int)
-        return cls(
-            **fields,
-            window=None if window is None or window >= fields["context"] else window,
-            attention_bias=config.get("attention_bias", bool, False),
-            ffn_bias=config.get("mlp_bias", bool, False),
-        )
+        fields = usual_fields(config)
+        window = window_within(config, fields["context"])
+        # With layer_types, transformers builds its Ministral, whose layers may differ.
+        slides = sliding_layers(config, fields["layers"], lambda _: True)
+        if window is not None and len(set(slides)) > 1:
+            raise config.unsupported("a mixed layer_types", "the window in all layers or in none")
+        return cls(**fields, window=window if slides[0] else None)
 
     def parts(self) -> Part:
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
         attention = p.SelfAttention(
-            self.sizes(),
-            bias=self.attention_bias,
-            rotation=self.rope,
-            interleaved=True,
-            window=self.window,
+            self.sizes(), rotation=self.rope, interleaved=True, window=self.window
         )
-        ffn = p.FeedForward(self.sizes(), "silu", bias=self.ffn_bias)
+        ffn = p.FeedForward(self.sizes(), "silu")
         layer = [
             p.Residual([norm("attn_norm", "input_layernorm"), attention]),
             p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn]),

@@ -57,7 +57,7 @@ class Opt(Architecture):
         layers, width = config.get("num_hidden_layers", int), config.get("hidden_size", int)
         context = config.get("max_position_embeddings", int, 2048)
         ffn, heads = config.get("ffn_dim", int), config.get("num_attention_heads", int)
-        norm_first = config.get("do_layer_norm_before", bool, True)
+        norm_first = config.not_null("do_layer_norm_before", bool, True)
         return cls(
             **plain_sizes(layers, context, width, ffn, heads),
             activation="gelu" if config.values.get("activation_function") in GELUS else "relu",
@@ -65,8 +65,8 @@ class Opt(Architecture):
             final_norm=norm_first and not config.get("_remove_final_layer_norm", bool, False),
             token_width=config.get("word_embed_proj_dim", int, width),
             tied=config.get("tie_word_embeddings", bool, True),
-            bias=config.get("enable_bias", bool, True),
-            affine=config.get("layer_norm_elementwise_affine", bool, True),
+            bias=config.not_null("enable_bias", bool, True),
+            affine=config.not_null("layer_norm_elementwise_affine", bool, True),
         )
 
     def parts(self) -> Part:

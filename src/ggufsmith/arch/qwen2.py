@@ -16,7 +16,11 @@ class Qwen2(Architecture):
     checkpoint_classes = ("Qwen2ForCausalLM",)
     model_types = ("qwen2",)
     tokenizer_class = "Qwen2"
-    config_defaults = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+    config_defaults = {
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+    }
 
     rope: p.Rotation
     epsilon: float = key("attention.layer_norm_rms_epsilon")
@@ -35,10 +39,11 @@ class Qwen2(Architecture):
             p.Residual([norm("attn_norm", "input_layernorm"), attention]),
             p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn]),
         ]
+        head = p.Head("lm_head", self.width, self.tied, bias=False)
         return p.Decoder(
             embedding=[p.Embedding("model.embed_tokens", self.width)],
             layers=[layer] * self.layers,
-            head=[norm("output_norm", "model.norm"), p.Head("lm_head", self.width, self.tied)],
+            head=[norm("output_norm", "model.norm"), head],
         )
 
     def stock_obstacle(self, tensors: Collection[str]) -> str | None:

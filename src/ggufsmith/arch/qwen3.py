@@ -15,7 +15,12 @@ class Qwen3(Architecture):
     checkpoint_classes = ("Qwen3ForCausalLM",)
     model_types = ("qwen3",)
     tokenizer_class = "Qwen2"
-    config_defaults = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "head_dim": 128}
+    config_defaults = {
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "head_dim": 128,
+        "sliding_window": 4096,
+    }
 
     rope: p.Rotation
     epsilon: float = key("attention.layer_norm_rms_epsilon")

@@ -3,18 +3,24 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from ggufsmith.arch import storage
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
-from ggufsmith.container import FLOAT_TYPES, Weights, scalar
+from ggufsmith.arch.identity import identify
+from ggufsmith.arch.inherited import check_cache, refuse_unimplemented
+from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.graph import Graph, Tracer, Value
 
 LAYOUTS = ("stock", "native")
 _HADAMARD = "prism.hadamard.version"  # the weights expect rotated inputs, in any architecture
+# What llama.cpp adds to a decoder, by the first part of the tensors' names.
+_OTHER_HEADS = {"cls": "a reranker's or classifier's head", "dense_2": "an embedder's projection"}
 
 
 @cache
@@ -34,23 +40,17 @@ def check_layout(layout: str) -> None:
 
 
 def from_config(config: Config, layout: str = "stock") -> Architecture:
-    """The class name decides before `model_type`, which re-saved checkpoints get wrong."""
     check_layout(layout)
-    classes, model_type = config.values.get("architectures"), config.optional("model_type", str)
-    named = str(classes[0]) if isinstance(classes, list) and classes else ""
-    # A bare model, saved without its head, is the same checkpoint when the head is tied.
-    bare = not named or (named.endswith("Model") and "auto_map" not in config.values)
-    families = [cls for cls in architectures() if not cls.stands_for]
-    matches = [cls for cls in families if named in cls.checkpoint_classes]
-    matches += [cls for cls in families if bare and model_type in cls.model_types]
-    if not matches:
-        known = sorted(cls.checkpoint_classes[0] for cls in families)
-        cause = f"unknown architecture {named or model_type}"
-        raise Error(cause, f"the known ones are {', '.join(known)}", file=config.source)
-    config.require("is_causal", [True])
+    family, passed_over = identify(config, [c for c in architectures() if not c.stands_for])
+    given, aliases = config.values, family.config_aliases
+    renamed = {name: given[alias] for alias, name in aliases.items() if alias in given}
+    config = Config(config.source, {**family.config_defaults, **given, **renamed})
+    refuse_unimplemented(config)
     with _refusing_nonsense(config.source, "check the config against the base model's"):
-        settings = {**matches[0].config_defaults, **config.values}
-        native = matches[0].from_config(Config(config.source, settings))
+        native = family.from_config(config)
+        has_window = "sliding_window" in family.config_defaults
+        left_out = passed_over, check_cache(config, native.layers, native.context, has_window)
+        native = replace(native, left_out=tuple(filter(None, left_out)))
         return (native.stock_form() if layout == "stock" else native).assembled()
 
 
@@ -74,7 +74,8 @@ def trace(weights: Weights) -> Graph:
     """The forward pass over these weights, once they are known to fit the table."""
     architecture = from_weights(weights)
     if problems := list(departures(architecture, weights)):
-        raise Error(listed(problems, separator="; "), "convert it again", file=weights.source)
+        way_out = "convert it again, or run it in llama.cpp"
+        raise Error(listed(problems, separator="; "), way_out, file=weights.source)
     if assumed := [
         f"{k} = {v:g}" for k, v in architecture.assumed_keys(architecture.name, weights)
     ]:
@@ -82,28 +83,46 @@ def trace(weights: Weights) -> Graph:
             f"{weights.source} is outdated and lacks keys; assuming {', '.join(assumed)}, "
             "as in the published models"
         )
-    tracer = Tracer(weights.tensors)
+    tracer = Tracer(storage.as_run(weights.tensors), storage.factors(weights.tensors))
     with _refusing_nonsense(weights.source, "convert the model again"):
         tokens = Value(0)  # a stand-in: the embedding reads the batch
         return tracer.finish(architecture.parts().forward(tracer, tokens))
 
 
+def unfused(weights: Weights) -> Weights:
+    """Under the tensor names that converting gives. A fused matrix's parts keep its type, and a
+    matrix with a `.scale` becomes F32. What `trace` would refuse may come back as it is."""
+    with suppress(Error, ValueError):
+        rows = {row.name: row for row in from_weights(weights).table()}
+        return replace(weights, tensors=storage.as_in_table(rows, weights.tensors))
+    return weights
+
+
 def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
-    unclaimed = dict(weights.tensors)
+    for name, stored in weights.tensors.items():
+        if not stored.type.holds_weights:
+            yield f"{name} is stored as {stored.type}"
+    rows = {row.name: row for row in architecture.table()}
+    try:
+        unclaimed = storage.as_in_table(rows, weights.tensors)
+    except ValueError as error:
+        yield str(error)
+        return
     embedding = unclaimed.get("token_embd.weight")
     vocabulary = embedding.shape[0] if embedding else 0
     tokens = weights.metadata.get("tokenizer.ggml.tokens")
     if embedding and (not vocabulary or (isinstance(tokens, list) and len(tokens) > vocabulary)):
         yield f"token_embd.weight has {vocabulary} rows, too few for the vocabulary"
-    for row in architecture.table():
+    for row in rows.values():
         if tensor := unclaimed.pop(row.name, None):
             if mismatch := row.mismatch(tensor, vocabulary):
                 yield f"{row.name} {mismatch}"
-            elif not (tensor.type in FLOAT_TYPES or tensor.type.quantized):
-                yield f"{row.name} is stored as {tensor.type}"
         elif row.when is None:
             yield f"{row.name} is missing"
-    yield from (f"{name} is no part of {architecture.name}" for name in unclaimed)
+    for name in unclaimed:
+        head = _OTHER_HEADS.get(name.partition(".")[0])
+        what = f"{head}, which is not implemented" if head else f"no part of {architecture.name}"
+        yield f"{name} is {what}"
 
 
 @contextmanager

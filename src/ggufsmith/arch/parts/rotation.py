@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -12,18 +12,12 @@ from ggufsmith.arch.keys import key
 from ggufsmith.arch.table import Row
 from ggufsmith.arch.transforms import constant
 from ggufsmith.container import Floats
+from ggufsmith.errors import Error
 from ggufsmith.graph import Tracer, Value
 from ggufsmith.quant.codec import floats
 
 _DIVISORS = "rope_freqs.weight"
-# llama.cpp has no keys for these, so they must be as it assumes.
-_YARN_SETTINGS = {
-    "beta_fast": 32,
-    "beta_slow": 1,
-    "truncate": True,
-    "attention_factor": None,
-    "mscale_all_dim": None,
-}
+_ORIGINAL = "original_max_position_embeddings"
 
 
 class Rotation(KeyGroup):
@@ -42,14 +36,12 @@ class Rotation(KeyGroup):
 
     @classmethod
     def from_config(cls, config: Config, head_width: int, context: int) -> Self:
-        """transformers 5 moved `rope_theta` and `rope_scaling` into one object."""
-        rope = config.section("rope_scaling")
-        rope = rope if rope.values else config.section("rope_parameters")
-        for settings in (config, rope):
-            settings.require("partial_rotary_factor", [1])
-        base = rope.get("rope_theta", float, config.get("rope_theta", float, 10000.0))
-        plain = cls(width=head_width, base=base)
-        match rope.get("rope_type", str, rope.get("type", str, "default")):
+        rope = _parameters(config, context)
+        plain = cls(width=head_width, base=rope.not_null("rope_theta", float, 10000.0))
+        kind = rope.get("rope_type", str, rope.get("type", str, "default"))
+        if kind != "default":  # which rotates whole heads, whatever this says
+            rope.require("partial_rotary_factor", [1])
+        match kind:
             case "default":
                 return plain
             case "dynamic":
@@ -57,17 +49,14 @@ class Rotation(KeyGroup):
             case "linear":
                 return replace(plain, scaling="linear", factor=_factor(rope))
             case "yarn":
-                for name, usual in _YARN_SETTINGS.items():
-                    rope.require(name, [usual])
-                name = "original_max_position_embeddings"
-                original = config.get(name, int, rope.get(name, int, context))
-                return replace(plain, scaling="yarn", factor=_factor(rope), yarn_context=original)
+                original = rope.get(_ORIGINAL, int)
+                factor = _yarn_factor(rope, context / original)
+                return replace(plain, scaling="yarn", factor=factor, yarn_context=original)
             case "llama3":
-                return replace(plain, divisors=_llama3_divisors(rope, base, plain.width))
-            case kind:
-                raise config.unsupported(
-                    f"rope scaling {kind!r}", "linear, llama3, yarn, dynamic or none"
-                )
+                return replace(plain, divisors=_llama3_divisors(rope, plain.base, plain.width))
+        raise config.unsupported(
+            f"rope_type {kind!r:.60}", "linear, llama3, yarn, dynamic or default"
+        )
 
     def check(self, model: Architecture) -> None:
         if self.width % 2 or not 0 < self.width <= model.head_width:
@@ -79,7 +68,7 @@ class Rotation(KeyGroup):
         if self.base == 0 or (self.scaling == "yarn" and self.base <= 1):
             raise ValueError(f"the rope base is {self.base:g}")
         if self.divisors and all(row.name != _DIVISORS for row in model.table()):
-            raise ValueError(f"rope scaling 'llama3' is not implemented for {model.name}")
+            raise ValueError(f"rope_type 'llama3' is not implemented for {model.name}")
         if self.width != model.head_width and not self.partial:  # which llama.cpp refuses too
             raise ValueError(f"it rotates {self.width} of {model.head_width} head columns")
 
@@ -105,7 +94,7 @@ class Rotation(KeyGroup):
             raise ValueError("the rope base, factor or rope_freqs make a frequency infinite")
         q, k = (g.rope(x, sizes.head_width, frequencies, interleaved=interleaved) for x in (q, k))
         if self.scaling == "yarn":  # which lengthens Q and K alike; Q can take both shares
-            q = g.scale(q, (1 + 0.1 * math.log(max(1, self.factor or 1))) ** 2)
+            q = g.scale(q, _yarn_length(self.factor or 1) ** 2)
         return [q, k]
 
     def _yarn_shares(self, context: int) -> Floats:
@@ -128,10 +117,53 @@ class PartialRotation(Rotation):
     partial = True
 
 
-def _factor(rope: Config) -> float:
-    if not (factor := rope.get("factor", float)) > 0:
+def _parameters(config: Config, context: int) -> Config:
+    """transformers 5 moved `rope_theta` and `rope_scaling` into one object."""
+
+    def picked(source: Config, *names: str) -> dict[str, Any]:
+        return {name: source.values[name] for name in names if name in source.values}
+
+    old, new = config.section("rope_scaling"), config.section("rope_parameters")
+    for name, section in (("rope_scaling", old), ("rope_parameters", new)):
+        if any(isinstance(value, dict) for value in section.values.values()):
+            raise Error(
+                f"{name} has values for each type of layer, which is not implemented",
+                f"if the layers agree, put their values directly in {name}",
+                file=config.source,
+            )
+    rope = old if old.values else new
+    # Model cards say to add rope_scaling. transformers then forgets the base in rope_parameters,
+    # which nobody means.
+    outer = picked(config, "rope_theta", "partial_rotary_factor")
+    outer = picked(new, "rope_theta") | {k: v for k, v in outer.items() if v is not None}
+    values = {_ORIGINAL: context, **outer, **rope.values, **picked(config, _ORIGINAL)}
+    return Config(config.source, picked(config, "rope_theta") | values)
+
+
+def _factor(rope: Config, default: float | None = None) -> float:
+    if not 1e-30 < (factor := rope.get("factor", float, default)) < 1e30:
         raise ValueError(f"the rope factor is {factor}")
     return factor
+
+
+def _yarn_factor(rope: Config, implied: float) -> float:
+    """llama.cpp reads no keys for YaRN's other settings, so they must be as it assumes."""
+    factor = _factor(rope, implied)
+    rope.require("beta_fast", [32])
+    rope.require("beta_slow", [1])
+    if not rope.not_null("truncate", bool, True):
+        raise rope.unsupported("truncate = false", "true")
+    usual = _yarn_length(factor)
+    if (given := rope.optional("attention_factor", float)) is not None:
+        if not math.isclose(given, usual, rel_tol=1e-5):
+            raise rope.unsupported(f"attention_factor = {given}", f"YaRN's own, {usual:.6g}")
+    elif rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        raise rope.unsupported("mscale with mscale_all_dim", "neither")
+    return factor
+
+
+def _yarn_length(factor: float) -> float:
+    return 1 + 0.1 * math.log(max(1, factor))
 
 
 def _frequencies(base: float, width: int) -> Floats:
@@ -143,10 +175,12 @@ def _llama3_divisors(rope: Config, base: float, width: int) -> tuple[float, ...]
     if width > 1 << 16:  # nothing has bounded it yet
         raise ValueError(f"a head has {width} columns")
     low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
-    context = rope.get("original_max_position_embeddings", int)
+    if not low <= high:
+        raise ValueError("low_freq_factor is above high_freq_factor")
+    context = rope.get(_ORIGINAL, int)
     with np.errstate(all="ignore"):
         turns = context * _frequencies(base, width).astype(np.float64) / (2 * np.pi)
     if not np.isfinite(turns).all():
         raise ValueError("the rope base makes a frequency infinite")
     unscaled = np.interp(turns, [low, high], [0, 1])
-    return tuple(1 / ((1 - unscaled) / rope.get("factor", float) + unscaled))
+    return tuple(1 / ((1 - unscaled) / _factor(rope) + unscaled))

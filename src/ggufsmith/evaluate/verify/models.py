@@ -14,19 +14,40 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 
 def build_model(config: Mapping[str, Any], model_type: str) -> Any:
-    """With no real weights, in float32, and with the eager attention that alone has softcaps."""
-    dropped = ("model_type", "auto_map", "quantization_config", "dtype", "torch_dtype")
-    settings = {k: copy.deepcopy(v) for k, v in config.items() if k not in dropped}
-    settings = {k: v for k, v in settings.items() if "attn_implementation" not in k}
+    """With no real weights, in float32, and with the eager attention that alone has softcaps.
+
+    `model_type` serves for DeciLM, and for a config that has none.
+    """
     if model_type == "deci":
-        return _deci(settings).eval()
+        return _deci({k: v for k, v in config.items() if k != "model_type"}).eval()
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **settings),
+        build_config(config, model_type),
         attn_implementation="eager",
         dtype=torch.float32,
         trust_remote_code=False,
     )
     return model.eval()
+
+
+def build_config(config: Mapping[str, Any], model_type: str) -> Any:
+    """What the config means, where transformers would refuse it or forget a part of it."""
+    dropped = ("model_type", "auto_map", "quantization_config", "dtype", "torch_dtype")
+    settings = {k: copy.deepcopy(v) for k, v in config.items() if k not in dropped}
+    settings = {k: v for k, v in settings.items() if "attn_implementation" not in k}
+    model_type = config.get("model_type") or model_type
+    base = (settings.get("rope_parameters") or {}).get("rope_theta")
+    if base and settings.get("rope_theta") is None:  # or rope_scaling would displace it
+        settings["rope_theta"] = base
+    if (kinds := settings.get("layer_types")) is not None:
+        layers = settings.get("num_hidden_layers") or settings["n_layer"]
+        settings["layer_types"] = [*kinds, *["full_attention"] * layers][:layers]
+        if model_type == "mistral":  # as AutoConfig does with a folder
+            model_type = "ministral"
+            width, heads = settings["hidden_size"], settings["num_attention_heads"]
+            settings["head_dim"] = settings.get("head_dim") or width // heads
+    if model_type in ("ministral", "gemma2") and settings.get("sliding_window", 1) is None:
+        settings["sliding_window"] = 1 << 30  # they make a mask of it in any case
+    return transformers.AutoConfig.for_model(model_type, **settings)
 
 
 def _deci(settings: dict[str, Any]) -> Any:
