@@ -1,7 +1,11 @@
 """Tokenizer folders as people have them, and the three ways to get ids out of one."""
 
+import base64
+import itertools
 import json
+import re
 import shutil
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +26,11 @@ CONFIGS = {
     "gpt2": {"model_type": "gptj", "eos_token_id": 511},
     "opt": {"model_type": "opt", "eos_token_id": 2},
 }
+TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -85,6 +94,14 @@ class Folder:
         self.rows += 1
         return self
 
+    def resave(self, tokenizer_class=None, **options):
+        """Load the tokenizer with transformers, and save it over these files."""
+        import transformers
+
+        loader = getattr(transformers, tokenizer_class or "AutoTokenizer")
+        loader.from_pretrained(self.path, **options).save_pretrained(self.path)
+        return self
+
     def keys(self):
         return read_vocabulary(self.path, self.read("config.json"), self.rows)
 
@@ -103,6 +120,30 @@ class Folder:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self.path)
+
+
+def write_tekken(folder, pattern=TEKKEN_PATTERN, markers=("[INST]", "[/INST]"), version="v7"):
+    """In place of its tokenizer: 512 tokens, of which 24 are special, and 20 spare ones after."""
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    words = [word.encode() for word in re.findall(" ?[a-zA-Z]+|[0-9]+", CORPUS + " 1234567")]
+    counts = Counter(w[a:b] for w in words for a, b in itertools.combinations(range(len(w) + 1), 2))
+    longer = [run for run, _ in counts.most_common() if len(run) > 1][:247]
+    runs = [bytes([byte]) for byte in range(256)] + [b"23", b"34", b"234", b"eN", b"zzzz"] + longer
+    config = {"pattern": pattern, "version": version, "num_vocab_tokens": len(runs)}
+    content = {
+        "config": config | {"default_vocab_size": 512, "default_num_special_tokens": 24},
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(run).decode(), "token_str": None}
+            for rank, run in enumerate(dict.fromkeys(runs))
+        ],
+    }
+    if markers:
+        content["special_tokens"] = [
+            {"rank": rank, "token_str": text, "is_control": True}
+            for rank, text in enumerate(["<unk>", "<s>", "</s>", *markers])
+        ]
+    (folder / "tekken.json").write_text(json.dumps(content))
 
 
 def tokenizer_of(keys):

@@ -12,6 +12,7 @@ from support import peers
 from support.tokenizer_folders import (
     CORPUS,
     FIXTURES,
+    TEKKEN_PATTERN,
     Folder,
     published,
     standard_keys,
@@ -24,11 +25,6 @@ BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-TEKKEN_PATTERN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|"
-    r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
@@ -202,7 +198,11 @@ def test_stock_llama_cpp_tokenizes_our_keys_as_transformers_does(name, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-spm", "gpt-2", "llama-bpe", "qwen2", "starcoder", "refact", "command-r", "mpt"]
+    "name",
+    [
+        *("llama-spm", "gpt-2", "llama-bpe", "qwen2", "starcoder", "refact", "command-r", "mpt"),
+        *("deepseek-coder", "deepseek-llm", "falcon", "qwen35"),
+    ],
 )
 def test_published_vectors(name):
     path = published(name)

@@ -80,10 +80,16 @@ def test_a_very_long_word_is_no_trouble(tokenizer, character):
     assert tokenizer.decode(tokenizer.encode(text), skip_special=True) == text
 
 
-@pytest.mark.parametrize(("name", "named"), [("bert-bge", "'bert'"), ("falcon", "'falcon'")])
+@pytest.mark.parametrize(("name", "named"), [("bert-bge", "'bert'"), ("gemma-4", "'gemma4'")])
 def test_other_tokenizers_are_refused_by_name(name, named):
     with pytest.raises(Error, match=f"{name}.gguf: .*{named}"):
         Tokenizer(read_gguf(published(name)))
+
+
+@pytest.mark.parametrize("key", [keys.PRE, keys.OWN + "pre"])
+def test_an_unknown_split_is_refused_by_name(key, tmp_path):
+    with pytest.raises(Error, match="the pre-tokenizer 'kimi-k2' is not supported"):
+        tokenizer_of(Folder(tmp_path, "gpt2").keys() | {key: "kimi-k2"})
 
 
 def test_a_file_from_before_pre_tokenizers_loads_with_a_warning(tmp_path, caplog):

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.text.keys import SPECIAL_TYPES, Flag, TokenType
-from ggufsmith.text.rules import PRE_TOKENIZERS, SPACE
+from ggufsmith.text.rules import SPACE
+from ggufsmith.text.splits import SPLITS
 from ggufsmith.text.table import TokenTable
 
 Rank = Callable[[str, str], float | None]  # lowest first; None where two symbols do not merge
@@ -29,7 +30,7 @@ def _byte_alphabet() -> str:
 
 
 BYTE_ALPHABET = _byte_alphabet()
-_AFTER_WORD = re.compile(r"(?<=\S)(?= )")  # every pre-tokenizer cuts here too
+_AFTER_WORD = re.compile(r"(?<=\S)(?= )")  # most pre-tokenizers cut here too, and are slower
 _CACHED_WORDS, _LONGEST_CACHED = 1 << 16, 64
 
 
@@ -88,18 +89,22 @@ class ByteLevelMerger(Merger):
 
         super().__init__(table)
         self._ranks = dict(zip(table.merges, range(len(table.merges)), strict=True))
+        self._split = SPLITS[table.rules.pre]
         self._cutter: Any = pre_tokenizers.Sequence(
-            [pre_tokenizers.Split(Regex(p), "isolated") for p in PRE_TOKENIZERS[table.rules.pre]]
+            [pre_tokenizers.Split(Regex(p), "isolated") for p in self._split.patterns]
         )
         # A byte that has no token is dropped, as it is by transformers and llama.cpp.
         self._spelling = [symbol if symbol in self._ids else None for symbol in BYTE_ALPHABET]
 
     def _words(self, text: str) -> list[str]:
-        return _AFTER_WORD.split(text)
+        return self._cut(text) if self._split.spans_spaces else _AFTER_WORD.split(text)
+
+    def _cut(self, text: str) -> list[str]:
+        return [part for part, _ in self._cutter.pre_tokenize_str(text)]
 
     def _word_ids(self, word: str) -> list[int]:
         symbols: list[str] = []
-        for part, _ in self._cutter.pre_tokenize_str(word):
+        for part in [word] if self._split.spans_spaces else self._cut(word):
             part = part.encode().decode("latin-1").translate(self._spelling)
             whole = self._table.rules.whole_words and part in self._ids
             symbols += [part] if whole else merge(part, self._rank)

@@ -10,7 +10,8 @@ from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error, warn
 from ggufsmith.text import keys
 from ggufsmith.text.keys import TokenType
-from ggufsmith.text.rules import ALIASES, LIKE_LLAMA3, PRE_TOKENIZERS, SPACE_PREFIXES, Rules
+from ggufsmith.text.rules import SPACE_PREFIXES, Rules
+from ggufsmith.text.splits import ALIASES, SPLITS
 
 
 class TokenTable:
@@ -52,7 +53,7 @@ class TokenTable:
         named = {role: self._id(key, defaults.get(role)) for role, key in keys.NAMED_IDS.items()}
         self.named = {role: id for role, id in named.items() if id is not None}
         self.unnamed = self._strings(keys.OWN_UNNAMED)
-        self.add_bos = self._switch(keys.ADD_BOS, self.rules.pre in ("", *LIKE_LLAMA3))
+        self.add_bos = self._switch(keys.ADD_BOS, self.rules.usually_has_bos)
         self.add_eos = self._switch(keys.ADD_EOS, False)
         ends = self.named.get("eos_token"), self._id(keys.EOT_ID), self._id(keys.EOM_ID)
         self.end_ids = {id for id in ends if id is not None}
@@ -71,13 +72,8 @@ class TokenTable:
                 rules = replace(rules, **{field.name: value})  # type: ignore[arg-type]
         if rules.space_prefix not in SPACE_PREFIXES:
             raise self._damaged(keys.OWN + "space_prefix", "has an unknown value")
-        if rules.pre not in (PRE_TOKENIZERS if self.byte_level else ("",)):
-            raise Error(
-                f"the pre-tokenizer {rules.pre[:40]!r} is not supported, only "
-                f"{', '.join(PRE_TOKENIZERS)}",
-                "run this file with llama.cpp",
-                file=self.source,
-            )
+        if rules.pre not in (SPLITS if self.byte_level else ("",)):
+            raise self._unknown_split(rules.pre)
         return rules
 
     def _pre(self) -> str:
@@ -86,8 +82,18 @@ class TokenTable:
             is_qwen = str(self._weights.metadata.get("general.architecture")).startswith("qwen")
             pre = "llama-bpe" if "<|begin_of_text|>" in self.tokens else "gpt-2"
             pre = "qwen2" if is_qwen else pre
-            warn(f"{self.source}: names no pre-tokenizer; assuming {pre}")
-        return ALIASES.get(pre, pre)
+            warn(
+                f"{self.source}: names no pre-tokenizer; assuming {pre}; `ggufsmith upgrade` with "
+                "--tokenizer takes the right one from its checkpoint"
+            )
+        pre = ALIASES.get(pre, pre)
+        if pre not in SPLITS:
+            raise self._unknown_split(pre)
+        return pre
+
+    def _unknown_split(self, pre: str) -> Error:
+        cause = f"the pre-tokenizer {pre[:40]!r} is not supported"
+        return Error(cause, "run this file with llama.cpp", file=self.source)
 
     def _switch(self, key: str, default: bool) -> bool:
         value = scalar(self._weights, key, bool)

@@ -127,7 +127,7 @@ class Tokenizer:
     def _plain(self, messages: Messages, variables: Variables | None) -> tuple[Any, Any]:
         if not self.has_chat_template:
             cause = "has no chat template, so it is probably a base model"
-            way_out = "give it a plain prompt, or use an instruction-tuned model"
+            way_out = "give it a plain prompt, or add one with `ggufsmith upgrade --chat-template`"
             raise Error(cause, way_out, file=self._table.source)
         if not (
             isinstance(messages, Sequence)

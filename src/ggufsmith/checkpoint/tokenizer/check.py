@@ -66,11 +66,15 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
         warn(f"{folder}: the converted tokenizer differs from the checkpoint's: {difference}")
         return
     # Which pre-tokenizer is the right one was settled, and reported, when the keys were made.
-    seen = {
-        k: v for k, v in metadata.items() if not k.startswith(keys.OWN) or k == keys.OWN + "pre"
-    }
+    settled = [] if source.steps == source.saved_steps else [keys.OWN + "pre"]
+    seen = standard_keys(metadata) | {key: metadata[key] for key in settled if key in metadata}
     if difference := first_difference(Tokenizer(Weights(str(folder), seen, {})), expected):
         warn(f"{folder}: in llama.cpp only, whose keys cannot say every rule, {difference}")
+
+
+def standard_keys(metadata: Metadata) -> Metadata:
+    """All that llama.cpp sees."""
+    return {key: value for key, value in metadata.items() if not key.startswith(keys.OWN)}
 
 
 def first_difference(tokenizer: Tokenizer, expected: Mapping[str, list[int]]) -> str:

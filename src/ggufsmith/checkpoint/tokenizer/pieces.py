@@ -1,8 +1,10 @@
-"""A checkpoint's pieces and merges, from whichever of the three kinds of file it has."""
+"""A checkpoint's pieces and merges, from whichever of the four kinds of file it has."""
 
 import functools
 import gc
 import hashlib
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,11 +14,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.checkpoint.tokenizer.tekken import tekken_pipeline, tekken_tokens
 from ggufsmith.errors import Error
 from ggufsmith.files import parse_json, read_bytes, read_json, read_text
+from ggufsmith.text.merging import BYTE_ALPHABET
+from ggufsmith.text.rules import SPACE
 
+PIPELINE, TEKKEN, SENTENCEPIECE, VOCAB = VOCABULARY_FILES = (
+    "tokenizer.json",  # it comes first, as it does for transformers
+    "tekken.json",
+    "tokenizer.model",
+    "vocab.json",
+)
+FROM_THE_BASE = "from the model that this one was trained from"
 MOST_TOKENS = 1 << 21
-MOST_PIECE_CHARACTERS = 1 << 10  # in a tokenizer.model, whose pieces we cut in every way
+MOST_PIECE_CHARACTERS = 1 << 10  # in a file without merges, whose pieces we cut in every way
 Merges = NDArray[np.uint32]  # [count, 3]: the ids of left, right and the two joined, in rank order
 
 
@@ -36,25 +48,31 @@ class Pieces:
     pipeline: Mapping[str, Any] | None = None  # tokenizer.json, less its vocabulary and merges
     sentencepiece: SentencePieceModel | None = None
 
+    @functools.cached_property
+    def byte_level(self) -> bool | None:
+        """From how the tokens spell a space, which saving through a wrong class does not change."""
+        starts = Counter(token[:1] for token in self.tokens)
+        lead = starts[BYTE_ALPHABET[ord(" ")]] - starts[SPACE]
+        return lead > 0 if lead else None
 
-def read_pieces(folder: Path) -> Pieces:
-    """tokenizer.json comes first, as it does for transformers."""
-    if (path := folder / "tokenizer.json").exists():
-        with parsing(path):
-            return _read_tokenizer_json(path, hashlib.sha256(read_bytes(path)).digest())
-    if (path := folder / "tokenizer.model").exists():
-        with parsing(path):
-            return _read_sentencepiece(path, hashlib.sha256(read_bytes(path)).digest())
-    if (path := folder / "vocab.json").exists():
-        lines = read_text(folder / "merges.txt").split("\n")
-        merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
-        if lines == [""]:
-            raise Error("is empty", "fetch it again", file=folder / "merges.txt")
-        with parsing(path):
-            ids = read_json(path)
-            return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
-    way_out = "copy the tokenizer files from the model that this one was trained from"
-    raise Error("has no tokenizer.json, tokenizer.model or vocab.json", way_out, file=folder)
+
+def vocabulary_files(folder: Path, byte_level_class: bool = False) -> list[Path]:
+    """Those that the folder has, the one that counts first."""
+    names = (PIPELINE, TEKKEN, VOCAB, SENTENCEPIECE) if byte_level_class else VOCABULARY_FILES
+    if paths := [folder / name for name in names if (folder / name).exists()]:
+        return paths
+    cause = f"has no {', '.join(VOCABULARY_FILES[:-1])} or {VOCAB}"
+    if versioned := sorted(folder.glob(SENTENCEPIECE + ".v*")):
+        raise Error(cause, f"copy {versioned[-1].name} to {SENTENCEPIECE}", file=folder)
+    raise Error(cause, f"copy the tokenizer files {FROM_THE_BASE}", file=folder)
+
+
+def read_pieces(path: Path) -> Pieces:
+    with parsing(path):
+        if path.name == VOCAB:
+            return _read_vocab_and_merges(path)
+        read = {PIPELINE: _read_tokenizer_json, TEKKEN: _read_tekken}.get(path.name)
+        return (read or _read_sentencepiece)(path, hashlib.sha256(read_bytes(path)).digest())
 
 
 @contextmanager
@@ -97,12 +115,35 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
             raise Error(
                 f"a {str(kind)[:40]} tokenizer{' with word affixes' if affix else ''} is not "
                 "supported, only SentencePiece BPE and byte-level BPE",
-                "check that it belongs to this model",
+                f"if it is not this model's own, copy the tokenizer files {FROM_THE_BASE}",
                 file=path,
             )
         ids = model.pop("vocab")
         tokens, merges = _by_id(ids), _merge_ids(path, ids, model.pop("merges"))
     return Pieces(path, tokens, merges, pipeline=content)
+
+
+@functools.lru_cache(maxsize=1)
+def _read_tekken(path: Path, digest: bytes) -> Pieces:
+    with _without_collector():
+        content = read_json(path)
+        special, ranked = tekken_tokens(content, MOST_TOKENS)
+    tokens = special + ranked
+    "".join(tokens).encode()  # JSON can spell half a surrogate pair
+    if len(set(tokens) - {""}) < len(tokens) or max(map(len, tokens)) > MOST_PIECE_CHARACTERS:
+        raise ValueError(f"a token is empty, repeated or over {MOST_PIECE_CHARACTERS} bytes long")
+    merges = every_merge(tokens, range(len(special), len(tokens)))
+    merges = merges[np.lexsort((merges[:, 0], merges[:, 2]))]  # transformers' order among equals
+    return Pieces(path, tokens, merges, pipeline=tekken_pipeline(content, special))
+
+
+def _read_vocab_and_merges(path: Path) -> Pieces:
+    lines = read_text(path.with_name("merges.txt")).split("\n")
+    if lines == [""]:
+        raise Error("is empty", "fetch it again", file=path.with_name("merges.txt"))
+    merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
+    ids = read_json(path)
+    return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
 
 
 @contextmanager
@@ -151,8 +192,15 @@ def _read_sentencepiece(path: Path, digest: bytes) -> Pieces:
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
+    data = read_bytes(path)
+    if re.match(rb"[\w+/]+=* 0\r?\n", data):
+        raise Error(
+            "is tiktoken's list of ranks, which says neither the split nor the special tokens",
+            f"copy {PIPELINE} and tokenizer_config.json {FROM_THE_BASE}",
+            file=path,
+        )
     try:
-        proto = ModelProto.FromString(read_bytes(path))
+        proto = ModelProto.FromString(data)
     except DecodeError as error:
         raise ValueError("it is cut short, or is no SentencePiece model") from error
     tokens, normalizer = [piece.piece for piece in proto.pieces], proto.normalizer_spec

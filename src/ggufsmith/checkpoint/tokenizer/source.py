@@ -13,9 +13,19 @@ import numpy as np
 
 from ggufsmith.arch.registry import architectures
 from ggufsmith.checkpoint.tokenizer.added import AddedTokens, read_added_tokens
-from ggufsmith.checkpoint.tokenizer.pieces import Merges, Pieces, every_merge, parsing, read_pieces
+from ggufsmith.checkpoint.tokenizer.pieces import (
+    FROM_THE_BASE,
+    PIPELINE,
+    TEKKEN,
+    Merges,
+    Pieces,
+    every_merge,
+    parsing,
+    read_pieces,
+    vocabulary_files,
+)
 from ggufsmith.checkpoint.tokenizer.steps import Steps, class_steps, flattened, sentencepiece_steps
-from ggufsmith.errors import Error
+from ggufsmith.errors import Error, warn
 from ggufsmith.files import optional_json, read_text
 from ggufsmith.text.keys import TokenType
 
@@ -30,6 +40,13 @@ _CLASS_TOKENS = {
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
 }
 _BYTE_LEVEL_CLASSES = ("GPT2", "Qwen2")
+_PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")  # which take the files as they are
+_INFILLING_TOKENS = {
+    "prefix_token": "▁<PRE>",
+    "middle_token": "▁<MID>",
+    "suffix_token": "▁<SUF>",
+    "eot_token": "▁<EOT>",
+}
 
 
 @dataclass(frozen=True)
@@ -42,15 +59,28 @@ class SourceTokenizer:
     before: list[int]  # the ids that are put around a text
     after: list[int]
     settings: Mapping[str, Any]  # tokenizer_config.json
+    class_name: str  # a key of _CLASS_TOKENS, or empty where the files are taken as they are
+    picked_class: str  # the key that AutoTokenizer would pick, if any
+
+    @property
+    def overrules_transformers(self) -> bool:
+        """Whether the class does not fit the vocabulary, or the saved steps did not."""
+        pipeline = self.pieces.pipeline
+        is_mended = bool(pipeline and Steps.of(pipeline).byte_level != self.steps.byte_level)
+        return is_mended or self.class_name != self.picked_class
 
 
 def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
-    pieces = read_pieces(folder)
     settings = optional_json(folder / "tokenizer_config.json")
     with parsing(folder):
+        declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
+        declared = declared.removesuffix("Fast").removesuffix("Tokenizer")
+        picked = _picked_class(config, declared)
+    pieces = read_pieces(vocabulary_files(folder, picked in _BYTE_LEVEL_CLASSES)[0])
+    with parsing(pieces.path):
         saved = Steps.of(pieces.pipeline) if pieces.pipeline else None
-        byte_level = saved.byte_level if saved else not pieces.sentencepiece
-        name = _class_name(config, settings, byte_level)
+        name, saved = _fitting_class(pieces, saved, picked, declared)
+    with parsing(folder):
         defaults, merges = _CLASS_TOKENS.get(name, {}), pieces.merges
         if name:
             steps = class_steps(name, settings)
@@ -61,14 +91,18 @@ def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
             order = np.argsort(-model.scores, kind="stable")
             normal = order[model.types[order] == TokenType.NORMAL]
             merges = every_merge(pieces.tokens, normal.tolist())
-            defaults = {role: t for role, t in _LLAMA_TOKENS.items() if t in pieces.tokens}
+            defaults = _present(_LLAMA_TOKENS, pieces)
         else:
             steps = class_steps("GPT2", settings)
-        added = read_added_tokens(pieces, settings, defaults)
-        before, after = _surrounding_ids(pieces, settings, added.named)
-        return SourceTokenizer(
-            pieces, merges, steps, saved or steps, added, before, after, settings
-        )
+        if name == "CodeLlama":
+            defaults = defaults | _present(_INFILLING_TOKENS, pieces)
+        elif pieces.path.name == TEKKEN:
+            defaults = _present(_LLAMA_TOKENS | {"pad_token": "<pad>"}, pieces)
+        added = read_added_tokens(pieces, settings, defaults, rebuilt=bool(name))
+        before, after = _surrounding_ids(pieces, settings, added.named, name)
+    return SourceTokenizer(
+        pieces, merges, steps, saved or steps, added, before, after, settings, name, picked
+    )
 
 
 def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -76,9 +110,15 @@ def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, 
     paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         paths["default"] = folder / "chat_template.jinja"
-    if paths:
-        return {name: read_text(path) for name, path in paths.items()}
     saved = settings.get("chat_template")
+    if paths:
+        named = {name: read_text(path) for name, path in paths.items()}
+        if isinstance(saved, str) and saved.split() != named.get("default", saved).split():
+            warn(
+                f"{paths['default']}: overrules another chat template in tokenizer_config.json, "
+                "as it does in transformers; if it is left over from an earlier save, delete it"
+            )
+        return named
     saved = saved or optional_json(folder / "chat_template.json").get("chat_template") or {}
     with parsing(folder / "tokenizer_config.json"):
         if isinstance(saved, list):
@@ -87,29 +127,55 @@ def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, 
         return {name.encode().decode(): text.encode().decode() for name, text in named.items()}
 
 
-def _class_name(config: Mapping[str, Any], settings: Mapping[str, Any], byte_level: bool) -> str:
-    """A key of _CLASS_TOKENS, or empty where the files are taken as they are."""
+def _picked_class(config: Mapping[str, Any], declared: str) -> str:
+    """The class that AutoTokenizer picks, as a key of _CLASS_TOKENS; or else nothing."""
     model_type = config.get("model_type", "")
-    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    if model_type == "mistral":
+    if model_type in ("mistral", "ministral", "ministral3", "mistral3"):
         return ""
     if declared and model_type != "qwen2":
-        name = str(declared).removesuffix("Fast").removesuffix("Tokenizer")
-    else:
-        classes = {type: cls.tokenizer_class for cls in architectures() for type in cls.model_types}
-        name = (classes | {"gemma": "Gemma"}).get(model_type, "")
+        return declared if declared in _CLASS_TOKENS else ""
+    classes = {type: cls.tokenizer_class for cls in architectures() for type in cls.model_types}
+    return (classes | {"gemma": "Gemma"}).get(model_type, "")
+
+
+def _fitting_class(
+    pieces: Pieces, saved: Steps | None, picked: str, declared: str
+) -> tuple[str, Steps | None]:
+    """The class to follow, and the file's steps unless they are those of another tokenizer."""
+    by_file = saved.byte_level if saved else not pieces.sentencepiece
+    byte_level = by_file if pieces.byte_level is None else pieces.byte_level
     # A class of the other kind cannot be what the model was trained with.
-    fits = name in _CLASS_TOKENS and (name in _BYTE_LEVEL_CLASSES) == byte_level
-    return name if fits else ""
+    fits = picked and (picked in _BYTE_LEVEL_CLASSES) == byte_level
+    if byte_level != by_file and (not saved or saved.spells_spaces):
+        if fits:
+            return picked, None
+        kinds = ("SentencePiece", "byte-level BPE")
+        raise Error(
+            f"has a {kinds[byte_level]} vocabulary with the steps of {kinds[by_file]}, which "
+            "lose every space: saving it through the wrong tokenizer class has dropped its own",
+            f"copy {PIPELINE} and tokenizer_config.json {FROM_THE_BASE}",
+            file=pieces.path,
+        )
+    # transformers ignores what a Qwen2 model declares, so that no setting would bring its split.
+    insists = declared in _PLAIN_CLASSES and saved and not saved.splits_as("qwen2")
+    return picked if fits and not insists and pieces.path.name != TEKKEN else "", saved
+
+
+def _present(tokens: Mapping[str, str], pieces: Pieces) -> dict[str, str]:
+    return {role: token for role, token in tokens.items() if token in pieces.tokens}
 
 
 def _surrounding_ids(
-    pieces: Pieces, settings: Mapping[str, Any], named: Mapping[str, int]
+    pieces: Pieces, settings: Mapping[str, Any], named: Mapping[str, int], class_name: str
 ) -> tuple[list[int], list[int]]:
-    """Where there is a tokenizer.json, its post-processor alone decides."""
-    if pieces.pipeline is None:
+    """Where there is a tokenizer.json, its post-processor decides, and never the settings."""
+    has_file = pieces.path.name == PIPELINE
+    if not (pieces.pipeline and has_file) or class_name == "CodeLlama":
+        # Mistral's library starts every text with a BOS, though tekken.json does not say so.
+        usual = {"add_bos_token": class_name == "CodeLlama" or pieces.path.name == TEKKEN}
+        switches = usual if has_file else {**usual, **settings}
         before, after = (
-            [named[role]] if settings.get(f"add_{role}") and role in named else []
+            [named[role]] if switches.get(f"add_{role}") and role in named else []
             for role in ("bos_token", "eos_token")
         )
         return before, after
@@ -129,7 +195,7 @@ def _surrounding_ids(
         raise Error(
             f"its post-processor puts the ids {before} before a text and {after} after it, and "
             "GGUF has room for one on each side",
-            "move the others into the prompt",
+            "remove the others from its post_processor, and spell them in the prompt",
             file=pieces.path,
         )
     return before, after

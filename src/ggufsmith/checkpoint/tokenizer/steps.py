@@ -1,11 +1,21 @@
 """A tokenizer's steps, from its file or from its class, and the `Rules` that they amount to."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ggufsmith.text.rules import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, SPACE, Rules
+from ggufsmith.text.rules import SPACE, Rules
+from ggufsmith.text.splits import (
+    BLOOM_WORDS,
+    CONTRACTION,
+    DIGIT,
+    GPT2_WORDS,
+    NUMBER,
+    SPLITS,
+    WHITESPACE,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,17 @@ class Steps:
     def byte_level(self) -> bool:
         return any(step["type"] == "ByteLevel" for step in self.pre_tokenizers)
 
+    @property
+    def spells_spaces(self) -> bool:
+        """Whether they are of one of the two kinds at all."""
+        metaspace = any(step["type"] == "Metaspace" for step in self.pre_tokenizers)
+        return self.byte_level or metaspace or _ESCAPE_SPACES in self.normalizers
+
+    def splits_as(self, pre: str) -> bool:
+        with suppress(UnknownRuleError):
+            return recognize(self).pre == pre
+        return False
+
 
 class UnknownRuleError(Exception):
     """Steps that no `Rules` expresses. The message is their JSON."""
@@ -47,6 +68,18 @@ def flattened(step: Any, children: str) -> Iterator[dict[str, Any]]:
 _PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _NFC = {"type": "NFC"}
+# Other ways in which files write parts of the same patterns.
+_SPELLINGS = {
+    "\r": r"\r",
+    "\n": r"\n",
+    DIGIT + "{1}": DIGIT,
+    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": CONTRACTION,
+    "'(?i:[sdmt]|ll|ve|re)": CONTRACTION,
+    r"]?+\p{L}": r"]?\p{L}",
+    r"]++[\r\n]": r"]+[\r\n]",
+    r"\s*[\r\n]|\s+(?!\S)|\s+": WHITESPACE,
+    r" ?[^(\s|[.,!?…。，、।۔،])]+": BLOOM_WORDS,
+}
 
 
 def _metaspace(prepend_scheme: str) -> dict[str, Any]:
@@ -58,17 +91,17 @@ def _metaspace(prepend_scheme: str) -> dict[str, Any]:
     }
 
 
-def _byte_level_steps(pre: str, add_prefix_space: bool) -> list[dict[str, Any]]:
+def byte_level_steps(patterns: Sequence[str], add_prefix_space: bool) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in PRE_TOKENIZERS[pre]
+        for pattern in patterns
         if pattern != GPT2_WORDS
     ]
     last = {
         "type": "ByteLevel",
         "add_prefix_space": add_prefix_space,
         "trim_offsets": True,
-        "use_regex": GPT2_WORDS in PRE_TOKENIZERS[pre],
+        "use_regex": GPT2_WORDS in patterns,
     }
     return [*steps, last]
 
@@ -76,9 +109,9 @@ def _byte_level_steps(pre: str, add_prefix_space: bool) -> list[dict[str, Any]]:
 def class_steps(name: str, settings: Mapping[str, Any]) -> Steps:
     prefix = settings.get("add_prefix_space")
     if name == "GPT2":
-        return Steps([], _byte_level_steps("gpt-2", bool(prefix)))
+        return Steps([], byte_level_steps([GPT2_WORDS], bool(prefix)))
     if name == "Qwen2":
-        return Steps([_NFC], _byte_level_steps("qwen2", bool(prefix)))
+        return Steps([_NFC], byte_level_steps(SPLITS["qwen2"].patterns, bool(prefix)))
     if name == "Gemma":
         return Steps([_ESCAPE_SPACES], [])
     if prefix is not None and not prefix:
@@ -113,20 +146,28 @@ def _recognize_byte_level(steps: list[dict[str, Any]], rules: Rules) -> Rules:
     for step in steps:
         if step["type"] == "ByteLevel" and step is steps[-1]:
             patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
-        elif step["type"] == "Digits" and step.get("individual_digits"):
-            patterns.append(DIGIT)
-        elif step["type"] == "Split" and (step["behavior"], step["invert"]) in (
-            ("Isolated", False),
-            ("Removed", True),  # the same, as each of our patterns matches every character
-        ):
-            patterns.append(step["pattern"].get("Regex"))
+        elif step["type"] == "Digits":
+            patterns.append(DIGIT if step.get("individual_digits") else NUMBER)
+        elif step["type"] == "Split" and (pattern := _isolated(step)):
+            patterns.append(pattern)
         else:
             raise UnknownRuleError(step)
-    pre = next((name for name, known in PRE_TOKENIZERS.items() if list(known) == patterns), None)
+    pre = next((name for name, split in SPLITS.items() if list(split.patterns) == patterns), None)
     prefixed = steps[-1].get("add_prefix_space")
     if pre is None or (prefixed and len(steps) > 1):  # there, every word would get a space
         raise UnknownRuleError(steps)
     return replace(rules, pre=pre, space_prefix="missing" if prefixed else "none")
+
+
+def _isolated(step: Mapping[str, Any]) -> str:
+    """The pattern of a split that keeps all the text, in our spelling; or nothing."""
+    pattern = step["pattern"].get("Regex", "")
+    for theirs, ours in _SPELLINGS.items():
+        pattern = pattern.replace(theirs, ours)
+    # Keeping only the matches is the same, where every character is in one.
+    matches_all = pattern == GPT2_WORDS or (DIGIT in pattern and pattern.endswith(WHITESPACE))
+    keeps_matches = step["behavior"] == "Removed" and step["invert"] and matches_all
+    return pattern if step["behavior"] == "Isolated" or keeps_matches else ""
 
 
 def _recognize_sentencepiece(steps: list[dict[str, Any]], rules: Rules) -> Rules:

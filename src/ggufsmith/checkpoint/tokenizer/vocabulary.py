@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.checkpoint.tokenizer.pieces import Merges, parsing
+from ggufsmith.checkpoint.tokenizer.advice import better_file, oddities
+from ggufsmith.checkpoint.tokenizer.pieces import FROM_THE_BASE, TEKKEN, Merges, parsing
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
 from ggufsmith.checkpoint.tokenizer.steps import UnknownRuleError, recognize
 from ggufsmith.container import Metadata
@@ -22,10 +23,16 @@ from ggufsmith.files import optional_json
 from ggufsmith.text import keys
 from ggufsmith.text.keys import Flag, TokenType
 from ggufsmith.text.merging import BYTE_ALPHABET
-from ggufsmith.text.rules import PRE_TOKENIZERS, SPACE, Rules
+from ggufsmith.text.rules import SPACE, Rules
+from ggufsmith.text.splits import SPLITS
 from ggufsmith.text.stops import MARKER, turn_end_id
 
 _BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+# transformers takes the space out of "a , b" only with both. llama.cpp does unless a key forbids.
+_CLEANING = (
+    "clean_up_tokenization_spaces",
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+)
 
 
 def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metadata:
@@ -36,11 +43,14 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metad
     source = read_source(folder, config)
     with parsing(source.pieces.path):
         metadata = _rule_keys(source)
-    for notice in source.added.notices:
-        warn(f"{folder}: {notice}")
     tokens = _fitted_tokens(source, rows)
     named = _named_ids(source, config, rows)
     templates = read_chat_templates(folder, source.settings)
+    if source.pieces.path.name == TEKKEN and not templates:
+        warn(
+            f"{source.pieces.path}: holds no chat template, so the file will take only plain "
+            "prompts; for chats, put the model's chat_template.jinja beside it"
+        )
     stop_ids = _stop_ids(source, config, tokens, templates.get("default"))
 
     metadata |= _token_keys(source, tokens, stop_ids, templates.get("default", ""))
@@ -65,30 +75,21 @@ def _rule_keys(source: SourceTokenizer) -> Metadata:
         saved = recognize(source.saved_steps)
     except UnknownRuleError as error:
         raise Error(
-            f"GGUF cannot express its rule {error}",
-            f"only SentencePiece and the splitting of {', '.join(PRE_TOKENIZERS)} can be converted",
+            f"its rule {error} is not supported",
+            "convert it with llama.cpp, which knows more rules, or if it is not this model's own, "
+            f"copy the tokenizer files {FROM_THE_BASE}",
             file=path,
         ) from error
-    # SmolLM's class drops its cut before digits, which shows only after a run of whitespace.
-    if saved.pre != rules.pre and (saved.pre, rules.pre) != ("smollm", "gpt-2"):
-        warn(
-            f"{path}: splits text as {saved.pre} does, but transformers and ggufsmith follow its "
-            f"tokenizer class and split as {rules.pre}; to use the file's rule, set "
-            "tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json"
-        )
-    if (model := source.pieces.sentencepiece) and model.other_rules:
-        warn(f"{path}: GGUF cannot express {listed(model.other_rules)}; converting without")
-    if source.settings.get("add_bos_token") and not source.before:
-        warn(
-            f"{path}: adds no BOS although tokenizer_config.json asks for one; "
-            "like transformers, the converted file will add none"
-        )
+    for oddity in oddities(source, rules, saved):
+        warn(oddity)
     prefixed = not saved.pre and rules.space_prefix != "none"
-    standard = asdict(Rules.standard(saved.pre, prefixed))
+    pre = saved.pre and (SPLITS[saved.pre].stock_name or saved.pre)
+    standard = asdict(Rules.standard(pre, prefixed))
     return {
         keys.MODEL: keys.BYTE_LEVEL if saved.pre else keys.SENTENCEPIECE,
-        keys.PRE: saved.pre or "default",
+        keys.PRE: pre or "default",
         keys.ADD_SPACE_PREFIX: prefixed,
+        keys.CLEAN_SPACES: all(source.settings.get(name) for name in _CLEANING),
         **{keys.OWN + name: rule for name, rule in asdict(rules).items() if rule != standard[name]},
     }
 
@@ -107,22 +108,25 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
         else:
             lost[id] = token.content
     names = listed([repr(token[:40]) for token in lost.values()])
+    unnamed = tokens.count("")
+    cure = better_file(source, rows) if lost or unnamed else ""
     if loses_alphabet or not all(0 <= id < rows for id in source.before + source.after):
         raise Error(
             f"the embedding has only {rows} rows, which leaves out tokens that ordinary text "
             f"needs ({names})",
-            "use the tokenizer that this model was trained with",
+            cure or "use the tokenizer that this model was trained with",
             file=folder,
         )
     if lost:
         warn(
             f"{folder}: the embedding has {rows} rows, so {len(lost)} of the tokenizer's tokens "
             f"are left out ({names}); their text will be split into other tokens"
+            + (cure and f"; {cure}")
         )
-    if unnamed := tokens.count(""):
+    if unnamed:
         warn(
             f"{folder}: no tokenizer file names {unnamed} of the embedding's {rows} rows; "
-            "they become placeholders that are never printed"
+            "they become placeholders that are never printed" + (cure and f"; {cure}")
         )
     return tokens
 
