@@ -9,8 +9,7 @@ import functools
 import heapq
 import itertools
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -58,6 +57,14 @@ def merge(text: str, rank: Rank) -> list[str]:
     return [symbol for symbol in symbols if symbol]
 
 
+def cutter(patterns: Sequence[str]) -> Callable[[str], list[str]]:
+    """From a text to its parts, cut by each pattern in turn."""
+    from tokenizers import Regex, pre_tokenizers
+
+    steps = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(p), "isolated") for p in patterns])
+    return lambda text: [part for part, _ in steps.pre_tokenize_str(text)]
+
+
 class Merger:
     """Cuts text into words that no merge crosses, and remembers the ids of those it has seen."""
 
@@ -85,22 +92,15 @@ class Merger:
 
 class ByteLevelMerger(Merger):
     def __init__(self, table: TokenTable) -> None:
-        from tokenizers import Regex, pre_tokenizers
-
         super().__init__(table)
         self._ranks = dict(zip(table.merges, range(len(table.merges)), strict=True))
         self._split = SPLITS[table.rules.pre]
-        self._cutter: Any = pre_tokenizers.Sequence(
-            [pre_tokenizers.Split(Regex(p), "isolated") for p in self._split.patterns]
-        )
+        self._cut = cutter(self._split.patterns)
         # A byte that has no token is dropped, as it is by transformers and llama.cpp.
         self._spelling = [symbol if symbol in self._ids else None for symbol in BYTE_ALPHABET]
 
     def _words(self, text: str) -> list[str]:
         return self._cut(text) if self._split.spans_spaces else _AFTER_WORD.split(text)
-
-    def _cut(self, text: str) -> list[str]:
-        return [part for part, _ in self._cutter.pre_tokenize_str(text)]
 
     def _word_ids(self, word: str) -> list[int]:
         symbols: list[str] = []

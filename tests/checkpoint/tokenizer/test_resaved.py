@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+import transformers
 
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error
@@ -75,6 +76,20 @@ def test_saving_through_the_wrong_class_is_named(family, wrong_class, named, tmp
     assert_cured(folder, original(tmp_path, family), caplog)
 
 
+def test_a_split_that_a_class_of_the_same_kind_has_replaced_is_noticed(tmp_path, caplog):
+    code = "".join(f"{word}.{word}_{word}({word})\n" for word in CORPUS.split())
+    trained = transformers.Qwen2Tokenizer().train_new_from_iterator([code], vocab_size=512)
+    folder, base = Folder(tmp_path, "gpt2"), tmp_path / "base"
+    trained.save_pretrained(folder.path)
+    trained.save_pretrained(base)
+    folder.resave("GPT2Tokenizer", add_prefix_space=False)
+    assert folder.ours().encode(code) != trained.encode(code)
+    assert "splits text as gpt-2 does, which cuts through" in caplog.text
+    for name in re.search(r"copy (\S+) and (\S+)", caplog.text).groups():
+        shutil.copy(base / name, folder.path)
+    assert_cured(folder, trained.encode(CORPUS), caplog)
+
+
 def test_the_models_own_class_mends_the_steps_of_another(tmp_path):
     folder = Folder(tmp_path, "gpt2").set("config.json", model_type="qwen2")
     wanted = folder.reference().encode(CORPUS)
@@ -83,8 +98,7 @@ def test_the_models_own_class_mends_the_steps_of_another(tmp_path):
 
 
 def test_a_qwen2_model_can_be_given_the_split_of_its_file(tmp_path, caplog):
-    text = "It's 1985:\n\n(12345)"
-    folder = Folder(tmp_path, peers.GPT2)
+    folder, text = Folder(tmp_path, "gpt2"), CORPUS
     wanted = folder.reference().encode(text)
     folder.set("config.json", model_type="qwen2")
     assert folder.ours().encode(text) == folder.reference().encode(text) != wanted
@@ -161,6 +175,14 @@ def test_a_tokenizer_json_from_before_the_vocabulary_grew_is_named(tmp_path, cap
     assert_cured(folder.without("tokenizer.json"), original(tmp_path, "llama"), caplog)
 
 
+def test_a_token_added_without_a_row_does_not_make_its_file_a_leftover(tmp_path, caplog):
+    folder = Folder(tmp_path, "llama").add("<pad>")
+    folder.rows = 512
+    folder.keys()
+    assert "left out" in caplog.text
+    assert "delete" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("family", "stale"),
     [
@@ -211,6 +233,13 @@ def test_code_llama_has_a_bos_unless_transformers_drops_it(file, switches, tmp_p
     folder.without(*{"tokenizer.json", "tokenizer.model"} - {file})
     folder.write("tokenizer_config.json", {"tokenizer_class": "CodeLlamaTokenizer", **switches})
     assert folder.ours().encode(CORPUS) == folder.reference().encode(CORPUS)
+
+
+def test_code_llamas_markers_need_no_listing(tmp_path):
+    folder = Folder(tmp_path, "llama", rows=513).settings(tokenizer_class="CodeLlamaTokenizer")
+    with folder.editing("tokenizer.json") as saved:
+        saved["model"]["vocab"]["▁<PRE>"] = 512
+    assert folder.ours().encode("▁<PRE>") == folder.reference().encode("▁<PRE>") == [1, 512]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ggufsmith.checkpoint.tokenizer.pieces import (
+    FROM_THE_BASE,
     PIPELINE,
     TEKKEN,
     VOCAB,
@@ -14,7 +15,13 @@ from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer
 from ggufsmith.errors import Error, listed
 from ggufsmith.files import read_json
 from ggufsmith.text import keys
+from ggufsmith.text.merging import BYTE_ALPHABET, cutter
 from ggufsmith.text.rules import Rules
+from ggufsmith.text.splits import SPLITS
+
+# A vocabulary's own split cuts next to none of its tokens. GPT-2's cuts a seventh of Qwen's.
+_SAMPLE, _MOST_UNREACHABLE = 2000, 0.08
+_ASCII = {ord(symbol): byte for byte, symbol in enumerate(BYTE_ALPHABET[:128])}
 
 
 def oddities(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterator[str]:
@@ -28,11 +35,11 @@ def oddities(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterator[st
 def better_file(source: SourceTokenizer, rows: int) -> str:
     """Advice, if a file that was passed over fits the embedding better than the one in use."""
     used = source.pieces
+    named = max(len(used.tokens), max(source.added.by_id, default=0) + 1)
     for path in vocabulary_files(used.path.parent):
         with suppress(Error):
             count = len(read_json(path) if path.name == VOCAB else read_pieces(path).tokens)
-            named = max(len(used.tokens), max(source.added.by_id, default=0) + 1)
-            if path != used.path and abs(rows - count) < abs(rows - named):
+            if named < count <= rows or count == rows < len(used.tokens):
                 return (
                     f"{path.name} has {count} tokens, but {used.path.name} overrules it: "
                     "delete that if it is left over from an earlier save"
@@ -49,6 +56,12 @@ def _about_steps(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterato
             f"tokenizer class and split as {rules.pre}; to use the file's rule, set "
             "tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json"
         )
+    elif source.class_name and (share := _unreachable(source, saved.pre)) > _MOST_UNREACHABLE:
+        yield (
+            f"splits text as {saved.pre} does, which cuts through {share:.0%} of its tokens; if "
+            "saving it through the wrong tokenizer class has dropped its own split, copy "
+            f"{PIPELINE} and tokenizer_config.json {FROM_THE_BASE}"
+        )
     if source.picked_class == "Qwen2" and not source.class_name:
         yield "is followed as it stands, where transformers would put Qwen2's steps in its place"
     is_tekken = rules.pre.startswith("tekken")
@@ -59,6 +72,16 @@ def _about_steps(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterato
         )
     if (model := source.pieces.sentencepiece) and model.other_rules:
         yield f"GGUF cannot express {listed(model.other_rules)}; converting without"
+
+
+def _unreachable(source: SourceTokenizer, pre: str) -> float:
+    """The share of merged tokens, in a sample, that this split would never leave whole."""
+    made = source.merges[:: len(source.merges) // _SAMPLE + 1, 2].tolist()
+    if not pre or not made:
+        return 0
+    cut = cutter(SPLITS[pre].patterns)
+    texts = (source.pieces.tokens[id].translate(_ASCII) for id in made)
+    return sum(text.isascii() and len(cut(text)) > 1 for text in texts) / len(made)
 
 
 def _about_ends(source: SourceTokenizer, rules: Rules) -> Iterator[str]:
