@@ -3,7 +3,7 @@
 import itertools
 import json
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +77,14 @@ def standard_keys(metadata: Metadata) -> Metadata:
     return {key: value for key, value in metadata.items() if not key.startswith(keys.OWN)}
 
 
-def first_difference(tokenizer: Tokenizer, expected: Mapping[str, list[int]]) -> str:
+def first_difference(
+    tokenizer: Tokenizer, expected: Mapping[str, list[int]], among: Collection[str] = ()
+) -> str:
+    """The shortest text that gets other ids, or the shortest of `among`."""
     differing = [text for text, ids in expected.items() if tokenizer.encode(text) != ids]
     if not differing:
         return ""
-    text = min(differing, key=len)
+    text = min(among or differing, key=len)
     found, wanted = tokenizer.encode(text), expected[text]
     pairs = zip([*found, None], [*wanted, None], strict=False)
     at = next(index for index, (a, b) in enumerate(pairs) if a != b)

@@ -1,17 +1,22 @@
 """Compares a file's vocabulary, token ids and chat template with the checkpoint's."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ggufsmith.checkpoint.tokenizer.check import first_difference, probe_texts
+from ggufsmith.checkpoint.tokenizer.check import first_difference, probe_texts, standard_keys
+from ggufsmith.checkpoint.tokenizer.pieces import SENTENCEPIECE, read_pieces
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.text import keys
 from ggufsmith.text.keys import SPECIAL_TYPES, TokenType
-from ggufsmith.text.stops import MARKER
+from ggufsmith.text.splits import SPLITS
 from ggufsmith.text.table import TokenTable
 from ggufsmith.text.tokenizer import Messages, Tokenizer
 
@@ -23,6 +28,9 @@ _TURNS = [
 ]
 # Each with whether to add the prompt for an answer.
 _CHATS = [(_TURNS[1:2], True), (_TURNS[1:3], False), (_TURNS[1:], True), (_TURNS, True)]
+_MOST_SPELLED = 5000
+# llama.cpp's converter makes control tokens of these, whether or not they have the special flag.
+_LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<(unused.*|pad|mask|2mass)>|\[@BOS@\]")
 
 
 def check_text(file: Weights, expected: Weights, reference: Any, text: str) -> Iterator[Check]:
@@ -38,17 +46,67 @@ def check_text(file: Weights, expected: Weights, reference: Any, text: str) -> I
                 problems.append(f"{name} differs")
         yield Check.of("vocabulary", problems, f"{len(ours):,} tokens and their types agree")
 
-        encoded = {t: reference(t)["input_ids"] for t in (*probe_texts(expected.metadata), text)}
-        # A token that the embedding has no row for is left out of the file, with a warning.
-        encoded = {t: ids for t, ids in encoded.items() if max(ids, default=0) < len(converted)}
-        difference = first_difference(ours, encoded)
-        yield Check("token ids", not difference, difference or f"{len(encoded)} texts agree")
+        yield _check_ids(file, expected, reference, text, right_vocabulary=not problems)
     except Error as error:
         yield Check("token ids", False, str(error))
     else:
         if not reference.chat_template:  # transformers' tokenizers do not read chat_template.json
             reference.chat_template = expected.metadata.get(keys.CHAT_TEMPLATE)
         yield _check_template(ours, converted, reference)
+
+
+def _check_ids(
+    file: Weights, expected: Weights, reference: Any, text: str, right_vocabulary: bool
+) -> Check:
+    """Another tool's file may depart from transformers where the best standard keys would too."""
+    name, ours, converted = "token ids", Tokenizer(file), Tokenizer(expected)
+    texts = [*probe_texts(expected.metadata), text]
+    if other := _other_split(file, expected):  # it shows in the tokens that it cuts through
+        spelled = (converted.decode([id]) for id in range(min(len(converted), _MOST_SPELLED)))
+        texts += islice((t for t in spelled if ours.encode(t) != converted.encode(t)), 10)
+    encoded = {t: reference(t)["input_ids"] for t in texts}
+    # A token that the embedding has no row for is left out of the file, with a warning.
+    encoded = {t: ids for t, ids in encoded.items() if max(ids, default=0) < len(converted)}
+    difference = first_difference(ours, encoded)
+    if not difference:
+        detail = f"{len(encoded)} texts agree" + (other and f", but {other}")
+        return Check(name, True, detail, warning=bool(other))
+    is_ours = keys.OWN_VERSION in file.metadata
+    if is_ours or other or not right_vocabulary or first_difference(converted, encoded):
+        return Check(name, False, difference + (other and f"; {other}"))
+    wrong = {t: ids for t, ids in encoded.items() if ours.encode(t) != ids}
+    for sound in _with_standard_keys(expected, Path(reference.name_or_path)):
+        wrong = {t: ids for t, ids in wrong.items() if ours.encode(t) != sound.encode(t)}
+    if wrong:
+        table = TokenTable(file)
+        scores = set(table.scores[table.types == TokenType.NORMAL].tolist())
+        lost = "" if table.byte_level or len(scores) > 1 else "; its scores give merges no order"
+        return Check(name, False, first_difference(ours, encoded, among=wrong) + lost)
+    if keys.OWN + "pre" in expected.metadata:
+        cause = "the file splits text as the checkpoint's own file does, and transformers does not"
+    else:
+        cause = "the vocabulary is right, but llama.cpp's keys cannot say every rule"
+    return Check(name, True, f"{difference}; {cause}", warning=True)
+
+
+def _with_standard_keys(expected: Weights, folder: Path) -> Iterator[Tokenizer]:
+    """The checkpoint's tokenizer as llama.cpp can hold it, from each file that has its merges."""
+    standard = standard_keys(expected.metadata)
+    yield Tokenizer(Weights(expected.source, standard, {}))
+    with suppress(Error):
+        if model := read_pieces(folder / SENTENCEPIECE).sentencepiece:
+            rows = len(standard[keys.TOKENS])
+            scores = np.pad(model.scores, (0, rows), constant_values=-np.inf)[:rows]
+            yield Tokenizer(Weights(expected.source, standard | {keys.SCORES: scores}, {}))
+
+
+def _other_split(file: Weights, expected: Weights) -> str:
+    """In words, a split that is neither the checkpoint's file's nor its class's."""
+    standard = Weights(expected.source, standard_keys(expected.metadata), {})
+    found, *right = (TokenTable(weights).rules.pre for weights in (file, standard, expected))
+    if not found or not right[0] or SPLITS[found].patterns in [SPLITS[p].patterns for p in right]:
+        return ""
+    return f"the file splits text as {found} does, and the checkpoint as {right[0]}"
 
 
 def _vocabulary_problems(found: TokenTable, wanted: TokenTable) -> Iterator[str]:
@@ -71,7 +129,7 @@ def _vocabulary_problems(found: TokenTable, wanted: TokenTable) -> Iterator[str]
 
 def _types_alike(token: str) -> set[int]:
     """Converters disagree on whether a marker without the special flag is a control token."""
-    is_marker = token in keys.ALWAYS_CONTROL or MARKER.fullmatch(token)
+    is_marker = token in keys.ALWAYS_CONTROL or _LOOKS_SPECIAL.fullmatch(token)
     return set(keys.ADDED_TYPES if is_marker else SPECIAL_TYPES)
 
 

@@ -1,22 +1,66 @@
 """transformers' tokenizer for a checkpoint."""
 
+import json
+import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from ggufsmith.checkpoint.folder import Checkpoint
+from ggufsmith.checkpoint.tokenizer.pieces import PIPELINE, TEKKEN, VOCAB
+from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_source
+from ggufsmith.checkpoint.tokenizer.tekken import listed_special_tokens
+from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.blame import blaming
+from ggufsmith.files import read_json
 
-_LOCAL_DATA = {"trust_remote_code": False, "local_files_only": True}
+# A prompt's control tokens are parsed, whatever was set for training.
+_OPTIONS = {"trust_remote_code": False, "local_files_only": True, "split_special_tokens": False}
+# The release that conversion follows. Earlier ones pick other classes, and misread some files.
+_FOLLOWED = (5, 27)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    """AutoTokenizer's, except where its pick is known to be wrong or depends on the machine."""
+    folder, settings = checkpoint.tokenizer_folder, checkpoint.config.values
+    source = read_source(folder, settings)
+    path, name = source.pieces.path, source.class_name
+    is_old = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < _FOLLOWED
+    if is_old and not name and path.name not in (PIPELINE, VOCAB):
+        needed = "transformers>={}.{}".format(*_FOLLOWED)
+        cause = f"verifying against it needs {needed}, not {transformers.__version__}"
+        raise Error(cause, f"run pip install '{needed}'", file=path)
+    # Of several files without a tokenizer.json, transformers takes the first that the disk lists.
+    options = _OPTIONS if path.name == PIPELINE else _OPTIONS | {"vocab_file": str(path)}
     with blaming(checkpoint, "tokenizer"):
+        if path.name == TEKKEN:
+            return _load_tekken(source)
+        # Where Mistral's library is installed, it takes over any folder with a tekken.json.
+        if is_old or source.overrules_transformers or (folder / TEKKEN).exists():
+            chosen = getattr(transformers, f"{name}Tokenizer" if name else "TokenizersBackend")
+            return chosen.from_pretrained(folder, **options)
         # The config has a say in the class. An adapter's folder lacks it, and DeciLM's is code.
-        settings = checkpoint.config.values
-        if settings.get("model_type") in transformers.CONFIG_MAPPING:
-            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **_LOCAL_DATA)
-        else:
-            config = transformers.PreTrainedConfig(tokenizer_class=settings.get("tokenizer_class"))
-        folder = checkpoint.tokenizer_folder
-        return transformers.AutoTokenizer.from_pretrained(folder, config=config, **_LOCAL_DATA)
+        known = settings.get("model_type") in transformers.CONFIG_MAPPING
+        config = (
+            transformers.CONFIG_MAPPING[settings["model_type"]]
+            if known
+            else transformers.PreTrainedConfig
+        )()
+        config.tokenizer_class = settings.get("tokenizer_class")
+        return transformers.AutoTokenizer.from_pretrained(folder, config=config, **options)
+
+
+def _load_tekken(source: SourceTokenizer) -> Any:
+    """With what transformers leaves to Mistral's library: the BOS, and an old file's markers."""
+    content = read_json(source.pieces.path)
+    content["special_tokens"] = listed_special_tokens(content)
+    usual = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    unsaid = {key: value for key, value in usual.items() if key not in source.settings}
+    with tempfile.TemporaryDirectory() as scratch:
+        whole = Path(scratch, TEKKEN)
+        whole.write_text(json.dumps(content))
+        return transformers.TokenizersBackend.from_pretrained(
+            source.pieces.path.parent, vocab_file=str(whole), **unsaid, **_OPTIONS
+        )
