@@ -79,7 +79,7 @@ def test_saving_through_the_wrong_class_is_named(family, wrong_class, named, tmp
 def test_a_split_that_a_class_of_the_same_kind_has_replaced_is_noticed(tmp_path, caplog):
     code = "".join(f"{word}.{word}_{word}({word})\n" for word in CORPUS.split())
     trained = transformers.Qwen2Tokenizer().train_new_from_iterator([code], vocab_size=512)
-    folder, base = Folder(tmp_path, "gpt2"), tmp_path / "base"
+    folder, base = Folder(tmp_path, "gpt2").set("config.json", eos_token_id=0), tmp_path / "base"
     trained.save_pretrained(folder.path)
     trained.save_pretrained(base)
     folder.resave("GPT2Tokenizer", add_prefix_space=False)
