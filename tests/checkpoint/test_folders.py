@@ -9,6 +9,7 @@ import transformers
 
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
+from support.adapters import distance
 from support.command import attempt, refusal
 from support.edits import converted, load_state, same_model, save_state, with_state, without_weights
 from support.measures import mean_kl
@@ -287,3 +288,39 @@ def test_text_files_give_the_same_file_however_they_were_saved(tmp_path, name, e
             else:
                 path.write_text(path.read_text(), encoding, newline=newline)
     assert converted(folder).read_bytes() == expected
+
+
+@pytest.mark.parametrize("named", ["tuned.safetensors", "later/tuned.safetensors"])
+def test_the_weights_that_the_config_names_come_first(tmp_path, named):
+    folder = tiny().copy(tmp_path / "model", transformers_weights=named)
+    assert "correct transformers_weights" in refusal("convert", folder)
+    (folder / "later").mkdir()
+    save_state({name: 1.5 * x for name, x in load_state(folder).items()}, folder / named)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert distance(model, converted(folder)) < 1e-5 < distance(model, tiny().gguf())
+    tiny().copy(folder, transformers_weights="../model.safetensors")
+    assert "no safetensors file in its folder" in refusal("convert", folder)
+
+
+@pytest.mark.parametrize(
+    ("weights", "owner"), [("consolidated.safetensors", "Mistral"), ("consolidated.00.pth", "Meta")]
+)
+def test_a_publishers_own_format_is_named(tmp_path, weights, owner):
+    folder = tiny().copy(tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / weights)
+    (folder / "params.json").write_text("{}")
+    assert f"{owner}'s own format" in refusal("convert", folder)
+    (folder / "config.json").unlink()
+    assert f"{owner}'s own format" in refusal("convert", folder)
+
+
+def test_an_embedder_is_refused_and_a_reranker_gets_a_notice(tmp_path, caplog):
+    folder = tiny().copy(tmp_path / "model")
+    (folder / "README.md").write_text("---\npipeline_tag: text-ranking\n---\n")
+    converted(folder)
+    assert "its card calls it a reranker" in caplog.text
+    steps = [
+        {"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling")
+    ]
+    (folder / "modules.json").write_text(json.dumps(steps))
+    assert "is an embedding model" in refusal("convert", folder)

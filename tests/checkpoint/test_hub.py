@@ -35,7 +35,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path):
     others = ("pytorch_model.bin", "model-00001-of-00009.safetensors", "trainer_state.json", "a.py")
     hub.repos[REPO] |= dict.fromkeys([*others, "onnx/config.json"], b"unneeded")
     assert client.file_sizes(REPO) == needed
-    assert hub.downloads == ["model.safetensors.index.json"]
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors.index.json"]
     for _ in range(2):
         assert same_model(convert(REPO, tmp_path / "m.gguf", force=True)[0], tiny().gguf())
     assert sorted(hub.downloads) == sorted(needed)

@@ -203,7 +203,9 @@ _ADAPTER = {
     "use_rslora": False,
     "use_dora": False,
     "init_lora_weights": True,
-    "modules_to_save": ["lm_head"],
+    "modules_to_save": ["score"],
+    "target_modules": ["q_proj"],
+    "layers_to_transform": [0],
     "ensure_weight_tying": False,
 }
 

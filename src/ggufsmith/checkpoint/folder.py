@@ -10,25 +10,27 @@ from typing import Any
 
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
-from ggufsmith.checkpoint import lora as adapters
-from ggufsmith.checkpoint.elements import same_values
-from ggufsmith.checkpoint.hub import has_weights, locate, origin, repo_id
-from ggufsmith.checkpoint.names import bare, by_bare_name, unwrapped
-from ggufsmith.checkpoint.packed import check_quantization, decoded
-from ggufsmith.checkpoint.tokenizer.source import read_source
-from ggufsmith.checkpoint.weight_files import (
-    adapter_files,
-    model_files,
-    names_in,
-    read_model_files,
-    read_tensors,
+from ggufsmith.checkpoint.adapter.finding import is_adapter, locate_base, warn_of_unused_adapters
+from ggufsmith.checkpoint.adapter.merge import merged
+from ggufsmith.checkpoint.adapter.saved import (
+    Adapter,
+    read_adapter,
+    read_settings,
+    sorted_by_role,
+    split_off_adapter,
 )
+from ggufsmith.checkpoint.card import refuse_embedder, warn_of_other_purpose
+from ggufsmith.checkpoint.elements import same_values
+from ggufsmith.checkpoint.hub import has_weights, locate, locate_adapter, origin, repo_id
+from ggufsmith.checkpoint.names import HEAD, bare, by_bare_name, embedding_of, unwrapped
+from ggufsmith.checkpoint.packed import check_quantization, decoded, with_quantization
+from ggufsmith.checkpoint.tokenizer.source import read_source
+from ggufsmith.checkpoint.weight_files import names_in, other_form, read_model_files
 from ggufsmith.container import Tensor
-from ggufsmith.errors import Error, Problems, error_line, listed, warn
+from ggufsmith.errors import Error, Problems, listed, warn
 from ggufsmith.files import StrPath, read_json
 
-HEAD = "lm_head.weight"
-_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"}
 _TOKENIZER_SETTINGS = {"tokenizer_config.json", "added_tokens.json", "chat_template.jinja"}
 
 
@@ -40,6 +42,9 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     adapter: Path | None = None  # the folder of the adapter that is merged into `tensors`
     given_name: str | None = None
+    # The steps on the way here, for a reference that takes them by itself.
+    packed: tuple[dict[str, Tensor], Config] | None = None  # the base, before any decoding
+    unmerged: tuple["Checkpoint", Adapter] | None = None  # what the last merge started from
 
     @property
     def name(self) -> str:
@@ -73,8 +78,8 @@ def open_checkpoint(
         tensors = unwrapped(read_model_files(checkpoint.folder), base)
     if problems.errors:
         _stop_at(problems, checkpoint)
-    checkpoint = _with_adapter(checkpoint, tensors)
-    return _with_true_config(checkpoint)
+    warn_of_other_purpose(checkpoint.adapter or checkpoint.folder, source)
+    return _with_true_config(_with_adapter(checkpoint, tensors))
 
 
 def open_settings(
@@ -89,17 +94,21 @@ def _find(
 ) -> tuple[Checkpoint, StrPath, str | None]:
     """The checkpoint with no tensors, and the name and revision of its full model."""
     base, folder = source, locate(source, revision, weights=False)
-    adapter = None if lora is None else locate(lora)
-    if repo_id(source) and _is_adapter(folder):
+    adapter = None if lora is None else locate_adapter(lora)
+    if repo_id(source) and is_adapter(folder):
         folder = locate(source, revision)  # a cache may hold only the adapter of a merged model
-    if _is_adapter(folder):
+    if is_adapter(folder):
         if adapter:
             raise Error(
                 "is an adapter itself", "name the base model, with --lora ADAPTER", file=source
             )
         adapter = folder
-        base, revision, folder = _locate_base(adapter)
-    return Checkpoint(str(source), folder, _read_config(folder, base), {}, adapter), base, revision
+        base, revision, folder = locate_base(adapter)
+    for each in filter(None, (adapter, folder)):
+        refuse_embedder(each, source)
+    config = _read_config(folder, base)
+    config = _config_in_training(config, adapter) if adapter else config
+    return Checkpoint(str(source), folder, config, {}, adapter), base, revision
 
 
 def _stop_at(problems: Problems, checkpoint: Checkpoint) -> None:
@@ -114,8 +123,8 @@ def _read_config(folder: Path, source: StrPath) -> Config:
     if not path.exists():
         if inside := sorted(found.parent.name for found in folder.glob("*/*config.json")):
             way_out = f"name one of its folders: {listed(list(dict.fromkeys(inside)))}"
-        elif (folder / "params.json").exists():
-            way_out = "for Meta's own format, use the repo whose name ends in -hf"
+        elif form := other_form(names_in(folder)):
+            raise Error(f"has no config.json, and {form[0]}", form[1], file=source)
         else:
             way_out = "name the folder that the model was saved in"
         raise Error("has no config.json", way_out, file=source)
@@ -125,84 +134,58 @@ def _read_config(folder: Path, source: StrPath) -> Config:
             "convert the model that it was made from",
             file=source,
         )
-    values = read_json(path)
-    if (
-        not values.get("quantization_config")
-        and (beside := folder / "quantize_config.json").exists()
-    ):
-        values["quantization_config"] = {"quant_method": "gptq"} | read_json(beside)
-    return Config(str(path), values)
+    return Config(str(path), with_quantization(read_json(path), folder))
 
 
-def _is_adapter(folder: Path) -> bool:
-    """Some trainers save the base's config.json beside an adapter."""
-    names = names_in(folder)
-    if "config.json" not in names:
-        return bool(adapter_files(names)) or adapters.CONFIG_FILE in names
-    return bool(adapter_files(names)) and not model_files(folder, names)
-
-
-def _locate_base(adapter: Path) -> tuple[StrPath, str | None, Path]:
-    """The base as the adapter names it, its revision, and its folder."""
-    config = adapters.read_adapter_config(adapter)
-    name = config.get("base_model_name_or_path", str, "")
-    # The path is the training machine's, and the two folders are often copied side by side.
-    last = name.replace("\\", "/").rstrip("/").rpartition("/")[2]
-    nearby = [Path(name), adapter / name, adapter.absolute().parent / last]
-    try:
-        if not name.isprintable() or not 0 < len(name) < 250:
-            raise Error("base_model_name_or_path is not set")
-        for path in nearby[: 1 if repo_id(name) and "/" in name else 3]:
-            if (path / "config.json").exists() and not _is_adapter(path):
-                return path, None, path
-        revision = config.optional("revision", str) if repo_id(name) else None
-        return name, revision, locate(name, revision, weights=False)
-    except (Error, OSError) as error:
-        inner = error if isinstance(error, Error) else Error(str(error))
-        raise type(inner)(
-            f"cannot open the adapter's base ({error_line(inner.cause, file=inner.file)})",
-            f"name it yourself: ggufsmith convert BASE --lora {adapter}",
-            file=adapter,
-        ) from error
+def _config_in_training(base: Config, adapter: Path) -> Config:
+    """A trainer that changes the base's config, as to lengthen the context, saves it there."""
+    path = adapter / "config.json"
+    if not path.exists() or path.samefile(base.source):
+        return base
+    # How the base's weights are stored is the base's own to say.
+    values = read_json(path) | {"quantization_config": base.values.get("quantization_config")}
+    own = Config(str(path), values)
+    theirs, ours = (arch.from_config(config, "native") for config in (base, own))
+    if theirs == ours:
+        return base
+    if (theirs.name, theirs.layers, theirs.width) != (ours.name, ours.layers, ours.width):
+        way_out = "use the base model that the adapter was trained on"
+        raise Error(f"is of another model than {base.source}", way_out, file=path)
+    changed = [f"{name:.40}" for name in values if values[name] != base.values.get(name)]
+    warn(
+        f"{path}: differs from the base's ({listed(changed, 6)}), and is used as the one that the "
+        "adapter was trained with; delete it to use the base's"
+    )
+    return own
 
 
 def _with_adapter(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Checkpoint:
     """Decode the base, and merge any adapter that was saved inside it, then the one asked for."""
-    folder, config = checkpoint.folder, checkpoint.config
-    tensors, inside = adapters.split_off_adapter(tensors)
-    tensors = decoded(adapters.without_layer_wrappers(tensors), config, checkpoint.source)
-    checkpoint = replace(checkpoint, tensors=tensors)
+    folder, config, adapter = checkpoint.folder, checkpoint.config, checkpoint.adapter
+    stored, inside = split_off_adapter(tensors)
+    tensors = decoded(stored, config, checkpoint.source)
+    checkpoint = replace(checkpoint, tensors=tensors, packed=(stored, config))
     if inside:
-        checkpoint = _merged(checkpoint, inside, folder)
-    elif adapter_files(names_in(folder)) and not checkpoint.adapter:
-        warn(
-            f"{checkpoint.source}: holds an adapter beside the full model, which is taken to be "
-            f"merged already; if it is not, add --lora {folder}"
-        )
-    if not (adapter := checkpoint.adapter):
+        checkpoint = _merged(checkpoint, sorted_by_role(inside, read_settings(folder)))
+    else:
+        warn_of_unused_adapters(folder, adapter, checkpoint.source)
+    if not adapter:
         return checkpoint
-    names = names_in(adapter)
-    if not adapter_files(names):
-        raise Error("has no adapter_model.safetensors or .bin", "name a PEFT adapter", file=adapter)
-    if checkpoint.tokenizer_folder != adapter and (unused := sorted(names & _TOKENIZER_SETTINGS)):
+    unused = sorted(names_in(adapter) & _TOKENIZER_SETTINGS)
+    if unused and checkpoint.tokenizer_folder != adapter:
         warn(f"{adapter}: has no tokenizer of its own, so its {listed(unused)} goes unused")
-    saved = unwrapped(read_tensors(adapter / adapter_files(names)[0]), adapter)
-    return _merged(checkpoint, saved, adapter)
+    return _merged(checkpoint, read_adapter(adapter))
 
 
-def _merged(checkpoint: Checkpoint, adapter: dict[str, Tensor], folder: Path) -> Checkpoint:
-    config = adapters.read_adapter_config(folder)
-    checkpoint = _with_true_config(checkpoint)
-    embedding, tied = _embedding(checkpoint.config)
-    tensors = adapters.merged(
-        checkpoint.tensors, adapter, config, (embedding, HEAD) if tied else None
-    )
-    return replace(checkpoint, tensors=tensors)
+def _merged(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    base = _with_true_config(checkpoint)
+    tensors = merged(base.tensors, adapter, arch.from_config(base.config, "native"))
+    return replace(base, tensors=tensors, unmerged=(base, adapter))
 
 
 def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
     """As in transformers, a tied pair may be under either name, and is untied if it differs."""
-    name, tied = _embedding(checkpoint.config)
+    name, tied = embedding_of(arch.from_config(checkpoint.config, "native"))
     tensors, values = dict(checkpoint.tensors), dict[str, Any](checkpoint.config.values)
     values.pop("quantization_config", None)
     held = by_bare_name(tensors)
@@ -214,10 +197,10 @@ def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
             del tensors[head.name]
         else:
             values["tie_word_embeddings"] = False
-            warn(
-                f"{checkpoint.source}: config.json ties the head to the embedding, but the two "
-                "differ; like transformers, keeping both"
-            )
+            cause = "config.json ties the head to the embedding, but the two differ"
+            if checkpoint.unmerged:
+                cause = "the adapter changes the tied head and embedding in different ways"
+            warn(f"{checkpoint.source}: {cause}; keeping both, as they run in transformers")
     if embedding and values.get("vocab_size", embedding.rows) != embedding.rows:
         if not checkpoint.adapter:
             warn(
@@ -226,13 +209,6 @@ def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
             )
         values["vocab_size"] = embedding.rows
     return replace(checkpoint, config=Config(checkpoint.config.source, values), tensors=tensors)
-
-
-def _embedding(config: Config) -> tuple[str, bool]:
-    """Its name in the checkpoint, and whether it serves as the head too."""
-    rows = arch.from_config(config, "native").written_rows()
-    head = rows.get("output.weight")
-    return rows["token_embd.weight"].sources[0], not (head and HEAD in head.sources)
 
 
 def _last_name(folder: Path) -> str:

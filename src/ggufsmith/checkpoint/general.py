@@ -4,14 +4,14 @@ import math
 import re
 from collections.abc import Mapping
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
+from ggufsmith.checkpoint.card import card_fields
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.hub import origin
 from ggufsmith.container import Metadata, Tensor
-from ggufsmith.errors import Error, warn
-from ggufsmith.files import read_json, read_text
+from ggufsmith.errors import warn
+from ggufsmith.files import read_json
 from ggufsmith.text.keys import SAMPLING_KEYS
 
 # Model card field -> key.
@@ -35,9 +35,9 @@ def general_keys(
         metadata["general.base_model.count"] = 1
         metadata["general.base_model.0.repo_url"] = f"https://huggingface.co/{found.repo}"
         metadata["general.base_model.0.version"] = found.commit
-    card = _card_fields(checkpoint.folder)
+    card = card_fields(checkpoint.folder)
     metadata |= _licence_keys(
-        [_card_fields(checkpoint.adapter), card] if checkpoint.adapter else [card]
+        [card_fields(checkpoint.adapter), card] if checkpoint.adapter else [card]
     )
     for field, key in _CARD_LISTS.items():
         if texts := _texts(card.get(field)):
@@ -99,24 +99,6 @@ def _harmless(name: str, tokens: list[str]) -> str:
         )
         return _PHI3.sub(r"\1 3", name)
     return name
-
-
-def _card_fields(folder: Path) -> dict[str, Any]:
-    """The model card's front matter. A card that cannot be read says nothing, and stops nothing."""
-    path = folder / "README.md"
-    if not path.exists():
-        return {}
-    import yaml
-
-    try:
-        start, _, rest = read_text(path).lstrip().partition("\n")
-        # BaseLoader keeps every scalar a string: the language "no" is Norwegian.
-        fields = (
-            yaml.load(rest.partition("\n---")[0], yaml.BaseLoader) if start.strip() == "---" else {}
-        )
-    except (Error, yaml.YAMLError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) else {}
 
 
 def _texts(value: Any) -> list[str]:

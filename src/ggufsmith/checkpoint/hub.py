@@ -10,7 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ggufsmith.checkpoint.weight_files import INDEX_FILES, adapter_files, model_files, names_in
+from ggufsmith.checkpoint.packed import SIDE_FILES
+from ggufsmith.checkpoint.weight_files import (
+    adapter_files,
+    is_index,
+    model_files,
+    names_in,
+    other_form,
+)
 from ggufsmith.errors import Error, TransientError, error_line, warn
 from ggufsmith.files import StrPath, atomic_write, check_free_space, read_text, refusing_os_errors
 from ggufsmith.machine import cache_folder
@@ -18,8 +25,8 @@ from ggufsmith.machine import cache_folder
 _REPO_ID = re.compile(r"(?:https://huggingface\.co/)?((?:\w[\w.-]*/)?\w[\w.-]*)/?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = re.compile(
-    r"(config|(adapter|generation|quantize|tokenizer)_config|tokenizer|vocab|added_tokens"
-    r"|special_tokens_map|chat_template|hadamard_packing)\.json"
+    r"(config|(generation|tokenizer)_config|tokenizer|tekken|vocab|added_tokens|modules"
+    r"|special_tokens_map|chat_template|hadamard_packing|(\w[\w.-]*/)?adapter_config)\.json"
     r"|merges\.txt|tokenizer\.model|README\.md"
     r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
 )
@@ -49,6 +56,15 @@ def locate(source: StrPath, revision: str | None = None, *, weights: bool = True
     return folder
 
 
+def locate_adapter(source: StrPath) -> Path:
+    """A repo may hold a whole model too, which is not fetched."""
+    folder = locate(source, weights=False)
+    if (repo := repo_id(source)) and not adapter_files(names_in(folder)):
+        commit, sizes = _listing(repo, None, _SECONDS)
+        folder = _download(repo, None, commit, _part(sizes, adapter_files(sizes)))
+    return folder
+
+
 def repo_id(source: StrPath) -> str | None:
     """None for a Path, for anything that exists here, and for what cannot be an id."""
     found = isinstance(source, str) and len(source) < 200 and _REPO_ID.fullmatch(source)
@@ -66,7 +82,9 @@ def origin(folder: Path) -> Origin | None:
 def file_sizes(repo: str, revision: str | None = None) -> dict[str, int]:
     """The bytes of each file that a conversion reads. Fetches no weights."""
     commit, sizes = _listing(repo, revision, _SECONDS)
-    folder = _download(repo, revision, commit, _part(sizes, INDEX_FILES))
+    folder = _download(
+        repo, revision, commit, _part(sizes, ["config.json", *filter(is_index, sizes)])
+    )
     return _part(sizes, [*_small_files(sizes), *_weight_files(folder, sizes)])
 
 
@@ -161,9 +179,9 @@ def _listing(repo: str, revision: str | None, seconds: float) -> tuple[str, dict
         if not _COMMIT.fullmatch(info.sha):
             raise ValueError("its answer names no commit")
     if not sizes.keys() & {"config.json", "adapter_config.json"}:
-        holds_gguf = any(name.endswith(".gguf") for name in sizes)
-        way_out = "download one of its GGUF files" if holds_gguf else "name a model's repo"
-        raise Error("has no config.json", way_out, file=repo)
+        if any(name.endswith(".gguf") for name in sizes):
+            raise Error("has no config.json", "download one of its GGUF files", file=repo)
+        raise Error(*other_form(sizes) or ("has no config.json", "name a model's repo"), file=repo)
     return info.sha, sizes
 
 
@@ -235,7 +253,8 @@ def _hub_error(cause: BaseException, repo: str, revision: str | None) -> Error:
 
 
 def _small_files(names: Collection[str]) -> list[str]:
-    return [name for name in names if _SMALL_FILES.fullmatch(name) or name in INDEX_FILES]
+    indexes = [name for name in names if is_index(name) and "/" not in name]
+    return [name for name in names if _SMALL_FILES.fullmatch(name) or name in SIDE_FILES] + indexes
 
 
 def _weight_files(folder: Path, names: Collection[str]) -> list[str]:

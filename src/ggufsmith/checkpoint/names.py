@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ggufsmith.arch.base import Architecture
 from ggufsmith.checkpoint.elements import same_values
 from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, listed, warn
+
+HEAD = "lm_head.weight"
 
 # Of DataParallel, torch.compile, FSDP, activation checkpointing, PEFT and TRL.
 _TRAINING_WRAPPERS = re.compile(
@@ -25,6 +28,13 @@ def bare(name: str) -> str:
 
 def by_bare_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {bare(name): tensor for name, tensor in tensors.items()}
+
+
+def embedding_of(architecture: Architecture) -> tuple[str, bool]:
+    """Its name in the checkpoint, and whether it serves as the head too."""
+    rows = architecture.written_rows()
+    head = rows.get("output.weight")
+    return rows["token_embd.weight"].sources[0], not (head and HEAD in head.sources)
 
 
 def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:

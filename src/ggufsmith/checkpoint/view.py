@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ggufsmith import arch
 from ggufsmith.arch.base import Architecture
+from ggufsmith.arch.registry import LAYOUTS
 from ggufsmith.arch.table import Row
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.general import general_keys, generation_settings, sampling_keys
@@ -26,6 +27,17 @@ def as_weights(checkpoint: Checkpoint, layout: str = "stock") -> Weights:
 def as_outline(checkpoint: Checkpoint, layout: str = "stock") -> Weights:
     """The keys and shapes that the config and the tokenizer promise: for planning, not reading."""
     return _view(checkpoint, layout, expected_tensors)
+
+
+def layout_of(file: Weights, checkpoint: Checkpoint) -> str:
+    """The one whose name, and then whose tensors, the file shares."""
+
+    def likeness(layout: str) -> tuple[bool, int]:
+        architecture = arch.from_config(checkpoint.config, layout)
+        named_alike = architecture.name == str(file.metadata.get("general.architecture"))
+        return named_alike, -len(architecture.written_rows().keys() ^ file.tensors.keys())
+
+    return max(LAYOUTS, key=likeness)
 
 
 def _view(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ggufsmith.arch.config import Config
@@ -9,7 +10,7 @@ from ggufsmith.checkpoint.pickles import read_pickled
 from ggufsmith.checkpoint.safetensors import read_safetensors
 from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
-from ggufsmith.files import read_json, refusing_os_errors
+from ggufsmith.files import optional_json, read_json, refusing_os_errors
 
 # Repos often hold the same weights in several forms. The first one found counts, in the order
 # that transformers has.
@@ -19,13 +20,20 @@ _MODEL_FORMS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-INDEX_FILES = tuple(name for name in _MODEL_FORMS if name.endswith(".json"))
+MLX_ADAPTER = "adapters.safetensors"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", MLX_ADAPTER)
 MOST_SHARDS = 4096
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5,6})(\.safetensors|\.bin)")
 _OTHER_FORMS = {  # what each is, and the way out
-    r"consolidated\.\d+\.pth": ("Meta's own format", "use the repo whose name ends in -hf"),
+    r"consolidated.*\.safetensors": (
+        "Mistral's own format",
+        "use a copy that has config.json and model.safetensors, as most of Mistral's repos do",
+    ),
+    r"consolidated\.\d+\.pth|params\.json": (
+        "Meta's own format",
+        "use the repo whose name ends in -hf, or any copy that has config.json",
+    ),
     r"tf_model.*\.h5|flax_model.*\.msgpack": (
         "TensorFlow or Flax weights",
         "save them from PyTorch",
@@ -41,15 +49,19 @@ def names_in(folder: Path) -> set[str]:
 
 
 def model_files(folder: Path, names: Collection[str]) -> list[str]:
-    """Those of the full model, or none. Of all `names`, only an index need be in `folder` yet."""
-    if form := _first_form(names):
-        return sorted(set(_read_index(folder / form).values())) if form in INDEX_FILES else [form]
+    """Those of the full model, or none. Of `names`, only the JSON need be in `folder` yet."""
+    if form := _first_form(folder, names):
+        return sorted(set(_read_index(folder / form).values())) if is_index(form) else [form]
     # A variant such as model.fp16.safetensors, or shards whose index was lost.
-    for kind in (r"(?!adapter_).*\.safetensors", r"pytorch_model.*\.bin"):
+    for kind in (r"(?!adapter|consolidated|\d+_adapters).*\.safetensors", r"pytorch_model.*\.bin"):
         sets = {tuple(_siblings(name)) for name in names if re.fullmatch(kind, name)}
         if len(sets) == 1:
             return list(sets.pop())
     return []
+
+
+def is_index(name: str) -> bool:
+    return name.endswith((".safetensors.index.json", "pytorch_model.bin.index.json"))
 
 
 def adapter_files(names: Collection[str]) -> list[str]:
@@ -59,15 +71,17 @@ def adapter_files(names: Collection[str]) -> list[str]:
 def read_model_files(folder: Path) -> dict[str, Tensor]:
     """Every header is read, and every fault reported, before any of them stops the work."""
     names = names_in(folder)
-    files = model_files(folder, names)
+    form, files = _first_form(folder, names), model_files(folder, names)
     if not files:
         raise Error(*_why_no_weights(names), file=folder)
     if missing := [name for name in files if not (folder / name).exists()]:
-        raise Error(f"{listed(missing)} is missing", "download the whole model", file=folder)
-    form = _first_form(names)
-    if form and f"{form}.index.json" in names and any(map(_SHARD.fullmatch, names)):
+        cause, way_out = f"{listed(missing)} is missing", "download the whole model"
+        if form not in ("", *_MODEL_FORMS):
+            way_out += ", or correct transformers_weights in config.json"
+        raise Error(cause, way_out, file=folder)
+    if form in _MODEL_FORMS and f"{form}.index.json" in names and any(map(_SHARD.fullmatch, names)):
         warn(f"{folder}: has both {form} and shards; like transformers, using {form}")
-    homes = _read_index(folder / form) if form in INDEX_FILES else {}
+    homes = _read_index(folder / form) if is_index(form) else {}
     tensors: dict[str, Tensor] = {}
     problems = Problems()
     for file in files:
@@ -102,8 +116,18 @@ def _looks_blank(name: str, tensor: Tensor) -> bool:
     return not any(tensor.read(row, row + 1).any() for row in rows)
 
 
-def _first_form(names: Collection[str]) -> str:
-    return next((form for form in _MODEL_FORMS if form in names), "")
+def _first_form(folder: Path, names: Collection[str]) -> str:
+    """config.json may name the file. A fault in the rest of it is reported where it is read."""
+    path, named = folder / "config.json", None
+    with suppress(Error):
+        named = optional_json(path).get("transformers_weights")
+    if named is None:
+        return next((form for form in _MODEL_FORMS if form in names), "")
+    fits = isinstance(named, str) and named.endswith((".safetensors", ".safetensors.index.json"))
+    if not (fits and _stays_inside(named)):
+        cause = f"transformers_weights is {named!r:.80}, which is no safetensors file in its folder"
+        raise Error(cause, "name the weights there, or delete that setting", file=path)
+    return str(named)
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -133,10 +157,16 @@ def _siblings(name: str) -> list[str]:
     return [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count))]
 
 
-def _why_no_weights(names: Collection[str]) -> tuple[str, str]:
-    if found := sorted(name for name in names if name.endswith(".safetensors")):
-        return f"cannot tell which of {listed(found)} are the model", "move the others away"
+def other_form(names: Collection[str]) -> tuple[str, str] | None:
+    """The cause and the way out, if these files are a model in a form that is not read."""
     for pattern, (form, way_out) in _OTHER_FORMS.items():
         if any(re.fullmatch(pattern, name) for name in names):
             return f"holds {form}", way_out
-    return "has no model.safetensors, pytorch_model.bin or index of shards", "download the weights"
+    return None
+
+
+def _why_no_weights(names: Collection[str]) -> tuple[str, str]:
+    if found := sorted(n for n in names if n.endswith(".safetensors") and "consolidated" not in n):
+        return f"cannot tell which of {listed(found)} are the model", "move the others away"
+    lacking = "has no model.safetensors, pytorch_model.bin or index of shards"
+    return other_form(names) or (lacking, "download the weights")

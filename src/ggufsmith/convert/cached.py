@@ -5,9 +5,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE as ADAPTER_CONFIG
 from ggufsmith.checkpoint.folder import open_settings
 from ggufsmith.checkpoint.hub import locate, origin, repo_id
-from ggufsmith.checkpoint.lora import CONFIG_FILE as ADAPTER_CONFIG
 from ggufsmith.checkpoint.sources import names_gguf
 from ggufsmith.container import Weights, read_gguf
 from ggufsmith.convert.api import convert

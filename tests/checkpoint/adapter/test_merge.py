@@ -1,10 +1,7 @@
 """Adapters, against PEFT running them unmerged."""
 
-import copy
-import json
 import shutil
 
-import peft
 import psutil
 import pytest
 import torch
@@ -13,6 +10,8 @@ import transformers
 import ggufsmith
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor
+from ggufsmith.evaluate.verify import verify
+from support.adapters import distance, edit, trained
 from support.command import attempt, refusal, succeed
 from support.edits import converted, load_state, same_model, save_state, with_state
 from support.measures import mean_kl
@@ -28,31 +27,6 @@ def _small_blocks(monkeypatch):
     """So that a tiny matrix is merged in several, as a real one is."""
     whole = Tensor.row_blocks
     monkeypatch.setattr(Tensor, "row_blocks", lambda self, *_, **__: whole(self, 1500, 1))
-
-
-def trained(base, folder, rows=None, **settings):
-    """A PEFT model whose trainable parameters have all moved, saved in `folder`."""
-    model = copy.deepcopy(base.model)
-    model.name_or_path = model.config.name_or_path = str(base.folder)
-    if rows:
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
-    generator = torch.Generator().manual_seed(1)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
-    model.save_pretrained(folder)
-    return model
-
-
-def distance(model, path):
-    with ggufsmith.load(path, backend="numpy") as ours:
-        return mean_kl(transformers_logits(model, IDS), ours.logits(IDS))
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 CASES = {
@@ -85,6 +59,31 @@ CASES = {
     "tied, trained tokens": ("llama", TIED, {"trainable_token_indices": IDS[:3]}),
     "gemma2 with saved norms": ("gemma2", {}, {"modules_to_save": ["post_feedforward_layernorm"]}),
     "gpt2's transposed matrices": ("gpt2", {}, {"use_dora": True}),
+    "gpt2, which ensure_weight_tying leaves alone": (
+        "gpt2",
+        {},
+        {"target_modules": ["wte"], "ensure_weight_tying": True},
+    ),
+    "tied, trained tokens and a head": (
+        "llama",
+        TIED,
+        {"target_modules": ["lm_head"], "trainable_token_indices": IDS[:3]},
+    ),
+    "tied, other tokens for the head": (
+        "llama",
+        TIED,
+        {"trainable_token_indices": {"embed_tokens": IDS[:2], "lm_head": IDS[2:5]}},
+    ),
+    "kept tied, with a rank of its own": (
+        "llama",
+        TIED,
+        {
+            "target_modules": BOTH_ENDS,
+            "ensure_weight_tying": True,
+            "rank_pattern": {"embed_tokens": 2},
+        },
+    ),
+    "velora": ("llama", {}, {"velora_config": {"num_groups": 4}}),
     "gptj with biases": ("gptj", {}, {"bias": "all"}),
     "opt with lora_bias": ("opt", {}, {"lora_bias": True}),
 }
@@ -112,6 +111,7 @@ def test_added_tokens_come_with_the_adapters_tokenizer(tmp_path, settings, chang
     tokenizer.save_pretrained(folder)
     path = converted(folder)
     assert distance(model, path) < 1e-5
+    assert verify(path, folder, context=8).proved
     assert ggufsmith.load_tokenizer(path).encode("<|b|>", add_special=False) == [513]
 
 
@@ -158,7 +158,10 @@ def test_an_adapter_saved_inside_the_model(tmp_path, wrapped_layers):
         "convert", folder
     )
     shutil.copy(tmp_path / "tuned" / "adapter_config.json", folder)
-    assert distance(model, converted(folder)) < 1e-5
+    path = converted(folder)
+    assert distance(model, path) < 1e-5
+    report = verify(path, folder, context=8)
+    assert report.proved and "applied by PEFT" in report.reference
 
 
 def test_an_adapter_beside_full_weights_is_not_merged_twice(adapter, expected, caplog):
@@ -177,12 +180,24 @@ def test_an_adapter_beside_full_weights_is_not_merged_twice(adapter, expected, c
         ({"lora_alpha": None}, "lora_alpha is missing"),
         ({"r": 8}, "not [8, 64]"),
         ({"use_dora": True}, "use_dora"),
-        ({"alpha_pattern": {"(.*)*x": 1}}, "too many repeats"),
+        ({"alpha_pattern": {r"(.|.|..)*\3[-+]": 1}}, "timed out"),
+        ({"alpha_pattern": {"(a{999}){999}": 1}}, "too many repeats"),
+        ({"task_type": "SEQ_CLS"}, "task_type SEQ_CLS"),
+        ({"use_a_later_variant": True}, "the unknown use_a_later_variant"),
+        ({"target_modules": ["q_proj"]}, "target_modules and its filters leave out"),
+        ({"exclude_modules": ["v_proj"]}, "self_attn.v_proj"),
+        ({"modules_to_save": ["norm"]}, "trained model.norm.weight, which it does not hold"),
+        ({"trainable_token_indices": [3]}, "trained model.embed_tokens.weight"),
     ],
 )
 def test_what_cannot_be_merged_is_refused_by_name(adapter, changes, cause):
     edit(adapter / "adapter_config.json", **changes)
     assert cause in refusal("convert", adapter, "--dry-run")
+
+
+def test_a_lora_bias_that_the_base_has_no_place_for(tmp_path):
+    trained(tiny(), tmp_path / "tuned", lora_bias=True)
+    assert "its lora_bias adds biases" in refusal("convert", tmp_path / "tuned", "--dry-run")
 
 
 def test_another_models_adapter_is_refused(adapter):

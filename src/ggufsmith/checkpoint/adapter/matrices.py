@@ -1,0 +1,51 @@
+"""The arithmetic of merging, a block of rows at a time."""
+
+from functools import cache
+
+import numpy as np
+
+from ggufsmith.checkpoint.elements import whole
+from ggufsmith.container import Floats, Tensor
+from ggufsmith.quant.codec import floats
+
+
+def plus_product(
+    weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool
+) -> Tensor:
+    def rows(start: int, stop: int) -> Floats:
+        left, right = (whole(down).T, whole(up).T) if transposed else (whole(up), whole(down))
+        with np.errstate(all="ignore"):  # the encoder refuses what is not finite
+            # In one layout, so that a tied embedding and head get the very same values.
+            change = np.ascontiguousarray(left[start:stop]) @ np.ascontiguousarray(right)
+            change *= scale
+            change += floats(weight, start, stop)
+        return change
+
+    return Tensor.computed(weight.name, weight.shape, rows)
+
+
+def with_lengths(weight: Tensor, lengths: Tensor, transposed: bool) -> Tensor:
+    """DoRA: each output's weights keep their direction, and take a trained length."""
+
+    @cache
+    def column_lengths() -> Floats:
+        squares = sum(np.square(floats(weight, *rows)).sum(0) for rows in weight.row_blocks())
+        return np.sqrt(squares, dtype=np.float32)
+
+    def rows(start: int, stop: int) -> Floats:
+        values, wanted = floats(weight, start, stop), floats(lengths)[0]
+        with np.errstate(all="ignore"):
+            if transposed:
+                return values * (wanted / column_lengths())
+            return values * (wanted[start:stop] / np.linalg.norm(values, axis=1))[:, None]
+
+    return Tensor.computed(weight.name, weight.shape, rows)
+
+
+def with_rows(weight: Tensor, ids: np.ndarray, new_rows: Tensor) -> Tensor:
+    def rows(start: int, stop: int) -> Floats:
+        values, inside = floats(weight, start, stop).copy(), (ids >= start) & (ids < stop)
+        values[ids[inside] - start] = whole(new_rows)[inside]
+        return values
+
+    return Tensor.computed(weight.name, weight.shape, rows)
