@@ -7,7 +7,7 @@ from ggufsmith.checkpoint.weight_files import model_files
 from ggufsmith.files import refusing_os_errors
 
 # Raising this makes every cached conversion and every batch's output stale.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 # Logs, job files and outputs often lie beside a checkpoint, and are no part of it.
 _MAY_BE_READ = re.compile(
     r"(?!report\.json$).*\.(safetensors|bin|pt|pth|json|model|jinja)|merges\.txt|README\.md"

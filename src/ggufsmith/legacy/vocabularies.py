@@ -73,6 +73,7 @@ def byte_level_keys(old: OldFile) -> Metadata:
     end = old.tokens.index(_END_OF_TEXT.encode())
     return {
         keys.MODEL: keys.BYTE_LEVEL,
+        keys.CLEAN_SPACES: False,
         keys.PRE: "gpt-2",
         **_token_keys(typed),
         keys.MERGES: [f"{left} {right}" for left, right in ranks],
