@@ -13,6 +13,7 @@ from ggufsmith.convert.output import Output, lossless_types
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath
 from ggufsmith.progress import unwatched
+from ggufsmith.quant.fingerprint import CALIBRATION_TEXT, fingerprint_keys
 from ggufsmith.quant.mixes import MIXES, Mix, choose_types, overridden, quantizable
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def plan(
     mixes, sizes, overrides, shard_bytes = targets
     importance, keys = _importance(weights, mixes, options)
     recipes = [(mix, choose_types(weights, mix, has_importance=bool(keys))) for mix in mixes]
+    keys |= fingerprint_keys(weights, blank=True)
     if not mixes:
         mix, choices = lossless_types(weights)
         recipes = [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
@@ -78,7 +80,7 @@ def _importance(
     if text is not None:
         if path is not None:
             raise Error("--calibrate measures all that --imatrix holds", "give only one of them")
-        return {}, {"ggufsmith.calibration.text": Path(text).name}
+        return {}, {CALIBRATION_TEXT: Path(text).name}
     needy = [mix.name for mix in mixes if mix.needs_importance]
     if path is None:
         if needy:
