@@ -3,12 +3,15 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from ggufsmith.cli.options import Device, Json, Model, Revision, Threads
 from ggufsmith.cli.output import print_json, print_table, progress_bar
+
+if TYPE_CHECKING:
+    from ggufsmith.evaluate.verify import Report
 
 
 def verify(
@@ -33,7 +36,7 @@ def verify(
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Compare ids, template, layers and logits with transformers; exit 1 if they differ."""
+    """Prove that a file is this checkpoint, and no close relative; exit 1 if they differ."""
     from ggufsmith.evaluate.verify import verify
     from ggufsmith.files import read_text
 
@@ -55,13 +58,23 @@ def verify(
         for check in checks:
             if not math.isfinite(check["error"] or 0):  # JSON has no NaN; the detail says it
                 check["error"] = None
-        print_json({"passed": report.passed, "checks": checks})
+        fields = {"passed": report.passed} | asdict(report)
+        print_json(fields | {"checks": checks})
     else:
-        print_table([("ok" if c.passed else "FAILED", c.name, c.detail) for c in report.checks])
-        failed = [check.name for check in report.failures]
-        verdict = f"differs from {against}" if failed else f"matches {against}"
-        if layers := [name for name in failed if name.startswith(("embedding", "blk."))]:
-            verdict += f"; the first layer that departs is {layers[0]}"
-        print_table([(f"{model} {verdict}",)])
+        _print_report(report, model, against)
     if not report.passed:
         raise Exit(1)
+
+
+def _print_report(report: "Report", model: object, against: str) -> None:
+    marks = ["warning" if c.warning else "ok" if c.passed else "FAILED" for c in report.checks]
+    print_table([(mark, c.name, c.detail) for mark, c in zip(marks, report.checks, strict=True)])
+    failed = [check.name for check in report.failures]
+    verdict = f"differs from {against}" if failed else f"matches {against}"
+    if layers := [name for name in failed if name.startswith(("embedding", "blk."))]:
+        verdict += f"; the first layer that departs is {layers[0]}"
+    lines = [f"Reference: {report.reference}"]
+    if report.conclusion:
+        label = "Diagnosis" if failed else "Proved" if report.proved else "Not proved"
+        lines.append(f"{label}: {report.conclusion}")
+    print_table([(line,) for line in (*lines, f"{model} {verdict}")])

@@ -70,10 +70,10 @@ def test_variants_pass_and_no_code_of_the_checkpoints_runs(name, settings, tmp_p
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_streamed_reference_is_transformers(name):
-    from ggufsmith.evaluate.verify.reference import run_reference
+    from ggufsmith.evaluate.verify.reference import Reference
 
     hidden = []
-    logits = run_reference(open_checkpoint(tiny(name).folder), IDS, [3, 47], hidden.append)
+    logits = Reference(open_checkpoint(tiny(name).folder)).run(IDS, [3, 47], hidden.append)
     assert np.allclose(logits, tiny(name).logits()[[3, 47]], atol=1e-4)
     assert len(hidden) == len(arch.trace(read_gguf(tiny(name).gguf())).taps)
 
@@ -91,9 +91,8 @@ def test_llama_cpps_converter_is_caught_dropping_gemma2s_rope_base(tmp_path):
     found = failures(path, model)
     assert found["keys"] == f"{base} is 10000.0, not 1000.0"
     assert "blk.0" in found
-    # It also types <unused0> as a control token, which it is not in transformers.
     mended = altered_file(tmp_path / "mended.gguf", path, {base: 1000.0})
-    assert list(failures(mended, model)) == ["vocabulary"]
+    assert not failures(mended, model)
 
 
 def test_memory_does_not_grow_with_depth():

@@ -4,14 +4,14 @@ from functools import partial
 from typing import Any
 
 from ggufsmith import arch
-from ggufsmith.arch.registry import LAYOUTS
-from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint
+from ggufsmith.checkpoint.folder import open_checkpoint
 from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS
-from ggufsmith.checkpoint.view import as_weights
+from ggufsmith.checkpoint.view import as_weights, layout_of
 from ggufsmith.container import Weights, read_gguf
 from ggufsmith.errors import Error, import_extra
+from ggufsmith.evaluate.verify.identity import identify
+from ggufsmith.evaluate.verify.keys import key_problems
 from ggufsmith.evaluate.verify.report import Check, Report
-from ggufsmith.evaluate.verify.stored import check_tensors, key_problems
 from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.files import StrPath
 from ggufsmith.progress import Progress, unwatched
@@ -52,34 +52,33 @@ def verify(
     for module in ("torch", "transformers"):
         import_extra(module, extra="verify", purpose="verify")
     from ggufsmith.evaluate.verify.layers import check_layers
+    from ggufsmith.evaluate.verify.reference import Reference
     from ggufsmith.evaluate.verify.tokenizer import load_tokenizer
 
     progress = progress or unwatched
     checkpoint = open_checkpoint(against, revision, lora)
-    expected = as_weights(checkpoint, _layout_of(file, checkpoint))
+    expected = as_weights(checkpoint, layout_of(file, checkpoint))
     tokenizer, text = load_tokenizer(checkpoint), _TEXT if text is None else text
     ids = _ids(tokenizer, text, context, expected)
+    reference = Reference(checkpoint)
+    identity = identify(file, expected, checkpoint, partial(progress, "Comparing tensors"))
     checks = [
         Check.of("keys", key_problems(file, expected), "all agree with config.json"),
         *check_text(file, expected, tokenizer, text),
-        check_tensors(file, expected, partial(progress, "Comparing tensors")),
+        *reference.checks(),
+        *identity.checks,
     ]
     if obstacle := _incomparable(file, expected, len(ids)):
-        return Report((*checks, Check("layers", False, f"not run: {obstacle}")))
-    placement = Placement(backend or (None if device else "numpy"), threads, device)
-    phase = partial(progress, "Running layers")
-    return Report((*checks, *check_layers(file, expected, checkpoint, ids, placement, phase)))
-
-
-def _layout_of(file: Weights, checkpoint: Checkpoint) -> str:
-    """The one whose name, and then whose tensors, the file shares."""
-
-    def likeness(layout: str) -> tuple[bool, int]:
-        architecture = arch.from_config(checkpoint.config, layout)
-        named_alike = architecture.name == str(file.metadata.get("general.architecture"))
-        return named_alike, -len(architecture.written_rows().keys() ^ file.tensors.keys())
-
-    return max(LAYOUTS, key=likeness)
+        checks.append(Check("layers", False, f"not run: {obstacle}"))
+    else:
+        placement = Placement(backend or (None if device else "numpy"), threads, device)
+        phase = partial(progress, "Running layers")
+        checks += check_layers(file, expected, reference, ids, placement, phase)
+    passed = all(check.passed for check in checks)
+    # That its weights are the right ones is no conclusion about a file that fails otherwise.
+    is_told = passed or not all(check.passed for check in identity.checks)
+    conclusion = identity.conclusion if is_told else ""
+    return Report(tuple(checks), passed and identity.proved, conclusion, reference.description)
 
 
 def _ids(tokenizer: Any, text: str, count: int | None, expected: Weights) -> list[int]:

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from ggufsmith import arch
-from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.container import Floats, Weights
-from ggufsmith.container.types import F16, Q8_0
+from ggufsmith.container.types import F16, F32, Q8_0
 from ggufsmith.evaluate.verify import limits
-from ggufsmith.evaluate.verify.reference import run_reference
+from ggufsmith.evaluate.verify.reference import Reference
 from ggufsmith.evaluate.verify.report import Check
-from ggufsmith.evaluate.verify.stored import source_of
+from ggufsmith.evaluate.verify.tensors import source_of
 from ggufsmith.graph import Graph
 from ggufsmith.progress import PhaseProgress
 from ggufsmith.runtime.backends import Placement
@@ -24,7 +23,7 @@ _MOST_LOGIT_ROWS = 256  # a row can be a megabyte
 def check_layers(
     file: Weights,
     expected: Weights,
-    checkpoint: Checkpoint,
+    reference: Reference,
     ids: Sequence[int],
     placement: Placement,
     progress: PhaseProgress,
@@ -51,7 +50,7 @@ def check_layers(
         theirs = wanted
 
     rows = np.unique(np.linspace(0, len(ids) - 1, _MOST_LOGIT_ROWS).round().astype(int))
-    wanted = run_reference(checkpoint, ids, rows.tolist(), on_hidden)
+    wanted = reference.run(ids, rows.tolist(), on_hidden)
     with np.errstate(all="ignore"):
         logits = run_layer(head, tokens[None, rows], ours[rows], placement)
     noises = _noise(graph, expected, placement), _noise(head.graph(), expected, placement)
@@ -66,7 +65,10 @@ def check_layers(
 def _noise(graph: Graph, expected: Weights, placement: Placement) -> float:
     """That of the coarsest tensor, or of the back end's own rounding."""
     used = [tensor for op in graph.ops for tensor in op.tensors().values()]
-    noises = [limits.noise(t.type, (source_of(t.name, expected) or t).type) for t in used]
+    sources = (source_of(t.name, expected.tensors) for t in used)  # a fused matrix has none
+    noises = [
+        limits.noise(t.type, s.type if s else F32) for t, s in zip(used, sources, strict=True)
+    ]
     if placement.backend != "numpy":  # an F16 cache, and activations rounded to suit the weights
         noises += [2 * limits.noise(F16)] if graph.attentions else []
         noises += [2 * limits.noise(Q8_0 if t.type.quantized else t.type) for t in used]

@@ -1,8 +1,10 @@
 """How far a right file may be from its checkpoint. Every limit follows from a type's noise."""
 
 from ggufsmith.container import BF16, F16, F32, TensorType
+from ggufsmith.container.types import F8_E4M3
 
-_FLOAT_NOISE = {F32: 0.0, F16: 2.1e-4, BF16: 1.7e-3}
+_FLOAT_NOISE = {F32: 0.0, F16: 2.1e-4, BF16: 1.7e-3, F8_E4M3: 2.7e-2}
+SOURCE_LIMIT = 2e-5  # between two ways of decoding or merging, both in float32
 
 
 def noise(type: TensorType, source: TensorType = F32) -> float:

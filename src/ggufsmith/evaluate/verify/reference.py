@@ -1,97 +1,113 @@
-"""Runs transformers on a checkpoint, holding no more than one module's weights at a time."""
+"""The checkpoint as its own libraries read it and run it, with as little of ggufsmith as can be."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
-from ggufsmith import arch
+from ggufsmith.arch.config import Config
 from ggufsmith.checkpoint.folder import Checkpoint
-from ggufsmith.checkpoint.names import bare, by_bare_name
 from ggufsmith.container import Floats, Tensor
+from ggufsmith.evaluate.verify import limits
 from ggufsmith.evaluate.verify.blame import blaming
-from ggufsmith.evaluate.verify.models import build_model
+from ggufsmith.evaluate.verify.report import Check
+from ggufsmith.evaluate.verify.streaming import StreamedModel
+from ggufsmith.evaluate.verify.unpacking import library_matrices
 from ggufsmith.quant.codec import floats
 
 
-def run_reference(
-    checkpoint: Checkpoint,
-    ids: Sequence[int],
-    logit_rows: Sequence[int],
-    on_hidden: Callable[[Floats], None],
-) -> Floats:
-    """The logits of some positions.
+class Reference:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = self._base = checkpoint
+        while self._base.unmerged:
+            self._base = self._base.unmerged[0]
+        matrices, decoder = library_matrices(*checkpoint.packed) if checkpoint.packed else ({}, "")
+        self._decoded = {name: t for name, t in matrices.items() if name in self._base.tensors}
+        obstacle = _obstacle_to_peft(checkpoint)
+        self._uses_peft = bool(checkpoint.unmerged) and not obstacle
+        steps = [f"transformers {transformers.__version__}", decoder and f"weights {decoder}"]
+        tensors, config = self._base.tensors | self._decoded, self._base.config
+        if obstacle:
+            tensors, config = checkpoint.tensors, checkpoint.config
+            steps.append(f"adapter merged by ggufsmith, since {obstacle}")
+        with blaming(checkpoint, "model"):
+            resized = {k: v for k, v in checkpoint.config.values.items() if k == "vocab_size"}
+            self._streamed = StreamedModel(
+                Config(config.source, {**config.values, **resized}), tensors
+            )
+        if checkpoint.unmerged and self._uses_peft:
+            with blaming(checkpoint, "adapter", "peft"):
+                from ggufsmith.evaluate.verify.adapted import apply_adapter
 
-    `on_hidden` gets the first layer's input and then each layer's output, [len(ids), width].
-    """
-    model_type = arch.from_config(checkpoint.config, "native").model_types[0]
-    with blaming(checkpoint, "model"):
-        with _without_storage():
-            model = build_model(checkpoint.config.values, model_type)
-        _stream_weights(model, checkpoint, ids)
+                apply_adapter(self._streamed, checkpoint.unmerged[1])
+            steps.append(f"adapter applied by PEFT {importlib.metadata.version('peft')}")
+        with blaming(checkpoint, "model"):
+            self._streamed.start()
+        self.description = "; ".join(filter(None, steps))
 
-    def report(hidden: Any) -> None:
-        on_hidden((hidden[0] if isinstance(hidden, tuple) else hidden)[0].numpy().copy())
+    def checks(self) -> Iterator[Check]:
+        """Holds the weights that ggufsmith reads, which the file is compared with, to these."""
+        if self._decoded:
+            ours = self._base.tensors
+            errors = {name: _departure(ours[name], t) for name, t in self._decoded.items()}
+            yield _worst("decoding", errors.items())
+        if self._uses_peft:
+            from ggufsmith.evaluate.verify.adapted import departures
 
-    layers = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
-    layers[0].register_forward_pre_hook(lambda _, inputs: report(inputs))
-    for layer in layers:
-        layer.register_forward_hook(lambda _, inputs, output: report(output))
-    head = model.get_output_embeddings()
-    head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, list(logit_rows)])
-    with torch.no_grad():
-        logits: Floats = model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
-    return logits
+            with blaming(self._checkpoint, "adapter", "peft"):
+                merged = StreamedModel(self._checkpoint.config, self._checkpoint.tensors)
+                merged.start()
+                yield _worst("merging", departures(self._streamed, merged))
 
+    def run(
+        self, ids: Sequence[int], logit_rows: Sequence[int], on_hidden: Callable[[Floats], None]
+    ) -> Floats:
+        """The logits of some positions. This can be called once.
 
-@contextmanager
-def _without_storage() -> Iterator[None]:
-    """Parameters get no memory, while buffers such as rotary frequencies are computed as usual."""
+        `on_hidden` gets the first layer's input and then each layer's output, [len(ids), width].
+        """
+        model = self._streamed.model
 
-    def empty(module: Any, name: str, parameter: Any) -> Any:
-        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+        def report(hidden: Any) -> None:
+            on_hidden((hidden[0] if isinstance(hidden, tuple) else hidden)[0].numpy().copy())
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(empty):
-        yield
-
-
-def _stream_weights(model: Any, checkpoint: Checkpoint, ids: Sequence[int]) -> None:
-    held = by_bare_name(checkpoint.tensors)
-    sources = {}  # by parameter, so that transformers decides what is tied
-    for name, parameter in model.named_parameters():
-        tensor = sources[parameter] = held[bare(name)]
-        if tensor.shape != parameter.shape:
-            raise ValueError(f"{name} has the shape {tensor.shape}, not {tuple(parameter.shape)}")
-    for module in model.modules():
-        own = {name: sources[p] for name, p in module.named_parameters(recurse=False)}
-        if module is model.get_input_embeddings():
-            rows = np.concatenate([floats(own["weight"], id, id + 1) for id in ids])
-            module.weight, module.padding_idx = torch.nn.Parameter(torch.tensor(rows)), None
-            module.register_forward_pre_hook(lambda *_: torch.arange(len(ids))[None])
-        elif type(module) is torch.nn.Linear:
-            module.forward = partial(_linear, **own)
-        elif own:
-            module.forward = partial(_with_weights, module, module.forward, own)
-
-
-def _linear(x: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """A block of rows at a time: a head can be larger than all the rest of a layer."""
-    out = torch.empty((*x.shape[:-1], weight.rows))
-    for start, stop in weight.row_blocks(1 << 22):
-        out[..., start:stop] = x @ torch.tensor(floats(weight, start, stop)).T
-    return out if bias is None else out + torch.tensor(floats(bias)[0])
+        layers = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+        layers[0].register_forward_pre_hook(lambda _, inputs: report(inputs))
+        for layer in layers:
+            layer.register_forward_hook(lambda _, inputs, output: report(output))
+        head = model.get_output_embeddings()
+        head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, list(logit_rows)])
+        with torch.no_grad():
+            logits: Floats = model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+        return logits
 
 
-def _with_weights(
-    module: Any, forward: Callable[..., Any], own: dict[str, Tensor], *inputs: Any, **named: Any
-) -> Any:
-    for name, tensor in own.items():
-        values = torch.tensor(floats(tensor).reshape(tensor.shape))
-        setattr(module, name, torch.nn.Parameter(values))
-    out = forward(*inputs, **named)
-    for name in own:
-        setattr(module, name, torch.nn.Parameter(getattr(module, name).to("meta")))
-    return out
+def _obstacle_to_peft(checkpoint: Checkpoint) -> str | None:
+    if not checkpoint.unmerged:
+        return None
+    base, adapter = checkpoint.unmerged
+    if adapter.from_mlx:
+        return "it is MLX's"
+    if base.unmerged:
+        return "the base holds another"
+    return None if importlib.util.find_spec("peft") else "PEFT is not installed"
+
+
+def _departure(ours: Tensor, theirs: Tensor) -> float:
+    """The largest difference, as a share of the largest weight."""
+    if ours.shape != theirs.shape:
+        return np.inf
+    blocks = ((floats(ours, *rows), floats(theirs, *rows)) for rows in ours.row_blocks())
+    off, size = np.max([(np.abs(a - b).max(), np.abs(b).max()) for a, b in blocks], axis=0)
+    return float(off / (size + 1e-30))
+
+
+def _worst(name: str, errors: Iterable[tuple[str, float]]) -> Check:
+    where, error = max(errors, key=lambda pair: np.nan_to_num(pair[1], nan=np.inf))
+    check = Check.measured(name, "largest error", error, limits.SOURCE_LIMIT)
+    return replace(check, detail=f"{check.detail}, between ggufsmith's and the reference's {where}")

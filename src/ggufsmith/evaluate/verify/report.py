@@ -27,6 +27,9 @@ class Check:
 @dataclass(frozen=True)
 class Report:
     checks: tuple[Check, ...]
+    proved: bool = False  # it passed, and a close relative of the checkpoint would not have
+    conclusion: str = ""  # what the verdict rests on, or what the file most likely is
+    reference: str = ""  # the libraries that read and ran the checkpoint
 
     @property
     def failures(self) -> list[Check]:
