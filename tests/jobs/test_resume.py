@@ -12,6 +12,7 @@ import pytest
 
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
+from ggufsmith.convert.cached import runnable_file
 from support.batches import Here, job_file, published, run_here, stamps
 from support.command import succeed
 from support.edits import load_state, save_state
@@ -70,6 +71,16 @@ def test_what_changes_the_bytes_makes_them_stale(tmp_path, llama):
     state = load_state(llama)
     save_state({name: 2 * tensor for name, tensor in state.items()}, llama / "model.safetensors")
     assert written(job_file(tmp_path, llama)) == BOTH
+
+
+def test_what_the_first_converter_made_is_made_again(tmp_path, llama, monkeypatch):
+    with monkeypatch.context() as earlier:
+        for module in ("jobs.survey", "convert.cached"):
+            earlier.setattr(f"ggufsmith.{module}.CONVERTER_VERSION", 1)
+        written(job_file(tmp_path, llama))
+        cached = runnable_file(llama)
+    assert written(job_file(tmp_path, llama)) == BOTH
+    assert runnable_file(llama).exists() and not cached.exists()
 
 
 def test_a_changed_calibration_text_makes_them_stale(tmp_path, llama):

@@ -200,6 +200,15 @@ def test_a_16_bit_file_of_a_relative_within_its_types_error(tmp_path):
     assert judged(wide().gguf("BF16"), near)[0] == "failed"
 
 
+@pytest.mark.parametrize(("type", "factor"), [("Q8_0", 1.005), ("Q4_K_M", 0.93)])
+def test_a_relative_whose_rows_are_only_rescaled(tmp_path, type, factor):
+    state, name = load_state(wide().folder), "model.layers.1.mlp.up_proj.weight"
+    scaled = with_state(wide(), tmp_path / "scaled", state | {name: factor * state[name]})
+    path = made_by_llama_cpp(wide().folder, tmp_path / "base.gguf", type, None)
+    verdict, said = judged(path, scaled)
+    assert verdict == "failed" and "(ffn_up)" in said
+
+
 def test_codebooks_prove_nothing_by_their_order(family, tmp_path):
     path = made_by_llama_cpp(family.base, tmp_path / "a.gguf", "IQ3_S", None)
     verdict, said = judged(path, family.base)

@@ -273,3 +273,19 @@ def test_a_template_in_chat_template_json_is_compared_too(tmp_path):
     (folder / "chat_template.json").write_text(json.dumps(template))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     assert "4 chats render alike" in succeed("verify", tiny().gguf(), "--against", folder)
+
+
+def test_a_fused_file_is_compared_part_by_part(tmp_path):
+    model = tiny("qwen2")
+    tensors, changes = read_gguf(model.gguf("Q8_0")).tensors, {}
+    for kind in ("weight", "bias"):
+        parts = [tensors[f"blk.0.attn_{x}.{kind}"] for x in "qkv"]
+        name, stored = f"blk.0.attn_qkv.{kind}", np.concatenate([t.stored().ravel() for t in parts])
+        fused = replace(parts[0], shape=(sum(t.shape[0] for t in parts), *parts[0].shape[1:]))
+        rows = stored.reshape(fused.rows, -1)
+        changes[name] = replace(
+            fused, name=name, read=lambda a, b, rows=rows: rows[a:b], mapped=None
+        )
+        changes |= {part.name: None for part in parts}
+    path = altered_file(tmp_path / "a.gguf", model.gguf("Q8_0"), tensors=changes)
+    assert verify(path, model.folder, context=16).proved

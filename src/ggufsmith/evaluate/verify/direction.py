@@ -24,11 +24,11 @@ class Direction:
 
     def add(self, error: Floats, change: Floats, wanted: Floats) -> None:
         """[rows, width] of R, D and the source."""
-        sizes = np.maximum(_dots(wanted, wanted), 1e-30)
+        sizes = np.maximum(row_dots(wanted, wanted), 1e-30)
         # Rounding shrinks a row a little, which must not count for or against the adapter.
-        change = change - wanted * (_dots(change, wanted) / sizes).astype(np.float32)[:, None]
-        noises = np.maximum(_dots(error, error), 1e-12 * sizes) / wanted.shape[1]
-        a, b = _dots(error, change) / noises, _dots(change, change) / noises
+        change = change - wanted * (row_dots(change, wanted) / sizes).astype(np.float32)[:, None]
+        noises = np.maximum(row_dots(error, error), 1e-12 * sizes) / wanted.shape[1]
+        a, b = row_dots(error, change) / noises, row_dots(change, change) / noises
         self._sums += np.nansum([a, b, a * a, a * b, b * b], axis=1)
 
     @property
@@ -48,5 +48,5 @@ class Direction:
         return abs(self.share - share) <= max(_CERTAIN * self.standard_error, _HARMLESS_SHARE)
 
 
-def _dots(first: Floats, second: Floats) -> np.ndarray:
+def row_dots(first: Floats, second: Floats) -> np.ndarray:
     return np.einsum("ij,ij->i", first, second).astype(np.float64)

@@ -58,6 +58,9 @@ def _base_tensors(checkpoint: Checkpoint, expected: Weights) -> dict[str, Tensor
 def _order_check(found: Findings, order: Order) -> Check | None:
     if not found.orders:
         return None
+    if found.rescaled and not order.broken:
+        detail = f"rows of {listed(list(found.rescaled), 2)} have other lengths than rounding gives"
+        return Check("rounding", False, detail)
     if not order.broken:
         return Check("rounding", True, f"{len(found.orders)} tensors keep their weights' order")
     names = [name for name, each in found.orders.items() if each.reversed]
@@ -123,7 +126,7 @@ def _most_likely(file: Weights, found: Findings, denied: list[str]) -> str:
             "another training step, another lora_alpha, or a merge that rounded the rest away"
         )
     sizes = {name: each.change for name, each in found.orders.items() if each.broken}
-    sizes |= {name: found.errors[name] for name in found.departures}
+    sizes |= found.rescaled | {name: found.errors[name] for name in found.departures}
     changed = list(dict.fromkeys([*sizes, *denied]))
     if len(changed) == 1 and not denied and not median(sizes.values()) < _UNRELATED / 9:
         return f"it is most likely a damaged copy, since only {changed[0]} differs"

@@ -11,6 +11,7 @@ from ggufsmith import arch
 from ggufsmith.container import BF16, F16, Tensor, TensorType, Weights
 from ggufsmith.evaluate.verify import limits
 from ggufsmith.evaluate.verify.direction import Direction
+from ggufsmith.evaluate.verify.gain import excess_gains
 from ggufsmith.evaluate.verify.order import GROUP, Order, keeps_order
 from ggufsmith.progress import PhaseProgress
 from ggufsmith.quant.codec import floats
@@ -30,6 +31,7 @@ class Findings:
     errors: dict[str, float] = field(default_factory=dict)
     sources: dict[str, Tensor] = field(default_factory=dict)
     orders: dict[str, Order] = field(default_factory=dict)
+    rescaled: dict[str, float] = field(default_factory=dict)  # by how much its rows are
     unordered: list[TensorType] = field(default_factory=list)  # rounded, but not to the nearest
     direction: Direction | None = None  # if an adapter changes some matrix
 
@@ -86,7 +88,7 @@ def _differ_in_precision(first: Tensor, second: Tensor) -> bool:
 def _compare(
     tensor: Tensor, type: TensorType, source: Tensor, before: Tensor | None, found: Findings
 ) -> None:
-    errors, sizes = np.empty((2, tensor.rows))  # squared, for each row
+    errors, sizes, gains = np.zeros((3, tensor.rows))  # for each row; the first two are squared
     order = found.orders.get(tensor.name) if tensor.width >= GROUP else None
     for start, stop in tensor.row_blocks(_BLOCK_WEIGHTS):
         held, wanted = floats(tensor, start, stop), floats(source, start, stop)
@@ -98,6 +100,10 @@ def _compare(
             slack = _MERGE_SLACK * np.sqrt(np.mean(np.square(change), 1, keepdims=True))
         if order:
             order.add(held, wanted, slack)
+            gains[start:stop] = excess_gains(error, wanted)
+    gains = np.abs(gains[(gains != 0) & (sizes > tensor.width * _LEAST_SIZE**2)])
+    if tensor.rows > 1 and len(gains) > tensor.rows / 4:
+        found.rescaled[tensor.name] = float(np.median(gains))
     sizes = np.maximum(sizes, tensor.width * _LEAST_SIZE**2)
     whole, by_row = float(np.sqrt(errors.sum() / sizes.sum())), np.sqrt(errors / sizes)
     found.errors[tensor.name] = whole
