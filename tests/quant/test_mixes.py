@@ -8,6 +8,7 @@ from ggufsmith.container.types import F16, F32, NATIVE_TYPES, Q4_K, type_with_id
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
+from ggufsmith.quant import fingerprint
 from ggufsmith.quant.codec import floats
 from ggufsmith.quant.mixes import MIXES, choose_types, mix_named
 from support import peers
@@ -56,7 +57,9 @@ def test_types_and_size_are_llama_quantizes(model, tmp_path):
     for name in names:
         ours, theirs = both(tmp_path, tmp_path / "model.gguf", name)
         assert summary(ours) == summary(theirs), name
-        assert ours.stat().st_size == theirs.stat().st_size, name
+        unmarked = dict.fromkeys([fingerprint.KEY, fingerprint.VERSION_KEY])
+        bare = altered_file(tmp_path / "bare.gguf", ours, unmarked)
+        assert bare.stat().st_size == theirs.stat().st_size, name
 
 
 def test_layers_without_a_feed_forward_and_a_second_embedding(tmp_path):

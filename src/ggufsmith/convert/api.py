@@ -18,7 +18,6 @@ from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
 from ggufsmith.errors import held_notices, notices, warn
 from ggufsmith.files import StrPath, refuse_to_overwrite
-from ggufsmith.quant.fingerprint import fingerprint_keys
 
 
 def convert(
@@ -103,9 +102,6 @@ def _prepare(
             if on_plan := options.get("on_plan"):
                 on_plan(each)
         if not dry_run:
-            if any(each.quantized for each in outputs):
-                keys = fingerprint_keys(weights)
-                outputs = [replace(each, keys=each.keys | keys) for each in outputs]
             types = [{name: choice.type for name, choice in o.choices.items()} for o in outputs]
             ready = calibration.encode(types) if calibration else ()
             write_outputs(weights, outputs, options, ready)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 from ggufsmith.calibrate.imatrix import head_importance
@@ -13,6 +14,7 @@ from ggufsmith.convert.output import Output
 from ggufsmith.machine import thread_count
 from ggufsmith.progress import unwatched
 from ggufsmith.quant.codec import ROWS_AT_ONCE, recode, refusing_out_of_range
+from ggufsmith.quant.fingerprint import fingerprint_keys
 
 # A block this small stays in cache from its read to its write.
 BLOCK_WEIGHTS = 1 << 18
@@ -42,6 +44,9 @@ def write_outputs(
     ready: Iterable[tuple[str, TensorType, Bytes]] = (),
 ) -> None:
     """`outputs` share one importance matrix. Whatever `ready` yields is written as it is."""
+    if any(output.quantized for output in outputs):  # a plan's fingerprint is blank
+        keys = fingerprint_keys(weights)
+        outputs = [replace(output, keys=output.keys | keys) for output in outputs]
     importance = head_importance(weights) | outputs[0].importance
     written: set[tuple[str, TensorType]] = set()
 
