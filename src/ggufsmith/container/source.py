@@ -18,7 +18,11 @@ from ggufsmith.files import refuse_lfs_pointer, refusing_os_errors
 
 
 class SourceFile:
-    """Stays open for as long as one of its tensors lives."""
+    """Stays open for as long as one of its tensors lives.
+
+    A read gives the bytes that the file had when it was opened, or an `Error`. The name may be
+    deleted or given to another file meanwhile, since only the descriptor is used.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -26,7 +30,7 @@ class SourceFile:
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor)
-            self.size = os.fstat(self._descriptor).st_size
+            self.size, self._modified = self._size_and_time()
             self.head = os.pread(self._descriptor, 200, 0)
         refuse_lfs_pointer(path, self.head)
         if self.head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
@@ -36,6 +40,17 @@ class SourceFile:
         if os.path.lexists(f"{path}.aria2"):  # it has its full size from the start
             raise Error("aria2 has not finished downloading it", "resume the download", file=path)
 
+    def check_unchanged(self) -> None:
+        """Raise if the file was written to since it was opened.
+
+        Call it after using the bytes, not before: a writer moves the time first.
+        """
+        with refusing_os_errors(self.path, "read"):
+            unchanged = self._size_and_time() == (self.size, self._modified)
+        if not unchanged:
+            way_out = "let whatever writes it finish, and start again"
+            raise Error("the file changed while it was in use", way_out, file=self.path)
+
     def read(self, offset: int, count: int) -> Bytes:
         data = np.empty(count, np.uint8)
         done = 0
@@ -43,8 +58,10 @@ class SourceFile:
             with refusing_os_errors(self.path, "read"):
                 got = os.preadv(self._descriptor, [data[done:].data], offset + done)
             if got == 0:
+                self.check_unchanged()
                 raise Error("the file ends early", "download or convert it again", file=self.path)
             done += got
+        self.check_unchanged()
         return data
 
     def tensor(self, name: str, shape: tuple[int, ...], type: TensorType, offset: int) -> Tensor:
@@ -64,6 +81,10 @@ class SourceFile:
             cause = f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}"
             raise Error(cause, "download or convert it again", file=self.path)
         return tensor
+
+    def _size_and_time(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
     @cached_property
     def _mapping(self) -> Bytes:
