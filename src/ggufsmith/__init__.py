@@ -39,6 +39,8 @@ _HOMES = {
     "Tokenizer": "text.tokenizer",
 }
 
+importlib.import_module(f"{__name__}.forks")  # it must see a fork that precedes the first use
+
 
 def load(
     model: "StrPath",

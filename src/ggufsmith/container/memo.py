@@ -1,6 +1,7 @@
 """Keeps what every block of rows of one tensor needs, while threads work through that tensor."""
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,6 +11,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # One for all, since a remembered function may read a tensor that calls another.
 _lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def remembering(count: int) -> Callable[[Function], Function]:

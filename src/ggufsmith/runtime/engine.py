@@ -15,6 +15,7 @@ import numpy as np
 
 from ggufsmith.container import Floats
 from ggufsmith.errors import Error
+from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.runtime.backends import Backend, Batch, Run
 from ggufsmith.runtime.cache import WORTH_SHARING, CachePool, SequenceCache, shared_prefix
 from ggufsmith.runtime.pace import MOST_STEP_TOKENS, TILE, Pace
@@ -36,6 +37,7 @@ class Task(ABC):
         self.reused: int | None = None  # tokens that were found in the cache when it first ran
         self.done = False
         self.error: Exception | None = None
+        self.thread = threading.get_ident()
 
     @abstractmethod
     def take(self, logits: Floats) -> None:
@@ -59,8 +61,8 @@ class Engine:
         self._most_rows = max(TILE, _MOST_LOGITS // backend.graph.results[0].width)
         self._waiting: deque[Task] = deque()
         self._running: dict[Task, SequenceCache] = {}  # the oldest first
-        self._lock = threading.Lock()
-        self._queue_head = threading.Lock()
+        self._lock = TurnLock()
+        after_fork(self, Engine._end_other_threads_tasks)
 
     @property
     def has_tasks(self) -> bool:
@@ -102,17 +104,14 @@ class Engine:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Sole use of the back end and the pool."""
-        # A bare lock would go straight back to the thread that has just released it.
-        with self._queue_head, self._lock:
-            pass
-        with self._lock:
+        with self._lock.held():
             self._refuse_if_closed()
             self._retire_done()
             yield
 
     def close(self) -> None:
         self.closed = True
-        with self._lock:
+        with self._lock.held():
             for task in [*self._running, *self._waiting]:
                 task.end(self._closed_error())
             self._running.clear()
@@ -133,6 +132,13 @@ class Engine:
 
     def _closed_error(self) -> Error:
         return Error("the model is closed", "load it again", file=self.source)
+
+    def _end_other_threads_tasks(self) -> None:
+        """Nobody in a forked child waits for them, and they would hold their places."""
+        cause = "the thread that started this did not survive fork()"
+        for task in [*self._running, *self._waiting]:
+            if task.thread != threading.get_ident():
+                task.end(Error(cause, "start it again", file=self.source))
 
     def _retire_done(self) -> None:
         for task in [task for task in self._running if task.done]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
+from ggufsmith.forks import after_fork
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.backends import CacheContents
 from ggufsmith.runtime.closable import Closable
@@ -26,7 +27,8 @@ class Session(Closable):
         self._engine = engine
         self._limits = limits
         self._weights = weights
-        self._lock = threading.Lock()
+        self._renew_lock()
+        after_fork(self, Session._renew_lock)
         self._tokens: list[int] = []  # the cache holds these, and perhaps more after them
         with engine.turn():
             self._cache = engine.pool.create()
@@ -78,6 +80,9 @@ class Session(Closable):
             if self._unpin.detach() and not self._engine.closed:
                 with self._engine.turn():
                     self._engine.pool.drop(self._cache)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def _contents(self) -> CacheContents:
         return self._engine.pool.read(self._cache, len(self._tokens)) if self._tokens else []

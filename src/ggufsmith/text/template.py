@@ -4,16 +4,15 @@ import atexit
 import contextlib
 import importlib.util
 import json
-import os
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.errors import Error
+from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.text import template_worker
 
 
@@ -41,14 +40,12 @@ class _Worker:
     """One process serves every template. It starts on first use, and again if it has ended."""
 
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = TurnLock()
         self._process: subprocess.Popen[bytes] | None = None
+        after_fork(self, _Worker._leave_to_parent)
 
     def ask(self, request: str) -> dict[str, str]:
-        with self._lock:
+        with self._lock.held():
             try:
                 line = self._exchange(request.encode() + b"\n")
             except BaseException as error:  # after Ctrl-C, a late reply would answer the next call
@@ -70,6 +67,14 @@ class _Worker:
         with contextlib.suppress(OSError), process:
             process.kill()
         return process.wait()
+
+    def _leave_to_parent(self) -> None:
+        """Close this copy of the pipes, or the parent's worker would never see their end."""
+        process, self._process = self._process, None
+        if process:
+            process.returncode = 0  # it is not ours to wait for
+            with contextlib.suppress(OSError), process:
+                pass
 
     def _exchange(self, request: bytes) -> bytes:
         if self._process is None or self._process.poll() is not None:
@@ -94,4 +99,3 @@ def _jinja_folders() -> list[str]:
 
 _worker = _Worker()
 atexit.register(_worker.stop)
-os.register_at_fork(after_in_child=_worker.forget)

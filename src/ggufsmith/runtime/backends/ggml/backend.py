@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import c_int, c_void_p
 from typing import Any
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from ggufsmith.container import Floats
 from ggufsmith.errors import Error, warn
+from ggufsmith.forks import after_fork, survived_a_fork
 from ggufsmith.graph import Graph
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Placement, Run
 from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes
 from ggufsmith.runtime.backends.ggml.cache import UnifiedCache
 from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
-from ggufsmith.runtime.backends.ggml.interrupt import Interrupter
+from ggufsmith.runtime.backends.ggml.interrupt import Interrupter, Made
 from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, layers_that_fit, split_layers
 from ggufsmith.runtime.backends.ggml.library import Handle
 from ggufsmith.runtime.backends.ggml.limits import check_limits, in_known_types
@@ -41,6 +42,7 @@ class GgmlBackend(Backend):
         check_limits(graph)
         threads, asked = thread_count(placement.threads), placement.gpu_layers
         self.device = choose_device(placement.device or ("gpu" if asked else None))
+        self.device.refuse_if_inherited()
         cpu = choose_device("cpu")
         graph = in_known_types(graph, cpu.ggml)
         self._sources = graph.sources
@@ -65,11 +67,12 @@ class GgmlBackend(Backend):
             if self._interrupter.works and not self.gpu_layers:
                 self.least_prompt_tokens = MOST_STEP_TOKENS  # its kernels are much slower on fewer
             with self._refusing_when_full():
-                weights = LoadedWeights(homes, cpu, owned)
+                weights = self._compute(lambda: LoadedWeights(homes, cpu, owned))
             self._loaded = LoadedGraph(cpu.ggml, graph, homes, weights, self._cache, selected)
             owned.callback(self._cache.close)
             owned.callback(self._plans.clear)
             self._free = weakref.finalize(self, _free, owned.pop_all(), self._lock)
+        after_fork(self, GgmlBackend._abandon_if_unusable)
 
     def step(self, batch: Batch) -> list[Floats]:
         with self._working():
@@ -116,10 +119,18 @@ class GgmlBackend(Backend):
         outputs = len(inputs["outputs"]) if self._loaded.selected else 0
         shape = Shape(len(inputs["positions"]), outputs, tuple(spans.items()))
         plan = self._plans.get(self._loaded, shape, self._streams)
-        if shape.tokens > _QUICK_TOKENS and not self.gpu_layers:
-            self._interrupter.run(lambda: plan.run(inputs, results))
-        else:
-            plan.run(inputs, results)
+        long = shape.tokens > _QUICK_TOKENS and not self.gpu_layers
+        self._compute(lambda: plan.run(inputs, results), interruptible=long)
+
+    def _compute(self, work: Callable[[], Made], interruptible: bool = False) -> Made:
+        """GNU OpenMP keeps a team for each thread, and after a fork waits for the dead one."""
+        return self._interrupter.run(work) if interruptible or survived_a_fork() else work()
+
+    def _abandon_if_unusable(self) -> None:
+        """In a forked child, free neither the parent's GPU memory nor what is half changed."""
+        if self.gpu_layers or self._lock.locked():
+            self._free.detach()
+            self._lock = threading.Lock()
 
     def _count_gpu_layers(self, asked: int | None) -> int:
         name, layers = self.device.name, len(self._layers)
@@ -144,6 +155,7 @@ class GgmlBackend(Backend):
     def _working(self) -> Iterator[None]:
         with self._lock, self._refusing_when_full():
             if not self._free.alive:
+                self.device.refuse_if_inherited()
                 raise Error("the model is closed", "load it again")
             yield
 

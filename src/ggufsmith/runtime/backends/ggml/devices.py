@@ -2,6 +2,7 @@
 
 from ctypes import byref, c_size_t
 from dataclasses import dataclass, field
+from functools import cache
 
 from ggufsmith.errors import Error, way_to_install
 from ggufsmith.runtime.backends.ggml import library
@@ -31,6 +32,13 @@ class Device:
         self.ggml.backend_dev_memory(self.handle, byref(free), byref(total))
         return free.value, total.value
 
+    def refuse_if_inherited(self) -> None:
+        if self.is_gpu and self.ggml.inherited:
+            raise Error(
+                f"{self.name} cannot be used after fork(), since the parent process started it",
+                "use multiprocessing's spawn method, or fork before loading any model with ggml",
+            )
+
     def supports(self, node: Handle) -> bool:
         return bool(self.ggml.backend_dev_supports_op(self.handle, node))
 
@@ -41,6 +49,7 @@ def require_library(device: str | None = None) -> Library:
     raise Error("ggml is not installed", _install_advice(device))
 
 
+@cache  # a forked child must not ask a GPU's driver
 def list_devices(ggml: Library) -> list[Device]:
     """The best first: GPUs with their own memory, then integrated ones, then the CPU."""
     handles = [ggml.backend_dev_get(i) for i in range(ggml.backend_dev_count())]

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from ctypes import c_void_p
+from typing import TypeVar
 
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle
+
+Made = TypeVar("Made")
 
 
 class Interrupter:
@@ -22,24 +25,23 @@ class Interrupter:
         if setter:
             setter(stream, ctypes.cast(ctypes.CDLL(None).strlen, c_void_p), self._flag)
 
-    def run(self, compute: Callable[[], None]) -> None:
+    def run(self, compute: Callable[[], Made]) -> Made:
         """On a thread of its own, so that the caller's is free for signals.
 
         The thread is not kept: with two teams of threads alive, OpenMP stops spinning in both.
         """
-        outcome: Future[None] = Future()
+        outcome: Future[Made] = Future()
 
         def work() -> None:
             if outcome.set_running_or_notify_cancel():
                 try:
-                    compute()
-                    outcome.set_result(None)
+                    outcome.set_result(compute())
                 except BaseException as error:
                     outcome.set_exception(error)
 
         try:
             threading.Thread(target=work).start()
-            outcome.result()
+            return outcome.result()
         finally:
             if not outcome.cancel():  # it has begun, and must end before anything else does
                 self._flag.value = b"!"

@@ -4,7 +4,6 @@ import atexit
 import ctypes
 import os
 import re
-import threading
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_void_p
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from ggufsmith.container import TensorType
 from ggufsmith.errors import Error, log
+from ggufsmith.forks import TurnLock
 from ggufsmith.runtime.backends.ggml.search import VARIABLE, find_library, plugin_folders
 
 Handle = int  # the address of one of ggml's structs
@@ -87,6 +87,7 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._process = os.getpid()
         try:
             self._dll = ctypes.CDLL(str(path))  # which finds its siblings' symbols too
         except OSError as error:
@@ -108,6 +109,11 @@ class Library:
     def __getattr__(self, name: str) -> Any:
         """Only for the type checker: every function is bound at the start."""
         raise AttributeError(name)
+
+    @property
+    def inherited(self) -> bool:
+        """Loaded before a fork. Loading starts the GPUs' drivers, and they do not survive one."""
+        return self._process != os.getpid()
 
     def accumulate_in_f32(self, op: str, node: Handle) -> None:
         """GPUs would otherwise sum in f16, which overflows on real models."""
@@ -150,12 +156,12 @@ class Library:
         raise Error("found no libggml-cpu that fits it", _OTHER_BUILD, file=self.path)
 
 
-_loading = threading.Lock()
+_loading = TurnLock()
 
 
 def load_library() -> Library | None:
     """The ggml of this process, which can hold only one; None if none is installed."""
-    with _loading:
+    with _loading.held():
         return _load_once()
 
 
