@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+from ggufsmith.arch.schema import Schema, conformed
 from ggufsmith.errors import Error
 
 T = TypeVar("T", int, float, bool, str)
@@ -18,9 +19,10 @@ GELUS = (
 class Config:
     """A null counts as absent. Defaults must be those of transformers' config class."""
 
-    def __init__(self, source: str, values: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, values: Mapping[str, Any], path: str = "") -> None:
         self.source = source
         self.values = values
+        self._path = path  # of a section, such as "rope_scaling."
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         """A setting that must be there unless it has a default."""
@@ -41,35 +43,31 @@ class Config:
         return self.get(name, kind, default)
 
     def optional(self, name: str, kind: type[T]) -> T | None:
+        return self.typed(name, kind)
+
+    def typed(self, name: str, schema: Schema) -> Any:
+        """A setting of any form, which is None if absent."""
         value = self.values.get(name)
-        if value is None:
-            return None
-        # JSON has one number type: 10000 may mean a float, and 4096.0 an int.
-        whole = type(value) is float and value.is_integer()
-        fits_a_float = kind is float and type(value) is int and abs(value) < 1e308
-        if type(value) is kind or (kind is int and whole) or fits_a_float:
-            return kind(value)
-        raise Error(
-            f"{name} is {value!r:.60}, which is no {kind.__name__}", "fix it", file=self.source
-        )
+        return None if value is None else conformed(value, schema, self.source, self._path + name)
 
     def section(self, name: str) -> "Config":
         """A nested object, which is empty if absent."""
-        values = self.values.get(name) or {}
-        if not isinstance(values, dict):
-            raise Error(f"{name} is {values!r:.60}, not an object", "fix it", file=self.source)
-        return Config(self.source, values)
+        values = self.typed(name, dict) if self.values.get(name) else {}
+        return Config(self.source, values, f"{self._path}{name}.")
 
     def each(self, name: str, count: int) -> list["Config"]:
         """A list of `count` items, each as a config whose only setting is `name`."""
         items = self.values.get(name)
         if not isinstance(items, list) or len(items) != count:
-            raise Error(f"{name} is not a list of {count} items", "fix it", file=self.source)
+            way_out = "give it one for each layer"
+            raise Error(f"{name} is not a list of {count} items", way_out, file=self.source)
         return [Config(self.source, {name: item}) for item in items]
 
     def require(self, name: str, supported: Collection[Any]) -> None:
         """Refuse a setting that changes the function in a way that we do not implement."""
-        value = self.values.get(name)
+        value, kind = self.values.get(name), type(next(iter(supported)))
+        if kind in (bool, int, str):
+            value = self.typed(name, float if kind is int else kind)
         if value is not None and value not in list(supported):
             raise self.unsupported(f"{name} = {value!r:.60}", " or ".join(map(repr, supported)))
 

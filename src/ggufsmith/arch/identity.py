@@ -17,8 +17,9 @@ def identify(
     config: Config, families: Sequence[type[Architecture]]
 ) -> tuple[type[Architecture], str | None]:
     """As in transformers, `model_type` decides. Also what that passes over, if anything."""
-    classes, model_type = config.values.get("architectures"), config.optional("model_type", str)
-    saved = str(classes[0])[:200] if isinstance(classes, list) and classes else ""
+    classes = config.typed("architectures", (str, [(str, None)]))
+    model_type = config.optional("model_type", str)
+    saved = ((classes[0] if isinstance(classes, list) and classes else classes) or "")[:200]
     named = _WRAPPING.sub("", saved)
     by_class = next((cls for cls in families if named in cls.checkpoint_classes), None)
     by_type = next((cls for cls in families if model_type in cls.model_types), None)
@@ -42,7 +43,7 @@ def identify(
             f"convert the language model that it was trained from; or, {way_out}",
             file=config.source,
         )
-    code = config.values.get("auto_map")
+    code = config.typed("auto_map", (dict, list))  # an old list names only a tokenizer's
     has_code = isinstance(code, dict) and any(name.startswith("AutoModel") for name in code)
     if by_class is family or not named or _ANY_FAMILY.fullmatch(named):
         unrun = f"the code that auto_map names, which is never run: the model is a plain {usual}"

@@ -12,7 +12,7 @@ def refuse_unimplemented(config: Config) -> None:
             "copy the newest of those over it, without that key",
             file=config.source,
         )
-    if not config.values.get("is_causal", True):  # transformers takes a null for false here
+    if not config.not_null("is_causal", bool, True):
         raise config.unsupported("an is_causal that is not true", "causal attention")
     config.require("is_encoder_decoder", [False])
     config.require("kv_sharing_modes", [None])

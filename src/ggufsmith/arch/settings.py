@@ -23,7 +23,7 @@ def usual_fields(config: Config) -> dict[str, Any]:
     layers, width = config.get("num_hidden_layers", int), config.get("hidden_size", int)
     heads = config.get("num_attention_heads", int)
     head_width = config.get("head_dim", int, width // heads)
-    context = config.get("max_position_embeddings", int, 2048)
+    context = config.not_null("max_position_embeddings", int, 2048)
     return plain_sizes(layers, context, width, config.get("intermediate_size", int), heads) | {
         "kv_heads": per_layer(config.get("num_key_value_heads", int, heads), layers),
         "head_width": head_width,
@@ -43,9 +43,9 @@ def plain_sizes(layers: int, context: int, width: int, ffn: int, heads: int) -> 
 def sliding_layers(config: Config, layers: int, default: Callable[[int], bool]) -> list[bool]:
     """Whether each layer has a window. Adding or pruning layers leaves `layer_types` as it was,
     and layer i goes by its item i."""
-    if (kinds := config.values.get("layer_types")) is None:
+    if (kinds := config.typed("layer_types", [str])) is None:
         return [default(i) for i in range(layers)]
-    kinds = kinds[:layers] if isinstance(kinds, list) else [kinds]
+    kinds = kinds[:layers]
     for kind in kinds:
         if kind not in (_FULL, _SLIDING, "attention"):  # the last is an old name of the first
             raise config.unsupported(f"{kind!r:.60} in layer_types", f"{_FULL} or {_SLIDING}")

@@ -6,16 +6,22 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.schema import conformed
 from ggufsmith.checkpoint.card import card_fields
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.hub import origin
 from ggufsmith.container import Metadata, Tensor
-from ggufsmith.errors import warn
+from ggufsmith.errors import Error, warn
 from ggufsmith.files import read_json
+from ggufsmith.quantities import checked
 from ggufsmith.text.keys import SAMPLING_KEYS
 
 # Model card field -> key.
 _CARD_LISTS = {"tags": "general.tags", "language": "general.languages"}
+_NOTHING = ("", "~", "null", "none", "false")  # a card's values all come as text
 _PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
 
 
@@ -40,29 +46,49 @@ def general_keys(
         [card_fields(checkpoint.adapter), card] if checkpoint.adapter else [card]
     )
     for field, key in _CARD_LISTS.items():
-        if texts := _texts(card.get(field)):
+        given = card.get(field)  # people also write a list on one line, without its brackets
+        if texts := _texts(re.split(r"\s*,\s*", given) if isinstance(given, str) else given):
             metadata[key] = texts
     return metadata
 
 
-def generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """An adapter's own come first."""
+def generation_config(checkpoint: Checkpoint) -> Config:
+    """An adapter's own comes first."""
     folders = filter(None, (checkpoint.adapter, checkpoint.folder))
     paths = (folder / "generation_config.json" for folder in folders)
-    return next((read_json(path) for path in paths if path.exists()), {})
+    found = (Config(str(path), read_json(path)) for path in paths if path.exists())
+    return next(found, Config("generation_config.json", {}))
 
 
 def sampling_keys(checkpoint: Checkpoint) -> Metadata:
-    settings = generation_settings(checkpoint)
-    if settings.get("do_sample") is False:
+    config = generation_config(checkpoint)
+    settings = {
+        name: _advice(config, name, int if kind is np.int32 else float)
+        for name, (_, kind) in SAMPLING_KEYS.items()
+    }
+    samples = _advice(config, "do_sample", bool)
+    if samples is False:
         settings["temperature"] = 0
-    elif settings.get("do_sample") is True:
-        settings.setdefault("temperature", 1)
+    elif samples and settings["temperature"] is None:
+        settings["temperature"] = 1
     return {
         key: kind(settings[name])
         for name, (key, kind) in SAMPLING_KEYS.items()
-        if type(settings.get(name)) in (int, float) and 0 <= settings[name] < 1 << 31
+        if settings[name] is not None
     }
+
+
+def _advice(config: Config, name: str, kind: type) -> Any:
+    """A default for sampling is no part of the model, so a bad one stops nothing."""
+    try:
+        value = conformed(config.values.get(name), (kind, None), config.source, name, loose=True)
+        if value is None or (name, value) == ("top_k", -1):  # vLLM's way to set none
+            return None
+        checked(f"{config.source}: {name}", value, float, 0, (1 << 31) - 1)
+        return value
+    except Error as error:
+        warn(f"{error}, or the file will have no default for it")
+        return None
 
 
 def size_label(parameters: int) -> str:
@@ -103,7 +129,6 @@ def _harmless(name: str, tokens: list[str]) -> str:
 
 def _texts(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
+    texts = (item for item in items if isinstance(item, str) and item.lower() not in _NOTHING)
     # YAML can spell half a surrogate pair, which UTF-8 cannot.
-    return [
-        item.encode(errors="replace").decode() for item in items if item and isinstance(item, str)
-    ]
+    return [text.encode(errors="replace").decode() for text in texts]

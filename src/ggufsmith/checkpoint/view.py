@@ -8,11 +8,11 @@ from ggufsmith.arch.base import Architecture
 from ggufsmith.arch.registry import LAYOUTS
 from ggufsmith.arch.table import Row
 from ggufsmith.checkpoint.folder import Checkpoint
-from ggufsmith.checkpoint.general import general_keys, generation_settings, sampling_keys
+from ggufsmith.checkpoint.general import general_keys, generation_config, sampling_keys
 from ggufsmith.checkpoint.names import bare, by_bare_name
 from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS
 from ggufsmith.checkpoint.tokenizer.source import read_source
-from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
+from ggufsmith.checkpoint.tokenizer.vocabulary import configured_ids, read_vocabulary
 from ggufsmith.container import BF16, F16, F32, FLOAT_TYPES, Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error, Problems, listed
 from ggufsmith.quantities import checked
@@ -53,7 +53,8 @@ def _view(
     with problems:
         sampling = sampling_keys(checkpoint)
         # An adapter's tokenizer comes without the base's generation settings beside it.
-        if stop_ids := generation_settings(checkpoint).get("eos_token_id"):
+        generation = generation_config(checkpoint)
+        if stop_ids := configured_ids(generation.values, "eos_token_id", generation.source):
             config |= {"eos_token_id": stop_ids} if checkpoint.adapter else {}
     with problems:
         if tensors:

@@ -54,9 +54,9 @@ def model_files(folder: Path, names: Collection[str]) -> list[str]:
         return sorted(set(_read_index(folder / form).values())) if is_index(form) else [form]
     # A variant such as model.fp16.safetensors, or shards whose index was lost.
     for kind in (r"(?!adapter|consolidated|\d+_adapters).*\.safetensors", r"pytorch_model.*\.bin"):
-        sets = {tuple(_siblings(name)) for name in names if re.fullmatch(kind, name)}
+        sets = {_first_of_set(name) for name in names if re.fullmatch(kind, name)}
         if len(sets) == 1:
-            return list(sets.pop())
+            return _siblings(sets.pop())
     return []
 
 
@@ -132,20 +132,27 @@ def _first_form(folder: Path, names: Collection[str]) -> str:
 
 def _read_index(path: Path) -> dict[str, str]:
     """Tensor name -> file name."""
-    homes = Config(str(path), read_json(path)).section("weight_map").values
-    shards = set(map(str, homes.values()))
+    homes = Config(str(path), read_json(path)).typed("weight_map", {"*": str}) or {}
+    shards = set(homes.values())
     if not 1 <= len(shards) <= MOST_SHARDS:
         raise Error(f"its weight_map names {len(shards)} files", "download it again", file=path)
     for shard in shards:
         if not _stays_inside(shard):
             raise Error(f"names {shard:.200}, outside its folder", "download it again", file=path)
-    return {name: str(shard) for name, shard in homes.items()}
+    return homes
 
 
 def _stays_inside(name: str) -> bool:
     path = PurePosixPath(name)
     plain = 0 < len(name) < 200 and name.isprintable() and "\\" not in name
     return plain and not path.is_absolute() and ".." not in path.parts
+
+
+def _first_of_set(name: str) -> str:
+    shard = _SHARD.fullmatch(name)
+    if not shard or int(shard[3]) > MOST_SHARDS:
+        return name
+    return f"{shard[1]}-00001-of-{shard[3]}{shard[4]}"
 
 
 def _siblings(name: str) -> list[str]:

@@ -27,13 +27,22 @@ _STANDARD: dict[str, Any] = {
     r"[^.]+\.(rope\.(freq_base.*|scale_linear|scaling\.((attn_)?factor|yarn_(?!truncate).*))"
     r"|.*(epsilon|softcapping))": np.float32(0),
     r"general\.(.*\.)?(name|author|version|organization|basename|finetune|description|license"
-    r"|size_label|quantized_by|uuid|doi)|tokenizer\.chat_template.*": "",
+    r"|size_label|quantized_by|uuid|doi|link|(repo_)?url)|tokenizer\.chat_template(\..*)?"
+    r"|tokenizer\.ggml\.(model|pre)": "",
+    r"general\.(tags|languages|datasets)|tokenizer\.chat_templates": [],
+    r"tokenizer\.ggml\.(add_.*|clean_spaces|remove_extra_whitespaces)": np.False_,
+    r"tokenizer\.ggml\..*_token_id|general\.(file_type|quantization_version|.*\.count)"
+    r"|[^.]+\.((context|embedding)_length|block_count|vocab_size|attention\.sliding_window"
+    r"|rope\.(dimension_count|scaling\.original_context_length))": np.uint32(0),
 }
+# Only a hyperparameter may be either one number or a list, with one for each layer.
+_FIXED_FORM = ("general.", "tokenizer.")
 
 
 def with_settings(weights: Weights, settings: Mapping[str, Any]) -> Weights:
     """None removes a key. A value takes the type that its key has, and text is parsed into it."""
     metadata = dict(weights.metadata)
+    settings = {key if key in metadata else _utf8(key, key): v for key, v in settings.items()}
     for key, value in settings.items():
         if not key or len(key) > 255 or key == ALIGNMENT or key.startswith("split."):
             raise Error(
@@ -107,21 +116,31 @@ def read_template(path: Path) -> str:
 
 
 def _typed(key: str, value: Any, old: Any) -> Any:
+    value = _utf8(key, value) if isinstance(value, str) else value
     parsed = _parsed(value) if isinstance(value, str) and not isinstance(old, str) else value
     is_texts = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
-    try:
-        "".join([key, *(parsed if is_texts else [str(parsed)])]).encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        raise Error(f"{key!a}: {value!a:.60} is not Unicode text", "use UTF-8") from None
     if is_texts and isinstance(old, list | None):
-        return parsed
+        held = set(old or ())  # old vocabularies have tokens that are bare bytes
+        return [text if text in held else _utf8(key, text) for text in parsed]
     if not isinstance(old, str | list):
         with suppress(ValueError, TypeError, ArithmeticError):
-            return _numbers(parsed, old)
+            numbers = _numbers(parsed, old)
+            if old is None or numbers.ndim == np.ndim(old) or not key.startswith(_FIXED_FORM):
+                return numbers
     if isinstance(value, str) and isinstance(old, str | None):
         return value
     kind = type(old).__name__ if isinstance(old, str | list | None) else _dtype(old).name
-    raise Error(f"{key}: {value!r:.60} does not fit the key's type ({kind})", "give one that does")
+    way_out = 'write it as ["one", "two"]' if kind == "list" else "give one that does"
+    kind = f"list of {kind}" if isinstance(old, np.ndarray) else kind
+    raise Error(f"{key}: {value!r:.60} does not fit the key's type ({kind})", way_out)
+
+
+def _utf8(key: str, text: str) -> str:
+    """Python passes on the bytes of an argument that its locale cannot read. They may be UTF-8."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise Error(f"{key!a}: {text!a:.60} is not Unicode text", "use UTF-8") from None
 
 
 def _parsed(text: str) -> Any:
@@ -141,8 +160,14 @@ def _numbers(value: Any, old: Any) -> Any:
         dtype = np.dtype({"b": np.bool_, "f": np.float32}.get(given.dtype.kind, whole))
     with np.errstate(over="raise", invalid="raise"):
         stored = given.astype(dtype)
-    exact = np.isfinite(stored).all() if dtype.kind == "f" else (stored == given).all()
-    if given.dtype.kind not in "biuf" or given.ndim > 1 or not exact:
+    if given.dtype.kind not in "biuf" or given.ndim > 1:
+        raise ValueError
+    exact = stored == given
+    if dtype.kind == "f":
+        exact = np.isfinite(stored) & ((stored == 0) == (given == 0))
+    items = value if isinstance(value, list | tuple) else ()
+    has_switch = given.dtype.kind == "b" or any(isinstance(item, bool) for item in items)
+    if not exact.all() or (has_switch and dtype.kind != "b"):
         raise ValueError
     return stored[()]
 

@@ -157,7 +157,7 @@ def _yarn_factor(rope: Config, implied: float) -> float:
     if (given := rope.optional("attention_factor", float)) is not None:
         if not math.isclose(given, usual, rel_tol=1e-5):
             raise rope.unsupported(f"attention_factor = {given}", f"YaRN's own, {usual:.6g}")
-    elif rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+    elif rope.optional("mscale", float) and rope.optional("mscale_all_dim", float):
         raise rope.unsupported("mscale with mscale_all_dim", "neither")
     return factor
 

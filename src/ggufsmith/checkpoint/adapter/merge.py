@@ -111,7 +111,7 @@ class _Merge:
             is_matrix = tensor and len(tensor.shape) == 2
             if is_matrix and not parts.keys() - {TOKEN_ROWS} and self._targets(module):
                 untrained.append(module)
-        if settings.values.get("init_lora_weights") is False:  # PEFT would leave these random
+        if settings.start is False:  # PEFT would leave these random
             unsaved += untrained
         if unsaved:
             cause = f"its settings say that it trained {listed(unsaved, 2)}, which it does not hold"

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.schema import conformed
 from ggufsmith.arch.transforms import transposed
-from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE, AdapterSettings
+from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE, SCHEMA, AdapterSettings
 from ggufsmith.checkpoint.names import bare, unwrapped
 from ggufsmith.checkpoint.weight_files import MLX_ADAPTER, adapter_files, names_in, read_tensors
 from ggufsmith.container import FLOAT_TYPES, Tensor
@@ -53,7 +54,7 @@ def read_settings(folder: Path) -> AdapterSettings:
     values = read_json(path)
     if "peft_type" not in values and values.keys() & {"lora_parameters", "fine_tune_type"}:
         values = _from_mlx(Config(str(path), values))
-    settings = AdapterSettings(str(path), values)
+    settings = AdapterSettings(str(path), conformed(values, SCHEMA, path))
     settings.check()
     return settings
 
@@ -110,9 +111,8 @@ def sorted_by_role(tensors: Mapping[str, Tensor], settings: AdapterSettings) -> 
 
 
 def _from_mlx(config: Config) -> dict[str, object]:
-    if (kind := config.get("fine_tune_type", str, "lora")) != "lora" or config.values.get(
-        "use_dora"
-    ):
+    kind = config.get("fine_tune_type", str, "lora")
+    if kind != "lora" or config.optional("use_dora", bool):
         cause = f"an MLX adapter with fine_tune_type {kind:.40} cannot be merged here"
         raise Error(cause, _FUSE_WITH_MLX, file=config.source)
     lora = config.section("lora_parameters")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.schema import meant
 from ggufsmith.errors import Error, listed
 
 CONFIG_FILE = "adapter_config.json"
@@ -37,7 +38,22 @@ _TYPES_THAT_NOTHING_MERGES = (
 )  # fmt: skip
 _TASKS_WITH_ANOTHER_HEAD = ("QUESTION_ANS", "SEQ_CLS", "TOKEN_CLS")
 # Other starts, such as PiSSA's, change the base as well, in a way that the adapter does not record.
-_PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_STARTS = ("none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_SWITCHES = ("ensure_weight_tying", "lora_bias", "use_dora", "use_qalora", "use_rslora")
+_NAMES = ("exclude_modules", "layers_pattern", "modules_to_save", "target_modules")
+_NUMBERS = (int, [int], None)
+SCHEMA = {
+    **dict.fromkeys(_SWITCHES, (bool, None)),
+    **dict.fromkeys(_NAMES, (str, [str], None)),
+    **dict.fromkeys(("base_model_name_or_path", "revision"), (str, None)),
+    "r": int,
+    "lora_alpha": (int, float),
+    "rank_pattern": ({"*": int}, None),
+    "alpha_pattern": ({"*": (int, float)}, None),
+    "init_lora_weights": (bool, str, None),
+    "layers_to_transform": _NUMBERS,
+    "trainable_token_indices": (*_NUMBERS, {"*": _NUMBERS}),
+}
 _MOST_SECONDS = 10  # for all patterns; a rank for each matrix of a 70B takes one
 
 
@@ -54,6 +70,12 @@ class AdapterSettings(Config):
     def folder(self) -> Path:
         return Path(self.source).parent
 
+    @property
+    def start(self) -> bool | str:
+        """How the factors were initialized. With False, at random."""
+        start = self.values.get("init_lora_weights")
+        return str(start).lower() if (switch := meant(start, bool)) is None else switch
+
     def check(self) -> None:
         def refuse(what: str, way_out: str) -> Error:
             return Error(f"an adapter with {what} cannot be merged here", way_out, file=self.source)
@@ -69,8 +91,9 @@ class AdapterSettings(Config):
         for name in used:
             if name in NOTHING_MERGES + PEFT_MERGES:
                 raise refuse(name, MERGE_WITH_PEFT if name in PEFT_MERGES else no_file)
-        if str(start := self.values.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
-            raise refuse(f"init_lora_weights {start!s:.40}", MERGE_WITH_PEFT)
+        if self.start not in (True, False, *_PLAIN_STARTS):
+            start = self.values["init_lora_weights"]
+            raise refuse(f"init_lora_weights {start:.40}", MERGE_WITH_PEFT)
         if unknown := [f"{name:.60}" for name in used if name not in HONOURED | HARMLESS]:
             way_out = f"delete what concerns only the training, or else {MERGE_WITH_PEFT}"
             raise refuse(f"the unknown {listed(unknown)}", way_out)

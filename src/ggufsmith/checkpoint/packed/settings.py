@@ -32,6 +32,10 @@ def method_of(settings: Config) -> str:
     return settings.get("quant_method", str, "").lower()
 
 
+def is_decoded(method: str) -> bool:
+    return method.lower() in _FORMS
+
+
 def form_of(settings: Config) -> str:
     if settings.values.get("backend") == "llm-awq":
         return "llm-awq"
@@ -86,7 +90,7 @@ def _unknown_forms(settings: Config) -> Iterator[str]:
             weights = scheme.section("weights")
             if (kind := weights.get("type", str, "int").lower()) not in ("int", "float"):
                 yield f"{method} {kind}"
-            if weights.values.get("dynamic"):
+            if weights.values.get("dynamic") == "local" or weights.optional("dynamic", bool):
                 yield f"{method} with dynamic weights"
     elif (bits := settings.get("bits", int, 4)) not in ((4,) if is_awq(settings) else GPTQ_BITS):
         yield f"{method} {bits}-bit"

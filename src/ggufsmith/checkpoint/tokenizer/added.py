@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.arch.schema import conformed
 from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS, Pieces, parsing
+from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.errors import listed
 from ggufsmith.files import optional_json
 from ggufsmith.text.keys import ADDED_TYPES, Flag, TokenType
@@ -105,7 +107,7 @@ def _old_map(folder: Path, settings: Mapping[str, Any], notices: list[str]) -> d
     if _DECODER in settings:
         return {}
     path, newer = folder / _OLD_MAP, _named(settings)
-    saved = optional_json(path)
+    saved = read_settings(path)
     with parsing(path):
         older = _named(saved)
     if changed := [
@@ -135,12 +137,12 @@ def _declared(
             own[id] = AddedToken(pieces.tokens[id], bool(is_special), Flag(0))
     with parsing(pieces.path):
         entries = (pieces.pipeline or {}).get("added_tokens") or []
-        saved = {int(entry["id"]): AddedToken.of(entry) for entry in entries}
+        saved = {entry["id"]: AddedToken.of(entry) for entry in entries}
     with parsing(folder / _SETTINGS):
         newest = {int(id): AddedToken.of(t) for id, t in (settings.get(_DECODER) or {}).items()}
-    with parsing(folder / _OLD_LIST):
-        pairs = optional_json(folder / _OLD_LIST).items()
-        oldest = {int(id): AddedToken.of(text, special=text in special) for text, id in pairs}
+    with parsing(path := folder / _OLD_LIST):
+        pairs = conformed(optional_json(path), {"*": int}, path, loose=True).items()
+        oldest = {id: AddedToken.of(text, special=text in special) for text, id in pairs}
 
     def displaces_a_piece(id: int, token: AddedToken) -> bool:
         piece = pieces.tokens[id] if 0 <= id < len(pieces.tokens) else ""

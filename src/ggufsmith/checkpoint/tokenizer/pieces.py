@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.arch.schema import conformed
+from ggufsmith.checkpoint.tokenizer.schemas import PIPELINE_SCHEMA, TEKKEN_SCHEMA
 from ggufsmith.checkpoint.tokenizer.tekken import tekken_pipeline, tekken_tokens
 from ggufsmith.errors import Error
 from ggufsmith.files import parse_json, read_bytes, read_json, read_text
@@ -106,7 +108,7 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
         for depth in (8, 6, 4):
             data = data.replace(b"\n" + b" " * depth, b"\n")
     with _without_collector():
-        content = parse_json(data, path)
+        content = conformed(parse_json(data, path), PIPELINE_SCHEMA, path)
         del data
         model = content["model"]
         kind = model.get("type") or ("BPE" if "merges" in model else "untyped")
@@ -118,7 +120,7 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
                 f"if it is not this model's own, copy the tokenizer files {FROM_THE_BASE}",
                 file=path,
             )
-        ids = model.pop("vocab")
+        ids = conformed(model.pop("vocab"), {"*": int}, path, "model.vocab")
         tokens, merges = _by_id(ids), _merge_ids(path, ids, model.pop("merges"))
     return Pieces(path, tokens, merges, pipeline=content)
 
@@ -126,7 +128,7 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
 @functools.lru_cache(maxsize=1)
 def _read_tekken(path: Path, digest: bytes) -> Pieces:
     with _without_collector():
-        content = read_json(path)
+        content = conformed(read_json(path), TEKKEN_SCHEMA, path)
         special, ranked = tekken_tokens(content, MOST_TOKENS)
     tokens = special + ranked
     "".join(tokens).encode()  # JSON can spell half a surrogate pair
@@ -142,7 +144,7 @@ def _read_vocab_and_merges(path: Path) -> Pieces:
     if lines == [""]:
         raise Error("is empty", "fetch it again", file=path.with_name("merges.txt"))
     merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
-    ids = read_json(path)
+    ids = conformed(read_json(path), {"*": int}, path)
     return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
 
 
@@ -160,7 +162,7 @@ def _without_collector() -> Iterator[None]:
 
 def _by_id(ids: Mapping[str, int]) -> list[str]:
     for token, id in ids.items():
-        if type(id) is not int or not 0 <= id < MOST_TOKENS:
+        if not 0 <= id < MOST_TOKENS:
             raise ValueError(f"the id of {token[:40]!r} is {id!r}, not an integer in range")
     "".join(ids).encode()  # JSON can spell half a surrogate pair
     tokens = [""] * (max(ids.values()) + 1)
@@ -178,7 +180,7 @@ def _merge_ids(path: Path, ids: Mapping[str, int], merges: Sequence[Any]) -> Mer
     try:
         for left, right in pairs:
             flat += ids[left], ids[right], ids[left + right]
-    except (KeyError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise Error(
             f"the merge {str(merges[len(flat) // 3])[:80]!r} is not two tokens that make a third",
             "take the vocabulary and the merges from the same model",

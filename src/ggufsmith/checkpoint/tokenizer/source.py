@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.arch.config import Config
 from ggufsmith.arch.registry import architectures
 from ggufsmith.checkpoint.tokenizer.added import AddedTokens, read_added_tokens
 from ggufsmith.checkpoint.tokenizer.pieces import (
@@ -24,9 +25,10 @@ from ggufsmith.checkpoint.tokenizer.pieces import (
     read_pieces,
     vocabulary_files,
 )
+from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.checkpoint.tokenizer.steps import Steps, class_steps, flattened, sentencepiece_steps
 from ggufsmith.errors import Error, warn
-from ggufsmith.files import optional_json, read_text
+from ggufsmith.files import read_text
 from ggufsmith.text.keys import TokenType
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -71,11 +73,11 @@ class SourceTokenizer:
 
 
 def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
-    settings = optional_json(folder / "tokenizer_config.json")
-    with parsing(folder):
-        declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
-        declared = declared.removesuffix("Fast").removesuffix("Tokenizer")
-        picked = _picked_class(config, declared)
+    settings = read_settings(folder / "tokenizer_config.json")
+    model_config = Config(str(folder / "config.json"), config)
+    declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class", str, "")
+    declared = declared.removesuffix("Fast").removesuffix("Tokenizer")
+    picked = _picked_class(model_config.get("model_type", str, ""), declared)
     pieces = read_pieces(vocabulary_files(folder, picked in _BYTE_LEVEL_CLASSES)[0])
     with parsing(pieces.path):
         saved = Steps.of(pieces.pipeline) if pieces.pipeline else None
@@ -119,7 +121,7 @@ def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, 
                 "as it does in transformers; if it is left over from an earlier save, delete it"
             )
         return named
-    saved = saved or optional_json(folder / "chat_template.json").get("chat_template") or {}
+    saved = saved or read_settings(folder / "chat_template.json").get("chat_template") or {}
     with parsing(folder / "tokenizer_config.json"):
         if isinstance(saved, list):
             saved = {entry["name"]: entry["template"] for entry in saved}
@@ -127,9 +129,8 @@ def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, 
         return {name.encode().decode(): text.encode().decode() for name, text in named.items()}
 
 
-def _picked_class(config: Mapping[str, Any], declared: str) -> str:
+def _picked_class(model_type: str, declared: str) -> str:
     """The class that AutoTokenizer picks, as a key of _CLASS_TOKENS; or else nothing."""
-    model_type = config.get("model_type", "")
     if model_type in ("mistral", "ministral", "ministral3", "mistral3"):
         return ""
     if declared and model_type != "qwen2":

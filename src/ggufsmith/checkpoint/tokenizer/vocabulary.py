@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.schema import conformed
 from ggufsmith.checkpoint.tokenizer.advice import better_file, oddities
 from ggufsmith.checkpoint.tokenizer.pieces import FROM_THE_BASE, TEKKEN, Merges, parsing
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
@@ -30,8 +32,8 @@ from ggufsmith.text.stops import MARKER, turn_end_id
 _BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 # transformers takes the space out of "a , b" only with both. llama.cpp does unless a key forbids.
 _CLEANING = (
-    "clean_up_tokenization_spaces",
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    "clean_up_tokenization_spaces",
 )
 
 
@@ -84,12 +86,13 @@ def _rule_keys(source: SourceTokenizer) -> Metadata:
         warn(oddity)
     prefixed = not saved.pre and rules.space_prefix != "none"
     pre = saved.pre and (SPLITS[saved.pre].stock_name or saved.pre)
+    settings = Config(str(path.with_name("tokenizer_config.json")), source.settings)
     standard = asdict(Rules.standard(pre, prefixed))
     return {
         keys.MODEL: keys.BYTE_LEVEL if saved.pre else keys.SENTENCEPIECE,
         keys.PRE: pre or "default",
         keys.ADD_SPACE_PREFIX: prefixed,
-        keys.CLEAN_SPACES: all(source.settings.get(name) for name in _CLEANING),
+        keys.CLEAN_SPACES: all(settings.optional(name, bool) for name in _CLEANING),
         **{keys.OWN + name: rule for name, rule in asdict(rules).items() if rule != standard[name]},
     }
 
@@ -131,20 +134,25 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
     return tokens
 
 
-def _configured_ids(settings: Mapping[str, Any], key: str, rows: int) -> list[int]:
-    """A config gives one id or a list, and often a default that the model has no row for."""
-    saved = settings.get(key)
-    ids = saved if isinstance(saved, list) else [saved]
-    return [id for id in ids if type(id) is int and 0 <= id < rows]
+def configured_ids(settings: Mapping[str, Any], key: str, source: object) -> list[int]:
+    """A config gives one id or a list."""
+    saved = conformed(settings.get(key), (int, [(int, None)], None), source, key, loose=True)
+    return [id for id in (saved if isinstance(saved, list) else [saved]) if id is not None]
+
+
+def _with_rows(ids: list[int], rows: int) -> list[int]:
+    """A config often has a default that the model has no row for."""
+    return [id for id in ids if 0 <= id < rows]
 
 
 def _named_ids(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, int]:
     named = {role: id for role, id in source.added.named.items() if id < rows}
     named |= dict(zip(["bos_token"], source.before, strict=False))
     named |= dict(zip(["eos_token"], source.after, strict=False))
+    path = source.pieces.path.with_name("config.json")
     # Without these two, llama.cpp would take an arbitrary token for them.
     for role, other in (("eos_token", "bos_token"), ("bos_token", "eos_token")):
-        ids = _configured_ids(config, f"{role}_id", rows)
+        ids = _with_rows(configured_ids(config, f"{role}_id", path), rows)
         if role not in named and (ids or other in named):
             named[role] = ids[0] if ids else named[other]
     return {role: named[role] for role in keys.NAMED_IDS if role in named}
@@ -156,9 +164,10 @@ def _stop_ids(
     """The end of a turn first."""
     folder, rows = source.pieces.path.parent, len(tokens)
     named = {role: id for role, id in source.added.named.items() if id < rows}
-    generation = optional_json(folder / "generation_config.json")  # as in transformers, it wins
-    configured = _configured_ids(generation, "eos_token_id", rows)
-    configured = configured or _configured_ids(config, "eos_token_id", rows)
+    path = folder / "generation_config.json"  # as in transformers, it wins
+    configured = _with_rows(configured_ids(optional_json(path), "eos_token_id", path), rows)
+    path = folder / "config.json"
+    configured = configured or _with_rows(configured_ids(config, "eos_token_id", path), rows)
     turn_end = None
     if template:
         spelled = {role: tokens[id] for role, id in named.items()}
