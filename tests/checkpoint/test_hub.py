@@ -199,3 +199,24 @@ def test_a_bad_option_costs_no_download(hub, option):
     with pytest.raises(Error):
         convert(REPO, **option)
     assert not hub.requests
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "tokenizer.json"])
+def test_a_garbled_download_is_fetched_again_or_refused_and_never_kept(hub, tmp_path, name):
+    hub.garbled = [name] * 2
+    with pytest.raises(TransientError, match=f"{name} did not arrive whole"):
+        convert(REPO, tmp_path / "m.gguf")
+    assert not list((tmp_path / "cache").rglob(name))
+    hub.garbled = [name]
+    assert same_model(convert(REPO, tmp_path / "m.gguf")[0], tiny().gguf())
+
+
+def test_a_copy_that_spoiled_in_the_cache_is_noticed(hub, tmp_path, monkeypatch, caplog):
+    with (client.locate(REPO) / WEIGHTS).open("r+b") as file:
+        file.seek(-9, 2)
+        file.write(bytes(9))
+    with monkeypatch.context() as patch, pytest.raises(Error, match="is not the file that"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        convert(REPO, tmp_path / "m.gguf")
+    assert same_model(convert(REPO, tmp_path / "m.gguf")[0], tiny().gguf())
+    assert "is fetched again" in caplog.text

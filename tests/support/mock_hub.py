@@ -20,6 +20,8 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []  # file names
         # "gated", "down", "hung", a status that files get, or the name of a file that breaks off
         self.trouble = None
+        self.token = None  # that a download needs
+        self.garbled = []  # file names; each spoils one download, at the right length
         self.xet = False  # whether the listing says that weights are stored in Xet
 
     def add(self, repo, folder):
@@ -72,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         elif api:
             self._answer(200, {}, json.dumps(self._listing(repo, name == "tree")).encode())
-        elif hub.trouble == "gated":
+        elif hub.trouble == "gated" or self._lacks_token():
             self._answer(403, {"X-Error-Code": "GatedRepo"})
         elif isinstance(hub.trouble, int):
             self._answer(hub.trouble, {"X-Error-Message": "in its own words"})
@@ -80,9 +82,15 @@ class _Handler(BaseHTTPRequestHandler):
             data = hub.repos[repo][name]
             hub.downloads += [name] * (self.command == "GET")
             headers = {"X-Repo-Commit": hub.commit(repo), "ETag": hashlib.sha1(data).hexdigest()}
+            if self.command == "GET" and name in hub.garbled:
+                hub.garbled.remove(name)
+                data = data[:-9] + bytes(9)
             self._answer(200, headers, data, whole=hub.trouble != name)
 
     do_HEAD = do_GET
+
+    def _lacks_token(self):
+        return self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}"
 
     def log_message(self, *arguments):
         pass
@@ -91,6 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
         files = [
             {"rfilename": name, "path": name, "type": "file", "size": len(data)}
             | {"oid": hashlib.sha1(data).hexdigest()}
+            | ({} if as_tree else _hashes(name, data))
             | (_in_xet(data) if as_tree and self.server.xet and "safetensors" in name else {})
             for name, data in self.server.repos[repo].items()
         ]
@@ -105,6 +114,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(data if whole else b"")
+
+
+def _hashes(name, data):
+    if "safetensors" not in name:
+        return {"blobId": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
+    stored = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return {"blobId": "0" * 40, "lfs": stored}
 
 
 def _in_xet(data):

@@ -4,12 +4,15 @@ A repo's files live in the Hugging Face cache, where transformers finds them too
 """
 
 import glob
+import hashlib
+import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ggufsmith.checkpoint.digests import RepoFile, keep_listing, kept_listing, unsound
 from ggufsmith.checkpoint.packed import SIDE_FILES
 from ggufsmith.checkpoint.weight_files import (
     adapter_files,
@@ -19,8 +22,10 @@ from ggufsmith.checkpoint.weight_files import (
     other_form,
 )
 from ggufsmith.errors import Error, TransientError, error_line, warn
-from ggufsmith.files import StrPath, atomic_write, check_free_space, read_text, refusing_os_errors
+from ggufsmith.files import StrPath, expanded_path, read_text, real_path, refusing_os_errors
+from ggufsmith.inputs import protect
 from ggufsmith.machine import cache_folder
+from ggufsmith.outputs import atomic_write, check_free_space
 
 _REPO_ID = re.compile(r"(?:https://huggingface\.co/)?((?:\w[\w.-]*/)?\w[\w.-]*)/?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -30,8 +35,15 @@ _SMALL_FILES = re.compile(
     r"|merges\.txt|tokenizer\.model|README\.md"
     r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
 )
+# Of a folder, even those that this conversion passes over.
+_CHECKPOINT_FILES = re.compile(
+    rf"{_SMALL_FILES.pattern}|.*\.(safetensors|index\.json)|(pytorch|adapter)_model.*\.bin"
+)
 # How long to wait for the Hub's answer; not long, when there is a copy to fall back on.
 _SECONDS, _SECONDS_IF_CACHED = 30, 3
+
+
+Listing = dict[str, RepoFile]  # by name
 
 
 class Origin(NamedTuple):
@@ -41,9 +53,14 @@ class Origin(NamedTuple):
 
 def locate(source: StrPath, revision: str | None = None, *, weights: bool = True) -> Path:
     """Of a repo, only the files that a conversion reads are fetched."""
-    if repo := repo_id(source):
-        return _fetch(repo, revision, weights)
-    folder = Path(source).expanduser()
+    repo = repo_id(source)
+    folder = _fetch(repo, revision, weights) if repo else _local_folder(source, revision)
+    protect(folder / name for name in names_in(folder) if _CHECKPOINT_FILES.fullmatch(name))
+    return folder
+
+
+def _local_folder(source: StrPath, revision: str | None) -> Path:
+    folder = expanded_path(source)
     with refusing_os_errors(source, "read"):
         if not folder.exists():
             raise Error("no such folder", "name a checkpoint folder or a repo id", file=source)
@@ -51,8 +68,8 @@ def locate(source: StrPath, revision: str | None = None, *, weights: bool = True
             raise Error("is a file", "name the checkpoint's folder", file=source)
         if revision:
             raise Error("is a folder, which has no revisions", "leave out --revision", file=source)
-        if (folder / "snapshots").is_dir() and (folder / "refs" / "main").exists():
-            return folder / "snapshots" / Path(read_text(folder / "refs" / "main").strip()).name
+        if (folder / "snapshots").is_dir() and (main := folder / "refs" / "main").exists():
+            return folder / "snapshots" / Path(read_text(main, watch=False).strip()).name
     return folder
 
 
@@ -60,20 +77,20 @@ def locate_adapter(source: StrPath) -> Path:
     """A repo may hold a whole model too, which is not fetched."""
     folder = locate(source, weights=False)
     if (repo := repo_id(source)) and not adapter_files(names_in(folder)):
-        commit, sizes = _listing(repo, None, _SECONDS)
-        folder = _download(repo, None, commit, _part(sizes, adapter_files(sizes)))
+        commit, listing = _listing(repo, None, _SECONDS)
+        folder = _download(repo, None, commit, _part(listing, adapter_files(listing)))
     return folder
 
 
 def repo_id(source: StrPath) -> str | None:
     """None for a Path, for anything that exists here, and for what cannot be an id."""
     found = isinstance(source, str) and len(source) < 200 and _REPO_ID.fullmatch(source)
-    return found[1] if found and not Path(source).exists() else None
+    return found[1] if found and not os.path.lexists(source) else None
 
 
 def origin(folder: Path) -> Origin | None:
     """Where a folder in the Hugging Face cache came from."""
-    *_, repo, snapshots, commit = ("", "", *folder.resolve().parts)
+    *_, repo, snapshots, commit = ("", "", *real_path(folder).parts)
     if repo.startswith("models--") and snapshots == "snapshots" and _COMMIT.fullmatch(commit):
         return Origin(repo.removeprefix("models--").replace("--", "/"), commit)
     return None
@@ -81,11 +98,12 @@ def origin(folder: Path) -> Origin | None:
 
 def file_sizes(repo: str, revision: str | None = None) -> dict[str, int]:
     """The bytes of each file that a conversion reads. Fetches no weights."""
-    commit, sizes = _listing(repo, revision, _SECONDS)
+    commit, listing = _listing(repo, revision, _SECONDS)
     folder = _download(
-        repo, revision, commit, _part(sizes, ["config.json", *filter(is_index, sizes)])
+        repo, revision, commit, _part(listing, ["config.json", *filter(is_index, listing)])
     )
-    return _part(sizes, [*_small_files(sizes), *_weight_files(folder, sizes)])
+    files = _part(listing, [*_small_files(listing), *_weight_files(folder, listing)])
+    return {name: file.size for name, file in files.items()}
 
 
 def has_weights(folder: Path) -> bool:
@@ -128,36 +146,44 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
     cached = _cached_snapshot(repo, revision)
     if cached and weights and not has_weights(cached):
         cached = None
-    if cached and (constants.HF_HUB_OFFLINE or (revision == cached.name and _is_whole(cached))):
+    if cached and revision == cached.name and _is_whole(cached):
         return cached
+    if cached and constants.HF_HUB_OFFLINE:
+        return _checked_copy(cached)
     try:
-        commit, sizes = _listing(repo, revision, _SECONDS_IF_CACHED if cached else _SECONDS)
+        commit, listing = _listing(repo, revision, _SECONDS_IF_CACHED if cached else _SECONDS)
     except Error as error:
         if not cached:
             raise
         warn(error_line(error.cause, "using the cached copy", error.file))
-        return cached
-    folder = _download(repo, revision, commit, _part(sizes, _small_files(sizes)))
-    with suppress(Error), atomic_write(_receipt(folder)) as receipt:
-        receipt.write("\n".join(_small_files(sizes)).encode())
-    files = _weight_files(folder, sizes)
-    # An adapter's weights show that it is one. Others are checked for their size if they are here.
-    if not weights and files != adapter_files(sizes):
+        return _checked_copy(cached)
+    folder = _download(repo, revision, commit, _part(listing, _small_files(listing)))
+    files = _weight_files(folder, listing)
+    # An adapter's weights show that it is one. Others are checked if they are here.
+    if not weights and files != adapter_files(listing):
         files = [name for name in files if (folder / name).exists()]
-    return _download(repo, revision, commit, _part(sizes, files))
+    return _download(repo, revision, commit, _part(listing, files))
 
 
 def _is_whole(snapshot: Path) -> bool:
     """The cache fills file by file, so weights that another program fetched prove nothing."""
-    with suppress(Error):
-        names = read_text(_receipt(snapshot)).splitlines()
-        return all((snapshot / name).exists() for name in names) and has_weights(snapshot)
-    return False
+    small = _small_files(kept_listing(snapshot.name))
+    is_here = small and all((snapshot / name).exists() for name in small)
+    return bool(is_here) and not _spoiled(snapshot) and has_weights(snapshot)
 
 
-def _receipt(snapshot: Path) -> Path:
-    """Lists the small files that the commit has. Losing it costs one request."""
-    return cache_folder() / "listed" / snapshot.name
+def _checked_copy(snapshot: Path) -> Path:
+    if names := _spoiled(snapshot):
+        way_out = "run this with a network to fetch it again, or name its folder to use it as it is"
+        raise Error("is not the file that Hugging Face has", way_out, file=snapshot / names[0])
+    return snapshot
+
+
+def _spoiled(snapshot: Path) -> list[str]:
+    """Of the files that a conversion reads, by the listing from when the Hub was last asked."""
+    listing = kept_listing(snapshot.name)
+    small = unsound(snapshot, _part(listing, _small_files(listing)))
+    return small or unsound(snapshot, _part(listing, _weight_files(snapshot, names_in(snapshot))))
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
@@ -170,46 +196,67 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     return None
 
 
-def _listing(repo: str, revision: str | None, seconds: float) -> tuple[str, dict[str, int]]:
+def _listing(repo: str, revision: str | None, seconds: float) -> tuple[str, Listing]:
     from huggingface_hub import HfApi
 
     with _hub_trouble(repo, revision):
         info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=seconds)
-        sizes = {file.rfilename: int(file.size or 0) for file in info.siblings}
+        listing = {file.rfilename: RepoFile.of(file) for file in info.siblings}
         if not _COMMIT.fullmatch(info.sha):
             raise ValueError("its answer names no commit")
-    if not sizes.keys() & {"config.json", "adapter_config.json"}:
-        if any(name.endswith(".gguf") for name in sizes):
+    if not listing.keys() & {"config.json", "adapter_config.json"}:
+        if any(name.endswith(".gguf") for name in listing):
             raise Error("has no config.json", "download one of its GGUF files", file=repo)
-        raise Error(*other_form(sizes) or ("has no config.json", "name a model's repo"), file=repo)
-    return info.sha, sizes
+        raise Error(
+            *other_form(listing) or ("has no config.json", "name a model's repo"), file=repo
+        )
+    keep_listing(info.sha, listing)
+    return info.sha, listing
 
 
-def _download(repo: str, revision: str | None, commit: str, sizes: dict[str, int]) -> Path:
-    """The commit's folder, with these files in it. A size of 0 is one that the Hub did not give."""
+def _download(repo: str, revision: str | None, commit: str, files: Listing) -> Path:
+    """The commit's folder, with these files in it. One that arrives garbled gets another try."""
     from huggingface_hub import constants, snapshot_download
 
     folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}/snapshots/{commit}")
 
     def lacking() -> list[str]:
-        held = {name: (folder / name).stat().st_size for name in sizes if (folder / name).exists()}
-        return [
-            name for name, size in sizes.items() if name not in held or size not in (0, held[name])
-        ]
+        return [name for name in files if not (folder / name).exists()] + unsound(folder, files)
 
     names, cached = lacking(), _cached_snapshot(repo, revision)
-    if names or (sizes and (cached is None or cached.name != commit)):
-        check_free_space(folder, sum(sizes[name] for name in names), f"downloading {repo}")
+    if not names and (not files or (cached and cached.name == commit)):
+        return folder
+    for name in filter(lambda name: (folder / name).exists(), names):
+        _warn_of_replacing(folder, name)
+    for _ in range(2):
+        check_free_space(folder, sum(files[name].size for name in names), f"downloading {repo}")
         with _hub_trouble(repo, revision):
             snapshot_download(
                 repo,
                 revision=revision,
-                allow_patterns=list(map(glob.escape, names or sizes)),
+                allow_patterns=list(map(glob.escape, names or files)),
                 force_download=any((folder / name).exists() for name in names),
             )
-        if names := lacking():
-            raise TransientError(f"{names[0]} did not arrive whole", "run this again", file=repo)
-    return folder
+        if not (names := lacking()):
+            return folder
+    with refusing_os_errors(folder, "write"):  # other programs would trust them
+        for path in [each for name in names for each in (real_path(folder / name), folder / name)]:
+            path.unlink(missing_ok=True)
+    way_out = "check the connection and any proxy or mirror, and run this again"
+    raise TransientError(f"{names[0]} did not arrive whole", way_out, file=repo)
+
+
+def _warn_of_replacing(snapshot: Path, name: str) -> None:
+    """A small file may have been edited, so a copy is kept."""
+    path, kept = snapshot / name, ""
+    if _small_files([name]):
+        with refusing_os_errors(path, "read"):
+            data = path.read_bytes()
+        copy = cache_folder() / "replaced" / f"{hashlib.sha256(data).hexdigest()[:12]}.{path.name}"
+        with atomic_write(copy) as file:
+            file.write(data)
+        kept = f"; that version is kept as {copy}"
+    warn(f"{path}: is not the file that Hugging Face has, so it is fetched again{kept}")
 
 
 @contextmanager
@@ -262,5 +309,5 @@ def _weight_files(folder: Path, names: Collection[str]) -> list[str]:
     return model_files(folder, top) or adapter_files(top)
 
 
-def _part(sizes: dict[str, int], names: Collection[str]) -> dict[str, int]:
-    return {name: sizes[name] for name in names if name in sizes}
+def _part(listing: Listing, names: Collection[str]) -> Listing:
+    return {name: listing[name] for name in names if name in listing}
