@@ -19,6 +19,7 @@ from ggufsmith.jobs.spec import read_batch
 from ggufsmith.jobs.state import locked
 from support.batches import job_file, published, run_here
 from support.command import refusal
+from support.mock_hub import mock_hub
 from support.tiny import PROSE, tiny
 from support.waiting import wait_for
 
@@ -41,6 +42,7 @@ class Cluster:
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         self.environment = os.environ | {
             "HOME": str(home),
+            "HF_HUB_OFFLINE": "1",  # so a worker that is told nothing asks no real Hub
             "RAY_TMPDIR": str(home),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
@@ -108,9 +110,25 @@ def test_with_a_node_killed_mid_job_the_bytes_are_those_of_one_machine(tmp_path,
     assert sorted((m["status"], m["tries"]) for m in report["models"]) == [("done", 1), ("done", 2)]
     assert published(tmp_path / "ray" / "out") == published(tmp_path / "local" / "out")
 
-    command[4] = job_file(tmp_path / "gpu", sources[0], evaluation_text=PROSE, device="cuda")
+    models = [{"source": sources[0], "name": d, "device": d} for d in ("cuda", "gpu", "CUDA0")]
+    command[4] = job_file(tmp_path / "gpu", *models, evaluation_text=PROSE)
     done = subprocess.run(command, env=cluster.environment, capture_output=True, timeout=180)
-    assert "it needs a GPU" in json.loads(done.stdout)["models"][0]["error"]
+    errors = [model["error"] for model in json.loads(done.stdout)["models"]]
+    assert ["it needs a GPU" in error for error in errors] == [True] * 3
+
+
+def test_workers_reach_the_hub_as_the_command_does(tmp_path, cluster):
+    with mock_hub(tmp_path / "unused") as hub:
+        hub.add("owner/gated", tiny().folder)
+        hub.token = "hf_for_this_test"
+        settings = {"HF_ENDPOINT": f"http://{HOST}:{hub.server_port}", "HF_TOKEN": hub.token}
+        settings |= {"HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "home")}
+        path = job_file(tmp_path, "owner/gated")
+        command = [sys.executable, "-m", "ggufsmith", "batch", path, "--ray", cluster.address]
+        subprocess.run(command, env=cluster.environment | settings, check=True, timeout=180)
+    assert "model.safetensors" in hub.downloads
+    written = (tmp_path / "out").rglob("*")
+    assert not any(hub.token.encode() in f.read_bytes() for f in written if f.is_file())
 
 
 def test_a_node_that_shares_no_storage_is_found(tmp_path):

@@ -1,10 +1,12 @@
 """The Ray executor. Jobs declare their CPUs and memory, and Ray places them."""
 
 import logging
+import re
 import secrets
 import socket
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from urllib.parse import urlsplit
 
 from ggufsmith.errors import Error, import_extra, listed
 from ggufsmith.files import refusing_os_errors
+from ggufsmith.jobs.hub_settings import hub_folders, hub_settings
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import FOLDER
 from ggufsmith.jobs.survey import Survey
@@ -37,6 +40,7 @@ class RayCluster:
             raise Error(cause, way_out, file=address) from error
         try:
             self._check_nodes(jobs)
+            self._variables = hub_settings() | self._shared_hub_folders()
         except BaseException:
             self.close()
             raise
@@ -49,20 +53,24 @@ class RayCluster:
         nodes, job = [node["Resources"] for node in self._live_nodes()], survey.order.job
         smallest = int(min((node["CPU"] for node in nodes), default=1))
         threads = job.threads or max(1, min(_MOST_THREADS_UNASKED, smallest))
-        gpus = int(job.runs_the_model and job.device.lower() == "cuda")  # "cuda:1" picks for itself
+        gpus = int(job.runs_the_model and job.device.lower() not in ("", "cpu"))
         needs = {"CPU": threads, "GPU": gpus, "memory": survey.memory}
         if not any(all(node.get(kind, 0) >= needs[kind] for kind in needs) for node in nodes):
             raise Error(  # Ray would wait for such a node for ever
                 f"it needs {'a GPU, ' * gpus}{threads} CPUs and {survey.memory:,} bytes of "
                 f"memory, which no node of {self._address} has",
-                "add one, or ask for less",
+                f"add one, {'declare a GPU with `ray start --num-gpus`, ' * gpus}or ask for less",
                 file=job.source,
             )
         # A worker that has used one GPU cannot be given another, so it ends with its job.
         declare = self._ray.remote(
             num_cpus=threads, num_gpus=gpus, memory=survey.memory, max_retries=0, max_calls=gpus
         )
-        self._futures.append(declare(work).remote(survey.order, threads, last_user).future())
+        task = declare(work).options(runtime_env={"env_vars": self._variables})
+        # Of these families, the worker sees only the GPU that Ray picked.
+        family = re.fullmatch(r"(cuda|rocm|sycl):?\d+", job.device.lower())
+        device = family[1] if family else ""
+        self._futures.append(task.remote(survey.order, threads, last_user, device).future())
         return self._futures[-1]
 
     def close(self) -> None:
@@ -77,14 +85,9 @@ class RayCluster:
                 "no node of this cluster has a CPU", "add a worker node", file=self._address
             )
         inputs = sorted({name for job in jobs for name in job.local_inputs if Path(name).exists()})
-        token = f"{secrets.token_hex(8)}.probe"
-        probes = sorted({Path(job.output, FOLDER, token) for job in jobs})
+        folders = sorted({Path(job.output, FOLDER) for job in jobs})
         with ExitStack() as stack:
-            for path in probes:
-                with refusing_os_errors(path.parent, "write"):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.touch()
-                stack.callback(path.unlink, missing_ok=True)
+            probes = [stack.enter_context(_probe(folder)) for folder in folders]
             asked = [self._ask(node, probes, inputs) for node in nodes]
             for node, answer in zip(nodes, asked, strict=True):
                 try:
@@ -96,12 +99,35 @@ class RayCluster:
                     cause = f"the node {node['NodeManagerAddress']} {fault[0]}"
                     raise Error(cause, fault[1], file=self._address)
 
+    def _shared_hub_folders(self) -> dict[str, str]:
+        """A node keeps its own cache, unless all of them mount the one that is set here."""
+        shared, nodes = {}, self._live_nodes()
+        for name, folder in hub_folders().items():
+            with suppress(Exception), _probe(folder) as probe:  # Ray has no one class of errors
+                asked = [self._ask(node, [probe], []) for node in nodes]
+                if not any(self._ray.get(asked, timeout=_SECONDS_TO_ANSWER)):
+                    shared[name] = str(folder)
+        return shared
+
     def _ask(self, node: dict[str, Any], probes: list[Path], inputs: list[str]) -> Any:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         check = self._ray.remote(node_fault).options(num_cpus=0, scheduling_strategy=there)
         return check.remote(probes, inputs, version("ggufsmith"))
+
+
+@contextmanager
+def _probe(folder: Path) -> Iterator[Path]:
+    """A new file, which a node sees only if it shares the folder."""
+    path = folder / f"{secrets.token_hex(8)}.probe"
+    with refusing_os_errors(folder, "write"):
+        folder.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def node_fault(probes: list[Path], inputs: list[str], wanted: str) -> tuple[str, str] | None:
