@@ -2,12 +2,13 @@
 
 import codecs
 import functools
+import itertools
 import json
 import operator
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error
@@ -23,6 +24,7 @@ Messages = Sequence[Mapping[str, Any]]
 Variables = Mapping[str, Any]
 
 _BYTE_OF = {symbol: byte for byte, symbol in enumerate(BYTE_ALPHABET)}
+_PRIVATE_USE = re.compile("[\U000f0000-\U000ffffd]")
 _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
@@ -45,7 +47,7 @@ class Tokenizer:
 
         Without `parse_special`, a control token that the text spells out stays text.
         """
-        ids = self._encoder.encode(_checked(text), parse_special)
+        ids = self._encoder.encode(check_unicode(text), parse_special)
         if add_special and self._table.add_bos and self.bos_id is not None:
             ids.insert(0, self.bos_id)
         if add_special and self._table.add_eos and self.eos_id is not None:
@@ -79,13 +81,7 @@ class Tokenizer:
     def decoder(self, context: Sequence[int] = ()) -> "StreamDecoder":
         """For the ids that follow `context`, such as a prompt."""
         decoder = StreamDecoder(self._printed, self._strips_space)
-        tail = []  # enough to hold a character that the context leaves unfinished
-        for id in reversed(context):
-            if self._printed(id):
-                tail.append(id)
-            if len(tail) == 3:
-                break
-        for id in reversed(tail):
+        for id in printed_tail(self, context):
             decoder.push(id)
         return decoder
 
@@ -110,11 +106,7 @@ class Tokenizer:
         variables: Variables | None = None,
     ) -> list[int]:
         """The ids of `render_chat`: control tokens are those that the template itself wrote."""
-        plain = self._plain(messages, variables)
-        mark = _unused_character(self._table.chat_template + json.dumps(plain, ensure_ascii=False))
-        chat, extra = _map_strings(plain, lambda text: self._encoder.defuse(text, mark))
-        prompt = _checked(self._render(chat, extra, add_generation_prompt))
-        return self._encoder.encode(prompt, parse_special=True, mark=mark)
+        return ChatPrompt.of(self, messages, add_generation_prompt, variables).ids(self)
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
@@ -153,6 +145,32 @@ class Tokenizer:
         )
 
 
+class ChatPrompt(NamedTuple):
+    """A rendered chat, in which `mark` breaks each control token that a message spelled out."""
+
+    text: str
+    mark: str
+
+    @classmethod
+    def of(
+        cls, tokenizer: Tokenizer, messages: Messages, opens: bool, variables: Variables | None
+    ) -> "ChatPrompt":
+        """`opens` adds the start of the answer."""
+        plain, template = tokenizer._plain(messages, variables), tokenizer._table.chat_template
+        mark = _unused_character(template + json.dumps(plain, ensure_ascii=False))
+        defuse = functools.cache(lambda text: tokenizer._encoder.defuse(text, mark))
+        chat, extra = _map_strings(plain, defuse)
+        return cls(check_unicode(tokenizer._render(chat, extra, opens)), mark)
+
+    def ids(self, tokenizer: Tokenizer) -> list[int]:
+        return tokenizer._encoder.encode(self.text, parse_special=True, mark=self.mark)
+
+
+def printed_tail(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
+    """The last ids that print: enough to hold a character that they leave unfinished."""
+    return list(itertools.islice(filter(tokenizer._printed, reversed(ids)), 3))[::-1]
+
+
 def opening_bos(tokenizer: Tokenizer) -> int | None:
     """The BOS, if the model expects one in front of every text."""
     return tokenizer.bos_id if tokenizer._table.add_bos else None
@@ -172,7 +190,7 @@ def encode_prompt(tokenizer: Tokenizer, text: str, closed: bool = True) -> list[
 def encode_continuation(tokenizer: Tokenizer, before: Sequence[int], text: str) -> list[int]:
     """SentencePiece's space in front of a text is left out, unless nothing has printed yet."""
     continues = any(map(tokenizer._printed, before))
-    return tokenizer._encoder.encode(_checked(text), parse_special=True, continues=continues)
+    return tokenizer._encoder.encode(check_unicode(text), parse_special=True, continues=continues)
 
 
 class StreamDecoder:
@@ -196,7 +214,7 @@ class StreamDecoder:
         return self._utf8.decode(b"", final=True)
 
 
-def _checked(text: str) -> str:
+def check_unicode(text: str) -> str:
     if not isinstance(text, str):
         raise Error(f"the text to tokenize must be a str, not {type(text).__name__}")
     try:
@@ -220,7 +238,7 @@ def _with_text(message: Mapping[str, Any]) -> dict[str, Any]:
 
 def _unused_character(text: str) -> str:
     """One of the private-use plane, picked at random so that a template cannot spell it."""
-    used = set(text)
+    used = set(_PRIVATE_USE.findall(text))
     start = secrets.randbelow(0xFFFE)
     for offset in range(0xFFFE):
         if (mark := chr(0xF0000 + (start + offset) % 0xFFFE)) not in used:

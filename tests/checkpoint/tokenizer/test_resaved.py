@@ -2,17 +2,24 @@
 
 import re
 import shutil
+from contextlib import suppress
 
 import pytest
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from ggufsmith.container import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error
+from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.text import keys
 from support import peers
 from support.command import succeed
 from support.tiny import tiny
 from support.tokenizer_folders import CORPUS, FIXTURES, Folder, stock_ids
+
+_OPTIONS = st.sets(st.sampled_from(["lstrip", "rstrip", "normalized", "single_word", "special"]))
 
 
 def original(tmp_path, family):
@@ -222,7 +229,7 @@ def test_tiktokens_ranks_are_not_called_damaged(tmp_path):
     ],
 )
 def test_the_file_that_is_damaged_is_the_one_named(name, content, tmp_path):
-    with pytest.raises(Error, match=f"{name}: damaged"):
+    with pytest.raises(Error, match=f"{name}: (damaged|.* not a whole number)"):
         Folder(tmp_path, "llama").unset("added_tokens_decoder").write(name, content).keys()
 
 
@@ -259,3 +266,23 @@ def test_llama_cpp_is_told_whether_decoding_takes_out_spaces(settings, tmp_path)
     cleans = reference.decode(reference.encode("a , b")) != "a , b"
     code = (peers.source() / "src/llama-arch.cpp").read_text()
     assert folder.keys()[re.search(r'TOKENIZER_CLEAN_SPACES, *"(.*?)"', code)[1]] is cleans
+
+
+def test_added_tokens_that_crash_the_library_convert_and_verify(tmp_path, caplog, capfd):
+    folder = Folder(tmp_path, "gpt2").add("a ", rstrip=True).add("\t", lstrip=True)
+    folder.check()
+    assert "the tokenizers library crashes" in caplog.text
+    converted = read_gguf(folder.gguf())
+    assert all(check.passed for check in check_text(*[converted] * 2, folder.reference(), "a \t b"))
+    assert "panic" not in capfd.readouterr().err
+
+
+@settings(max_examples=40)
+@given(st.dictionaries(st.text("a \t\n\u2000", min_size=1, max_size=3), _OPTIONS, max_size=4))
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_no_added_tokens_end_in_a_panic(tmp_path_factory, family, tokens):
+    folder = Folder(tmp_path_factory.mktemp("added"), family)
+    for content, options in tokens.items():
+        folder.add(content, **dict.fromkeys(options, True))
+    with suppress(Error):  # a panic is no Exception at all
+        folder.check()

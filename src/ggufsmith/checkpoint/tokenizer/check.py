@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,14 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
     # The checkpoint's own added tokens too, in case the keys have lost one or its type.
     added = (token.content for token in source.added.by_id.values() if SPACE not in token.content)
     texts = [*probe_texts(metadata), *itertools.islice(added, _MOST_PROBED_TOKENS)]
+    tokens = [(token.content, token.options) for token in source.added.by_id.values()]
+    if fatal := fatal_tokens(tokens):
+        warn(
+            f"{folder}: the tokenizers library crashes where the added token {fatal[0]!r:.40} lies "
+            "in whitespace that another one strips, so such texts are not compared; "
+            "set its lstrip to false"
+        )
+        texts = without_fatal(texts, fatal)
     with parsing(source.pieces.path):
         reference = _reference_ids(source, texts)
     # Tokens that have no row were reported when they were left out.
@@ -70,6 +79,27 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
     seen = standard_keys(metadata) | {key: metadata[key] for key in settled if key in metadata}
     if difference := first_difference(Tokenizer(Weights(str(folder), seen, {})), expected):
         warn(f"{folder}: in llama.cpp only, whose keys cannot say every rule, {difference}")
+
+
+def fatal_tokens(added: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
+    """Of tokens with their options, those on which the library can panic.
+
+    One that strips to its right may swallow such a token, which then ends before it starts.
+    """
+    if not any(options["rstrip"] for _, options in added):
+        return []
+    return [text for text, o in added if text.isspace() and o["lstrip"] and not o["rstrip"]]
+
+
+def without_fatal(texts: Iterable[str], fatal: Sequence[str]) -> list[str]:
+    def is_fatal(text: str) -> bool:
+        return any(re.search(f"{re.escape(_nfc(token))}\\s", _nfc(text)) for token in fatal)
+
+    return [text for text in texts if not is_fatal(text)]
+
+
+def _nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def standard_keys(metadata: Metadata) -> Metadata:
@@ -129,7 +159,7 @@ def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[i
 def _usable_pieces(source: SourceTokenizer, texts: Sequence[str]) -> Any:
     """Which pieces `texts` could need: the library takes seconds and 400 MB to load them all."""
     text = " " + " ".join(texts)
-    text += unicodedata.normalize("NFC", text)
+    text += _nfc(text)
     if source.steps.byte_level:
         text = text.encode().decode("latin-1").translate(BYTE_ALPHABET)
     else:

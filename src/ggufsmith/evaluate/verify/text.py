@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith.checkpoint.tokenizer.check import first_difference, probe_texts, standard_keys
+from ggufsmith.checkpoint.tokenizer.check import (
+    fatal_tokens,
+    first_difference,
+    probe_texts,
+    standard_keys,
+    without_fatal,
+)
 from ggufsmith.checkpoint.tokenizer.pieces import SENTENCEPIECE, read_pieces
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error
@@ -64,6 +70,8 @@ def _check_ids(
     if other := _other_split(file, expected):  # it shows in the tokens that it cuts through
         spelled = (converted.decode([id]) for id in range(min(len(converted), _MOST_SPELLED)))
         texts += islice((t for t in spelled if ours.encode(t) != converted.encode(t)), 10)
+    added = [(t.content, t.__getstate__()) for t in reference.added_tokens_decoder.values()]
+    texts = without_fatal(texts, fatal_tokens(added))
     encoded = {t: reference(t)["input_ids"] for t in texts}
     # A token that the embedding has no row for is left out of the file, with a warning.
     encoded = {t: ids for t, ids in encoded.items() if max(ids, default=0) < len(converted)}
