@@ -1,25 +1,25 @@
-"""Reading files that people edit, and writing files that are complete or absent."""
+"""Paths as people type them, and reading files that people edit."""
 
 import codecs
-import fcntl
+import errno
 import io
 import json
 import os
-import secrets
-import shutil
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ggufsmith.errors import Error
+from ggufsmith.inputs import note_input
 
 StrPath = str | os.PathLike[str]
 
 MOST_TEXT_BYTES = 1 << 30  # of a file that is read whole
 
-_DESCRIPTORS = "/proc/self/fd"
 _CORRECT_IT = "correct it or fetch it again"
+_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # half pairs, which only JSON spells
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -32,7 +32,44 @@ def refusing_os_errors(path: StrPath, action: str) -> Iterator[None]:
         advice = "check the path and its permissions"
         if action == "write":
             advice = "check the folder, its permissions and its free space"
+        if error.errno == errno.EMFILE:
+            advice = "allow more open files with `ulimit -n`"
         raise Error(f"cannot {action} it ({error.strerror or error})", advice, file=path) from error
+    except ValueError:
+        check_path(path)
+        raise
+
+
+def check_path(path: StrPath) -> None:
+    """Refuse what the operating system cannot even be asked about."""
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeEncodeError as error:
+        cause = f"this locale's {error.encoding} cannot spell that name"
+        raise Error(cause, "set PYTHONUTF8=1, or choose another name", file=path) from error
+    if b"\0" in encoded:
+        raise Error("a path cannot hold a null character", "correct it", file=path)
+
+
+def real_path(path: StrPath) -> Path:
+    """With links followed. `Path.resolve` raises on a loop; this leaves that to `open`."""
+    return Path(os.path.realpath(path))
+
+
+def expanded_path(path: StrPath) -> Path:
+    """As in a shell, a ~name that is nobody's home stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def name_as_text(name: str) -> str:
+    """A file's name or an argument may hold any bytes, and text that we store must be UTF-8."""
+    name = _NO_BYTE.sub("\ufffd", name)
+    return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def json_text(content: Any) -> str:
+    """In ASCII. Strict readers refuse the escape that a stray byte of a name would get."""
+    return json.dumps(json.loads(name_as_text(json.dumps(content, ensure_ascii=False))), indent=2)
 
 
 def refuse_lfs_pointer(path: StrPath, head: bytes) -> None:
@@ -43,9 +80,11 @@ def refuse_lfs_pointer(path: StrPath, head: bytes) -> None:
         raise Error(cause, "run `git lfs pull` in its folder", file=path)
 
 
-def read_bytes(path: StrPath) -> bytes:
+def read_bytes(path: StrPath, *, watch: bool = True) -> bytes:
+    """`watch` is `note_input`'s."""
     with refusing_os_errors(path, "read"):
-        if Path(path).stat().st_size > MOST_TEXT_BYTES:
+        note_input(Path(path), status := Path(path).stat(), watch=watch)
+        if status.st_size > MOST_TEXT_BYTES:
             raise Error(
                 f"is longer than {MOST_TEXT_BYTES:,} bytes", "name a smaller file", file=path
             )
@@ -54,8 +93,8 @@ def read_bytes(path: StrPath) -> bytes:
     return data
 
 
-def read_text(path: StrPath) -> str:
-    return decode_text(read_bytes(path), path)
+def read_text(path: StrPath, *, watch: bool = True) -> str:
+    return decode_text(read_bytes(path, watch=watch), path)
 
 
 def decode_text(data: bytes, path: StrPath) -> str:
@@ -92,79 +131,3 @@ def _refusing_other_encodings(path: StrPath) -> Iterator[None]:
 
 def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def refuse_to_overwrite(path: Path, force: bool) -> None:
-    with refusing_os_errors(path, "write"):
-        if path.is_dir():
-            raise Error("is a folder", "name a file to write", file=path)
-        if path.exists() and not path.is_file():
-            raise Error("is a device or a pipe", "name a file to write", file=path)
-        if path.exists() and not force:
-            raise Error(
-                "already exists", "choose another name, or overwrite it with --force", file=path
-            )
-
-
-def nearest_folder(folder: Path) -> Path:
-    """`folder`, or if it has yet to be made, the one that it would be made in."""
-    folder = folder.absolute()
-    with refusing_os_errors(folder, "write"):
-        return next(path for path in (folder, *folder.parents) if path.is_dir())
-
-
-def free_space(folder: Path) -> int:
-    """Bytes. `folder` need not exist yet."""
-    with refusing_os_errors(folder, "write"):
-        usage = shutil.disk_usage(nearest_folder(folder))
-    return usage.free if usage.total else 1 << 62  # some network file systems report no size
-
-
-def check_free_space(folder: Path, needed: int, purpose: str) -> None:
-    if needed > (free := free_space(folder)):
-        cause = f"{purpose} needs {needed:,} bytes and {free:,} are free"
-        raise Error(cause, "make room, or use another disk", file=folder)
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only if the block ends without an exception.
-
-    It is not flushed to the disk, which would take as long as writing it: the promise covers the
-    end of the process, not a loss of power.
-    """
-    refuse_to_overwrite(path, force=True)
-    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
-    with refusing_os_errors(path, "write"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(path.parent)
-        nameless = _open_nameless(path.parent)
-        try:
-            with nameless or partial.open("x+b") as file:
-                with suppress(OSError):  # not every file system has locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                yield file
-                file.flush()
-                if nameless:  # a src_dir_fd makes Python follow the link; its value goes unused
-                    os.link(f"{_DESCRIPTORS}/{file.fileno()}", partial, src_dir_fd=file.fileno())
-                os.close(os.dup(file.fileno()))  # where a network file system reports a full disk
-                partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def _open_nameless(folder: Path) -> BinaryIO | None:
-    """On Linux, a file that vanishes with the process, however that ends."""
-    if hasattr(os, "O_TMPFILE") and Path(_DESCRIPTORS).is_dir():
-        with suppress(OSError):
-            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
-    return None
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """Delete what a killed writer left. A living one holds its file's lock."""
-    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if path.stat().st_size:  # an empty one may be about to get its lock
-                path.unlink()

@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 
@@ -30,10 +32,21 @@ def available_memory() -> int:
     return min(free, int(limit)) if limit.isdigit() else free
 
 
+def keep_descriptors_spare(newest: int) -> None:
+    """Each shard stays open, and the usual soft limit of 1,024 files is only a default."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and newest > soft // 2:
+        wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def cache_folder() -> Path:
-    if chosen := os.environ.get("GGUFSMITH_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ggufsmith"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ggufsmith")
+    try:
+        return Path(os.environ.get("GGUFSMITH_CACHE") or usual).expanduser()
+    except RuntimeError as error:  # as in a container that runs under a bare user id
+        raise Error("there is no home folder for the cache", "set GGUFSMITH_CACHE") from error
 
 
 def _physical_cores() -> int:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ggufsmith import files
+from ggufsmith import outputs
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
@@ -105,7 +105,7 @@ def test_a_kill_at_any_write_leaves_a_whole_set_or_none(tmp_path):
 def test_the_next_write_clears_what_a_kill_left_but_not_a_running_write(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     script = (
-        "import os, pathlib, sys; from ggufsmith.files import atomic_write\n"
+        "import os, pathlib, sys; from ggufsmith.outputs import atomic_write\n"
         "vars(os).pop('O_TMPFILE', None)\n"
         "with atomic_write(pathlib.Path(sys.argv[1])) as file:\n"
         "    file.write(b'half'); file.flush(); os.kill(os.getpid(), 9)"
@@ -114,10 +114,10 @@ def test_the_next_write_clears_what_a_kill_left_but_not_a_running_write(tmp_path
         subprocess.run([sys.executable, "-c", script, tmp_path / "a"]).returncode == -signal.SIGKILL
     )
     assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
-    with files.atomic_write(tmp_path / "b") as running:
+    with outputs.atomic_write(tmp_path / "b") as running:
         running.write(b"b")
         running.flush()
-        with files.atomic_write(tmp_path / "c"):
+        with outputs.atomic_write(tmp_path / "c"):
             pass
     assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "c"]
 
@@ -156,7 +156,7 @@ def test_a_pipe_is_not_replaced(tmp_path):
 
 
 def test_the_file_has_ordinary_permissions(tmp_path, temporaries):
-    with files.atomic_write(tmp_path / ("a" * 255)):
+    with outputs.atomic_write(tmp_path / ("a" * 255)):
         (tmp_path / "b").touch()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -124,17 +125,18 @@ def three(tmp_path_factory):
 
 def test_stopped_before_any_rename_it_ends_with_the_same_bytes(tmp_path, three, monkeypatch):
     (source, *_), clean = three
-    replace, stop_at = os.replace, 0
+    stop_at = 0
     while True:
         path, left = job_file(tmp_path / str(stop_at), source), iter(range(stop_at))
 
-        def replace_or_stop(*arguments, left=left):
-            if next(left, None) is None:
+        def name_or_stop(give_name, *arguments, left=left, **options):
+            if not options and next(left, None) is None:  # with options, it names a hidden file
                 raise KeyboardInterrupt
-            replace(*arguments)
+            give_name(*arguments, **options)
 
         with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", replace_or_stop)
+            for name in "replace", "link":
+                patch.setattr(os, name, partial(name_or_stop, getattr(os, name)))
             try:
                 run_here(path)
                 break

@@ -52,7 +52,7 @@ def conformed(
     for found in readings:
         if loose or kind in (int, float) or (found is True and kind is str):
             return found
-    if value in ([], {}) and (other := {list: dict, dict: list}[type(value)]) in kinds:
+    if value in ([], {}) and (other := dict if value == [] else list) in kinds:
         return other()
     if list in kinds and kind is str and not readings:
         with suppress(Error):

@@ -16,9 +16,10 @@ from ggufsmith.calibrate.rounding import Rounder
 from ggufsmith.calibrate.sweep import scratch_bytes, sweep
 from ggufsmith.container import Bytes, TensorType, Weights
 from ggufsmith.errors import Error, warn
-from ggufsmith.files import StrPath, nearest_folder
+from ggufsmith.files import StrPath
 from ggufsmith.graph import Graph
 from ggufsmith.machine import thread_count
+from ggufsmith.outputs import nearest_folder
 from ggufsmith.progress import Progress
 from ggufsmith.quant.codec import refusing_out_of_range
 from ggufsmith.quant.mixes import quantizable

@@ -15,7 +15,7 @@ from ggufsmith.container import F32, Floats, Tensor, Weights, read_gguf, write_g
 from ggufsmith.container.source import Cursor, SourceFile
 from ggufsmith.container.values import MAGIC
 from ggufsmith.errors import Error, listed, warn
-from ggufsmith.files import StrPath
+from ggufsmith.files import StrPath, name_as_text
 from ggufsmith.quant.codec import floats
 from ggufsmith.quant.mixes import head_name, quantizable
 
@@ -44,6 +44,7 @@ def write_imatrix(
     chunk_count: int,
     chunk_size: int,
     dataset: str,
+    force: bool = True,
 ) -> None:
     """`sums` holds, for each matrix, its squared inputs summed over `tokens` tokens."""
     tensors = []
@@ -52,11 +53,11 @@ def write_imatrix(
         tensors.append(Tensor.of(name + _COUNTS, np.array([tokens])))
     metadata = {
         "general.type": "imatrix",
-        "imatrix.datasets": [dataset],
+        "imatrix.datasets": [name_as_text(dataset)],
         "imatrix.chunk_count": chunk_count,
         "imatrix.chunk_size": chunk_size,
     }
-    write_gguf(Path(path), Weights(str(path), metadata, {t.name: t for t in tensors}))
+    write_gguf(Path(path), Weights(str(path), metadata, {t.name: t for t in tensors}), force)
 
 
 def check_importance(

@@ -12,13 +12,16 @@ from ggufsmith.calibrate.imatrix import write_imatrix
 from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error
-from ggufsmith.files import StrPath, refuse_to_overwrite
+from ggufsmith.files import StrPath
+from ggufsmith.inputs import protect, tracking_inputs
+from ggufsmith.outputs import refuse_to_overwrite
 from ggufsmith.progress import Progress, unwatched
 from ggufsmith.runtime.backends import Indices, Placement, open_backend
 from ggufsmith.runtime.chunks import read_chunks
 from ggufsmith.runtime.layerwise import batches, groups
 
 
+@tracking_inputs()
 def calibrate(
     model: StrPath,
     text: StrPath,
@@ -30,13 +33,13 @@ def calibrate(
     progress: Progress = unwatched,
 ) -> None:
     """Write an importance matrix for a GGUF file or a checkpoint, in llama-imatrix's format."""
-    refuse_to_overwrite(Path(output), force)
-    if Path(output).resolve() in (Path(model).resolve(), Path(text).resolve()):
-        raise Error("this is an input", "name another output with -o", file=output)
+    protect([Path(model), Path(text)])
+    refuse_to_overwrite(Path(output), force)  # before a download
     weights = open_weights(model)
     ids = read_chunks(weights, text, context, chunks)
+    refuse_to_overwrite(Path(output), force)  # now that all the inputs are known
     sums = _summed_squares(weights, ids, placement or Placement(), progress)
-    write_imatrix(output, sums, ids.size, len(ids), ids.shape[1], Path(text).name)
+    write_imatrix(output, sums, ids.size, len(ids), ids.shape[1], Path(text).name, force)
 
 
 def _summed_squares(

@@ -42,7 +42,7 @@ def card_fields(folder: Path) -> dict[str, Any]:
     import yaml
 
     try:
-        start, _, rest = read_text(path).lstrip().partition("\n")
+        start, _, rest = read_text(path, watch=False).lstrip().partition("\n")
         # BaseLoader keeps every scalar a string: the language "no" is Norwegian.
         fields = (
             yaml.load(rest.partition("\n---")[0], yaml.BaseLoader) if start.strip() == "---" else {}

@@ -28,7 +28,7 @@ from ggufsmith.checkpoint.tokenizer.source import read_source
 from ggufsmith.checkpoint.weight_files import names_in, other_form, read_model_files
 from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
-from ggufsmith.files import StrPath, read_json
+from ggufsmith.files import StrPath, read_json, real_path
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"}
 _TOKENIZER_SETTINGS = {"tokenizer_config.json", "added_tokens.json", "chat_template.jinja"}
@@ -213,4 +213,4 @@ def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
 
 def _last_name(folder: Path) -> str:
     """A link keeps its own name; `.` and `..` have their folder's."""
-    return (folder if folder.name not in ("", "..") else folder.resolve()).name
+    return (folder if folder.name not in ("", "..") else real_path(folder)).name

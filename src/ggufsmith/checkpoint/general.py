@@ -15,7 +15,7 @@ from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.hub import origin
 from ggufsmith.container import Metadata, Tensor
 from ggufsmith.errors import Error, warn
-from ggufsmith.files import read_json
+from ggufsmith.files import name_as_text, read_json
 from ggufsmith.quantities import checked
 from ggufsmith.text.keys import SAMPLING_KEYS
 
@@ -31,7 +31,7 @@ def general_keys(
     parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
     metadata: Metadata = {
         "general.type": "model",
-        "general.name": _harmless(checkpoint.name, tokens),
+        "general.name": _harmless(name_as_text(checkpoint.name), tokens),
         "general.size_label": size_label(parameters),
     }
     if found := origin(checkpoint.adapter or checkpoint.folder):

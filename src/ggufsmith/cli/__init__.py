@@ -9,12 +9,15 @@ import os
 import sys
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ggufsmith.cli.output import NoticeHandler
 from ggufsmith.errors import Error, log
+
+_RAISING = ("strict", "surrogateescape")
 
 app = typer.Typer(
     add_completion=False,
@@ -50,12 +53,22 @@ def ggufsmith(
 
 
 def _fail(error: Error) -> None:
-    print(f"error: {error}", file=sys.stderr)
+    with suppress(OSError):
+        print(f"error: {error}", file=sys.stderr)
     sys.exit(1)
 
 
+def _fill_closed_streams() -> None:
+    """Left closed, a stream's descriptor would go to the next file opened, and its text with it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, errors="backslashreplace"))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
+
+
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    _fill_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in _RAISING:
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's text need not fit the locale
     handler = NoticeHandler(logging.WARNING)
     log.addHandler(handler)
@@ -73,7 +86,11 @@ def main(arguments: list[str] | None = None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):  # whose reader has merely seen enough
             sys.exit(1)
-        where = error.filename or "standard output"
-        _fail(Error(str(error.strerror or error), "check the disk", file=where))
+        cause = str(error.strerror or error)
+        if error.filename:
+            _fail(Error(cause, "check the path and its permissions", file=error.filename))
+        if isinstance(error, FileNotFoundError):  # `getcwd` names no file
+            _fail(Error("the current folder has been deleted", "change to another"))
+        _fail(Error(cause, "check the disk", file="standard output"))
     finally:
         log.removeHandler(handler)

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 from ggufsmith.cli.options import Json
 from ggufsmith.cli.output import print_json, print_table
+from ggufsmith.inputs import tracking_inputs
 from ggufsmith.quantities import human_bytes
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ggufsmith.jobs.spec import BatchSpec
 
 
+@tracking_inputs()
 def batch(
     jobs: Annotated[Path, Argument(metavar="JOBS.toml", help="The models and their settings.")],
     ray: Annotated[

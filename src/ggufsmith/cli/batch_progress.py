@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -38,7 +38,8 @@ class Log:
 
     def _say(self, line: str) -> None:
         if not self._quiet:
-            print(line, file=sys.stderr, flush=True)
+            with suppress(OSError):  # a log that is full or gone must not stop the work
+                print(line, file=sys.stderr, flush=True)
 
 
 class Bars(Log):

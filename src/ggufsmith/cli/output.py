@@ -1,25 +1,26 @@
 """Results go to standard output; progress and warnings go to standard error."""
 
-import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.errors import printable
+from ggufsmith.files import json_text
 from ggufsmith.progress import Progress, unwatched
 from ggufsmith.quantities import human_bytes
 
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        with suppress(OSError):  # a log that is full or gone must not stop the work
+            print(f"warning: {record.getMessage()}", file=sys.stderr)
 
 
 def print_json(report: Any) -> None:
-    print(json.dumps(report, indent=2))
+    print(json_text(report))
 
 
 def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:

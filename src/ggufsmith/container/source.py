@@ -15,6 +15,8 @@ from ggufsmith.container.types import TensorType
 from ggufsmith.container.weights import Bytes, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.files import refuse_lfs_pointer, refusing_os_errors
+from ggufsmith.inputs import note_input
+from ggufsmith.machine import keep_descriptors_spare
 
 
 class SourceFile:
@@ -30,7 +32,9 @@ class SourceFile:
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor)
-            self.size, self._modified = self._size_and_time()
+            keep_descriptors_spare(self._descriptor)
+            note_input(path, status := os.fstat(self._descriptor))
+            self.size, self._modified = status.st_size, status.st_mtime_ns
             self.head = os.pread(self._descriptor, 200, 0)
         refuse_lfs_pointer(path, self.head)
         if self.head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
@@ -75,7 +79,7 @@ class SourceFile:
         def mapped() -> Bytes:
             return self._mapping[offset:end].reshape(-1, row_bytes)
 
-        tensor = Tensor(name, shape, type, read, mapped)
+        tensor = Tensor(name, shape, type, read, mapped, self.check_unchanged)
         end = offset + tensor.nbytes
         if end > self.size:
             cause = f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}"

@@ -32,6 +32,8 @@ class Tensor:
     read: Callable[[int, int], Bytes] = field(repr=False)
     # All rows as a read-only view of a memory mapping, where a file holds them as they are.
     mapped: Callable[[], Bytes] | None = field(default=None, repr=False)
+    # Raises if that file was written to. `read` checks for itself, but a mapping cannot.
+    check_mapped: Callable[[], None] | None = field(default=None, repr=False)
 
     @property
     def width(self) -> int:
@@ -85,3 +87,13 @@ class Weights:
     source: str  # what to call it in a message
     metadata: Metadata
     tensors: Mapping[str, Tensor]  # in file order
+
+    def change_check(self) -> Callable[[], None]:
+        """A function that raises if a file that these tensors may be mapped from was written to."""
+        checks = {tensor.check_mapped for tensor in self.tensors.values() if tensor.check_mapped}
+
+        def check_all() -> None:
+            for check in checks:
+                check()
+
+        return check_all

@@ -12,7 +12,9 @@ from ggufsmith.container.types import TensorType
 from ggufsmith.container.values import ALIGNMENT, MAGIC, alignment_of, packed_string, packed_value
 from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error
-from ggufsmith.files import atomic_write, refusing_os_errors
+from ggufsmith.files import real_path, refusing_os_errors
+from ggufsmith.inputs import check_inputs_unchanged, is_replaceable
+from ggufsmith.outputs import atomic_write, refuse_to_overwrite
 from ggufsmith.quantities import round_up
 
 VERSION = 3
@@ -102,14 +104,16 @@ class RowWriter:
 
 
 @contextmanager
-def create_gguf(path: Path, layout: FileLayout, flush: bool = False) -> Iterator[RowWriter]:
+def create_gguf(
+    path: Path, layout: FileLayout, *, force: bool = True, flush: bool = False
+) -> Iterator[RowWriter]:
     """The files take their names when the block ends, by which time every row must be written.
 
     `flush` waits for the disk first, for a file that replaces the only copy of its data.
     """
     with ExitStack() as stack:  # which ends them backwards, so the first shard is named last
         files = [
-            (name, stack.enter_context(atomic_write(name)).fileno(), shard)
+            (name, stack.enter_context(atomic_write(name, force)).fileno(), shard)
             for name, shard in zip(layout.paths(path), layout.shards, strict=True)
         ]
         places: dict[str, tuple[Path, int, int]] = {}
@@ -124,14 +128,19 @@ def create_gguf(path: Path, layout: FileLayout, flush: bool = False) -> Iterator
             raise RuntimeError(f"{path}: some rows were written twice or not at all")
         for name, descriptor, shard in files:
             _read_back(name, descriptor, shard, flush)
-        if len(files) > 1:  # so that new shards never open as one set with older ones
-            files[0][0].unlink(missing_ok=True)
+        check_inputs_unchanged()
+        for name, *_ in files:
+            refuse_to_overwrite(name, force)
+        first = files[0][0]
+        if len(files) > 1 and (force or is_replaceable(first)):
+            real_path(first).unlink(missing_ok=True)  # or new shards could join older ones
 
 
-def write_gguf(path: Path, weights: Weights) -> None:
+def write_gguf(path: Path, weights: Weights, force: bool = True) -> None:
     """Write keys and tensors as they are."""
     tensors = weights.tensors.values()
-    with create_gguf(path, FileLayout(weights.metadata, [(t, t.type) for t in tensors])) as writer:
+    layout = FileLayout(weights.metadata, [(t, t.type) for t in tensors])
+    with create_gguf(path, layout, force=force) as writer:
         for tensor in tensors:
             writer.copy(tensor)
 

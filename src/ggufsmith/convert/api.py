@@ -9,6 +9,7 @@ from typing import Unpack
 from ggufsmith import arch
 from ggufsmith.arch.registry import check_layout
 from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.checkpoint.hub import repo_id
 from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container import Weights, read_gguf, whole_path
@@ -17,9 +18,12 @@ from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
 from ggufsmith.errors import held_notices, notices, warn
-from ggufsmith.files import StrPath, refuse_to_overwrite
+from ggufsmith.files import StrPath
+from ggufsmith.inputs import tracking_inputs
+from ggufsmith.outputs import refuse_to_overwrite
 
 
+@tracking_inputs()
 def convert(
     source: StrPath,
     output: StrPath | None = None,
@@ -38,7 +42,9 @@ def convert(
     The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
     targets = Targets.of(options)
-    _check_before_download(output, layout, targets, options)
+    check_layout(layout)
+    if repo_id(source) or (lora and repo_id(lora)):
+        _check_before_download(output, targets, options)
     with held_notices():
         checkpoint = replace(open_checkpoint(source, revision, lora), given_name=name)
         weights = as_weights(checkpoint, layout)
@@ -51,6 +57,7 @@ def convert(
     return write()
 
 
+@tracking_inputs()
 def quantize(
     model: StrPath, output: StrPath | None = None, **options: Unpack[ConvertOptions]
 ) -> list[Path]:
@@ -62,9 +69,8 @@ def quantize(
 
 
 def _check_before_download(
-    output: StrPath | None, layout: str, targets: Targets, options: ConvertOptions
+    output: StrPath | None, targets: Targets, options: ConvertOptions
 ) -> None:
-    check_layout(layout)
     if targets.is_one_file and output and not options.get("dry_run"):
         with suppress(OSError):  # the full check explains a path that cannot be looked at
             if Path(output).is_file():

@@ -13,7 +13,7 @@ from ggufsmith.container import Weights, read_gguf
 from ggufsmith.convert.api import convert
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, warn
-from ggufsmith.files import StrPath, refusing_os_errors
+from ggufsmith.files import StrPath, real_path, refusing_os_errors
 from ggufsmith.machine import cache_folder
 from ggufsmith.progress import Progress
 
@@ -28,7 +28,7 @@ def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
     if names_gguf(model):
         return Path(model)
     repo = repo_id(model)
-    identity = Path(repo) if repo else locate(model).resolve()
+    identity = Path(repo) if repo else real_path(locate(model))
     home = cache_folder() / "converted" / f"{identity.name[:60]}-{_digest(str(identity))}"
 
     def file_for_now() -> Path:

@@ -11,7 +11,7 @@ from ggufsmith.container import Metadata, Weights
 from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.output import Output, lossless_types
 from ggufsmith.errors import Error, listed, warn
-from ggufsmith.files import StrPath
+from ggufsmith.files import StrPath, name_as_text, refusing_os_errors
 from ggufsmith.progress import unwatched
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT, fingerprint_keys
 from ggufsmith.quant.mixes import MIXES, Mix, choose_types, overridden, quantizable
@@ -37,7 +37,8 @@ def plan(
         recipes = [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
 
     target, stem = Path(output or "."), _TYPE_SUFFIX.sub("", name).replace("/", "-")
-    is_folder = len(recipes) > 1 or target.is_dir() or str(output).endswith("/")
+    with refusing_os_errors(target, "write"):
+        is_folder = target.is_dir() or len(recipes) > 1 or str(output).endswith("/")
     if is_folder and target.is_file():
         raise Error("is a file", "name a folder to write into", file=target)
     pinned = overridden(weights, overrides)
@@ -80,7 +81,7 @@ def _importance(
     if text is not None:
         if path is not None:
             raise Error("--calibrate measures all that --imatrix holds", "give only one of them")
-        return {}, {CALIBRATION_TEXT: Path(text).name}
+        return {}, {CALIBRATION_TEXT: name_as_text(Path(text).name)}
     needy = [mix.name for mix in mixes if mix.needs_importance]
     if path is None:
         if needy:
@@ -91,7 +92,7 @@ def _importance(
     importance = read_imatrix(path)
     check_importance(importance, weights, str(path), complete=bool(needy))
     return importance, {
-        "quantize.imatrix.file": Path(path).name,
+        "quantize.imatrix.file": name_as_text(Path(path).name),
         "quantize.imatrix.entries_count": len(importance),
     }
 

@@ -1,27 +1,23 @@
 """Checks that the planned files can be written, before any is."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from ggufsmith.container import set_paths
 from ggufsmith.convert.output import Output
-from ggufsmith.errors import Error, Problems, warn
-from ggufsmith.files import check_free_space, refuse_to_overwrite
+from ggufsmith.errors import Problems, warn
+from ggufsmith.files import real_path
+from ggufsmith.outputs import check_free_space, refuse_to_overwrite
 
 
 def check_room(outputs: Sequence[Output], force: bool, scratch_bytes: int = 0) -> None:
     """A file that is overwritten frees its space only at the end, so that does not count."""
     problems = Problems()
     for output in outputs:
-        inputs = {path.resolve() for path in set_paths(Path(output.weights.source))}
         with problems:
             for path in output.paths:
-                if path.resolve() in inputs:
-                    raise Error("this is the input", "name another output with -o", file=path)
                 refuse_to_overwrite(path, force)
     with problems:
         needed = scratch_bytes + sum(output.size for output in outputs)
-        check_free_space(outputs[0].path.parent, needed, "the output")
+        check_free_space(real_path(outputs[0].path).parent, needed, "the output")
     problems.raise_any()
     for output in outputs:
         largest = max(shard.size for shard in output.layout.shards)

@@ -12,6 +12,7 @@ from ggufsmith.container import FLOAT_TYPES, Bytes, Floats, Tensor, TensorType, 
 from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.convert.output import Output
 from ggufsmith.machine import thread_count
+from ggufsmith.outputs import refuse_to_overwrite
 from ggufsmith.progress import unwatched
 from ggufsmith.quant.codec import ROWS_AT_ONCE, recode, refusing_out_of_range
 from ggufsmith.quant.fingerprint import fingerprint_keys
@@ -64,13 +65,16 @@ def write_outputs(
             writer.write_rows(tensor.name, block.start, encoded[type])
 
     with ExitStack() as stack:
-        writers = [stack.enter_context(create_gguf(o.path, o.layout)) for o in outputs]
+        force = options.get("force", False)
+        writers = [stack.enter_context(create_gguf(o.path, o.layout, force=force)) for o in outputs]
         for name, type, stored in ready:
             written.add((name, type))
             for output, writer in zip(outputs, writers, strict=True):
                 if output.choices[name].type == type:
                     writer.write_rows(name, 0, stored)
         _for_each_block(weights, write_block, options)
+        for path in (path for output in outputs for path in output.paths):
+            refuse_to_overwrite(path, force)  # before any is named
 
 
 def _encode(

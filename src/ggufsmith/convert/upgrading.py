@@ -21,16 +21,19 @@ from ggufsmith.container import (
 )
 from ggufsmith.convert.edits import number_keys, read_template, with_fitting_stops, with_settings
 from ggufsmith.errors import Error, held_notices, warn
-from ggufsmith.files import StrPath, check_free_space, optional_json, refuse_to_overwrite
+from ggufsmith.files import StrPath, optional_json, real_path, refusing_os_errors
+from ggufsmith.inputs import input_at, release_input, tracking_inputs
 from ggufsmith.legacy.models import old_weights
 from ggufsmith.legacy.old_file import is_old_file, read_old_file
 from ggufsmith.legacy.outdated import known_architecture, with_current_keys
 from ggufsmith.legacy.vocabularies import byte_level_keys, sentencepiece_keys
+from ggufsmith.outputs import check_free_space, refuse_to_overwrite
 from ggufsmith.progress import Progress
 from ggufsmith.quantities import byte_count
 from ggufsmith.text import keys as text_keys
 
 
+@tracking_inputs()
 def upgrade(
     old: StrPath,
     output: StrPath,
@@ -66,7 +69,9 @@ def upgrade(
         edited = with_fitting_stops(weights, with_current_keys(with_settings(weights, settings)))
         if is_old_file(file) or (settings and _runs(weights)):
             arch.trace(edited)  # refuses keys that do not fit the tensors
-    if str(output).endswith("/") or Path(output).is_dir():
+    with refusing_os_errors(Path(output), "write"):
+        is_folder = str(output).endswith("/") or Path(output).is_dir()
+    if is_folder:
         output = Path(output, whole_path(Path(old)).with_suffix(".gguf").name)
     return _write(edited, Path(output), split_max_size, force, progress)
 
@@ -122,15 +127,15 @@ def _write(
     most = None if split_max_size is None else byte_count(split_max_size, "--split-max-size")
     layout = FileLayout(weights.metadata, [(t, t.type) for t in weights.tensors.values()], most)
     paths, inputs = layout.paths(output), set_paths(Path(weights.source))
-    in_place = any(
-        path.exists() and path.samefile(old) for path in paths for old in inputs if old.exists()
-    )
+    in_place = not set(inputs).isdisjoint(map(input_at, paths))
     if in_place and len(paths) + len(inputs) > 2:
         raise Error("shards cannot be replaced all at once", "name another output", file=output)
+    if in_place:
+        release_input(output)
     for path in paths:
         refuse_to_overwrite(path, force)
-    check_free_space(output.parent, layout.size, "the output")
-    with create_gguf(output, layout, flush=in_place) as writer:
+    check_free_space(real_path(output).parent, layout.size, "the output")
+    with create_gguf(output, layout, force=force, flush=in_place) as writer:
         for tensor in weights.tensors.values():
             writer.copy(tensor)
             if progress:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -96,7 +95,13 @@ def perplexity(
         base_weights = open_weights(base)
         _check_comparable(weights, base_weights, ids.shape[1])
         read = Baseline.of(base_weights, ids, placement, progress)
-    return score(weights.source, graph, ids, read, placement, partial(progress, "Scoring"))
+    check_files = weights.change_check()
+
+    def after_chunk(done: int, total: int) -> None:
+        check_files()
+        progress("Scoring", done, total)
+
+    return score(weights.source, graph, ids, read, placement, after_chunk)
 
 
 def score(

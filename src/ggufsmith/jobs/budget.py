@@ -4,9 +4,9 @@ from collections import Counter
 
 from ggufsmith.checkpoint.hub import Origin
 from ggufsmith.errors import Error
-from ggufsmith.files import free_space
 from ggufsmith.jobs.spec import BatchSpec
 from ggufsmith.jobs.survey import Survey
+from ggufsmith.outputs import free_space
 from ggufsmith.quantities import human_bytes
 
 

@@ -9,11 +9,13 @@ from typing import Any
 from ggufsmith.container import Weights, read_gguf
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.evaluate.describe import describe
-from ggufsmith.files import atomic_write, read_json, refusing_os_errors
+from ggufsmith.files import name_as_text, read_json, refusing_os_errors
+from ggufsmith.inputs import check_inputs_unchanged, untracked
 from ggufsmith.jobs.card import PLOT, card
 from ggufsmith.jobs.plot import plot
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import OutputRecord, State, file_digest, side_file
+from ggufsmith.outputs import atomic_write, refuse_to_overwrite
 from ggufsmith.text.modelfile import modelfile
 
 MANIFEST, CARD, MODELFILE = "manifest.json", "README.md", "Modelfile"
@@ -38,6 +40,9 @@ def publish(job: Job, state: State) -> None:
         chosen = min(usual or whole, key=lambda o: abs(o["bits_per_weight"] - _USUAL_BITS))
         pages[MODELFILE] = modelfile(chosen["files"][0]["name"], weights)
     pages[CARD] = card(manifest, has_modelfile=MODELFILE in pages)
+    check_inputs_unchanged()
+    for name in pages:  # before any is written
+        refuse_to_overwrite(job.folder / name, job.force)
     for name in PAGES:
         _replace_page(job, state, name, pages[name].encode() if name in pages else None)
 
@@ -55,13 +60,14 @@ def pages_in_place(job: Job, state: State) -> bool:
     )
 
 
-def published_names(job: Job) -> set[str]:
-    """What the manifest of an earlier batch says is the batch's."""
-    with suppress(Error, LookupError, TypeError):
+def own_names(job: Job, state: State) -> set[str]:
+    """The files that an earlier batch wrote, by its state or its manifest."""
+    names = {*state.claimed, *state.pages}
+    with suppress(Error, LookupError, TypeError), untracked():
         manifest = read_json(job.folder / MANIFEST)
         if manifest["format"] == FORMAT:
-            return {*PAGES, *(f["name"] for output in manifest["outputs"] for f in output["files"])}
-    return set()
+            names.update(PAGES, (f["name"] for o in manifest["outputs"] for f in o["files"]))
+    return names
 
 
 def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None:
@@ -83,8 +89,12 @@ def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None
         if data is None:
             path.unlink(missing_ok=True)
             return
-    with atomic_write(path) as file:
+    with atomic_write(path, job.force) as file:
         file.write(data)
+
+
+def _name(path: str) -> str:
+    return name_as_text(Path(path).name)
 
 
 def _manifest(job: Job, outputs: list[OutputRecord], weights: Weights) -> dict[str, Any]:
@@ -106,10 +116,10 @@ def _manifest(job: Job, outputs: list[OutputRecord], weights: Weights) -> dict[s
         "format": FORMAT,
         "version": VERSION,
         "name": job.name,
-        "source": repo or Path(job.lora or job.source).name,
+        "source": repo or _name(job.lora or job.source),
         "source_is_repo": bool(repo),
         "revision": keys.get("ggufsmith.source.revision"),
-        "adapter_base": base or (Path(job.source).name if job.lora else None),
+        "adapter_base": base or (_name(job.source) if job.lora else None),
         "license": keys.get("general.license"),
         "license_name": keys.get("general.license.name"),
         "license_link": keys.get("general.license.link"),
@@ -118,8 +128,8 @@ def _manifest(job: Job, outputs: list[OutputRecord], weights: Weights) -> dict[s
         "parameters": facts["parameters"],
         "context": facts["context"],
         "runtimes": facts["runtimes"],
-        "imatrix": Path(job.imatrix).name or None,
-        "calibration_text": Path(job.calibrate).name or None,
-        "evaluation_text": Path(job.evaluation_text).name or None,
+        "imatrix": _name(job.imatrix) or None,
+        "calibration_text": _name(job.calibrate) or None,
+        "evaluation_text": _name(job.evaluation_text) or None,
         "outputs": sorted(map(entry, outputs), key=lambda output: output["size"]),
     }

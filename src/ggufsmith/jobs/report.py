@@ -1,15 +1,16 @@
 """What a run did, for OUTPUT/report.json, and what one would do."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
 from ggufsmith.errors import Error
-from ggufsmith.files import atomic_write, read_json, refuse_to_overwrite
+from ggufsmith.files import json_text, read_json
+from ggufsmith.inputs import untracked
 from ggufsmith.jobs.budget import rehearse
 from ggufsmith.jobs.local import default_workers
 from ggufsmith.jobs.runner import JobRun
 from ggufsmith.jobs.spec import REPORT, BatchSpec
+from ggufsmith.outputs import atomic_write, refuse_to_overwrite
 
 FORMAT, VERSION = "ggufsmith batch report", 1
 
@@ -63,13 +64,16 @@ def forecast(batch: BatchSpec, runs: list[JobRun]) -> dict[str, Any]:
 
 
 def check_report_place(batch: BatchSpec) -> None:
-    """Only an earlier report may be replaced unasked."""
-    path, replaceable = batch.output / REPORT, batch.jobs[0].force
-    with suppress(Error):
-        replaceable = replaceable or read_json(path).get("format") == FORMAT
-    refuse_to_overwrite(path, replaceable)
+    refuse_to_overwrite(batch.output / REPORT, _may_replace(batch))
 
 
 def write_report(batch: BatchSpec, content: dict[str, Any]) -> None:
-    with atomic_write(batch.output / REPORT) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+    with atomic_write(batch.output / REPORT, _may_replace(batch)) as file:
+        file.write(json_text(content).encode() + b"\n")
+
+
+def _may_replace(batch: BatchSpec) -> bool:
+    """Only an earlier report may be replaced unasked."""
+    with suppress(Error), untracked():
+        return batch.jobs[0].force or read_json(batch.output / REPORT).get("format") == FORMAT
+    return False

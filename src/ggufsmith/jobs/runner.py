@@ -1,18 +1,22 @@
 """Takes a batch to its end: starts each job when there is room, and retries what may pass."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Protocol
 
 from ggufsmith.errors import Error
+from ggufsmith.inputs import protect, tracking_inputs
 from ggufsmith.jobs.budget import Budget
+from ggufsmith.jobs.publish import PAGES
 from ggufsmith.jobs.spec import BatchSpec, Job
 from ggufsmith.jobs.survey import Survey, survey
 from ggufsmith.jobs.work import Outcome, failure, read_progress
+from ggufsmith.outputs import refuse_to_overwrite
 
 RETRY_SECONDS = (2.0, 15.0)  # before each further try
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -49,9 +53,11 @@ class Watcher(Protocol):
     def ended(self, run: JobRun) -> None: ...
 
 
+@tracking_inputs()
 def survey_all(batch: BatchSpec, watcher: Watcher) -> list[JobRun]:
     """Those that fail here, or have nothing to do, have ended."""
     runs = [JobRun(job) for job in batch.jobs]
+    protect(Path(name) for job in batch.jobs for name in job.local_inputs)
     waiting = deque(runs)
     while waiting:
         run = waiting.popleft()
@@ -67,6 +73,14 @@ def survey_all(batch: BatchSpec, watcher: Watcher) -> list[JobRun]:
         run.tries, run.not_before, run.outcome = 0, 0, Outcome()
         if found.finished:
             _settle(run, Outcome([found.state.outputs[x] for x in run.job.labels]), watcher)
+    for run in runs:  # only now are the inputs of all the jobs known
+        if run.survey and run.status == "waiting":
+            try:
+                for path in (*run.survey.planned, *(run.job.folder / name for name in PAGES)):
+                    refuse_to_overwrite(path, force=True)
+            except Error as error:
+                run.survey = None
+                _settle(run, failure(run.job, error), watcher)
     return runs
 
 
@@ -83,6 +97,7 @@ class _Scheduler:
     def __init__(self, batch: BatchSpec, runs: list[JobRun], executor: Executor, watcher: Watcher):
         self._executor, self._watcher = executor, watcher
         self._waiting = deque((r, r.survey) for r in runs if r.survey and r.status == "waiting")
+        self._awaited = Counter(found.order.download for _, found in self._waiting)
         self._running: dict[Future[Outcome], tuple[JobRun, Survey, float]] = {}
         self._budget = Budget(batch, [found for _, found in self._waiting])
 
@@ -105,7 +120,8 @@ class _Scheduler:
 
     def _start(self, run: JobRun, found: Survey) -> None:
         download = found.order.download
-        last_user = not download or all(s.order.download != download for _, s in self._waiting)
+        self._awaited[download] -= 1
+        last_user = not download or not self._awaited[download]
         run.tries += 1
         try:
             self._budget.refuse_if_too_large(found)
@@ -130,6 +146,7 @@ class _Scheduler:
         self._budget.give_back(found, wrote=not outcome.error)
         if _settle(run, outcome, self._watcher):
             self._waiting.append((run, found))
+            self._awaited[found.order.download] += 1
         else:
             self._budget.retire(found)
 

@@ -1,6 +1,7 @@
 """The job file: its keys, and the `Job` that each of its models becomes."""
 
 import difflib
+import os
 import re
 import tomllib
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.hub import repo_id
 from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.errors import Error, Problems
-from ggufsmith.files import StrPath, read_text
+from ggufsmith.files import StrPath, check_path, expanded_path, read_text, real_path
 from ggufsmith.machine import MOST_THREADS
 from ggufsmith.quant.mixes import mix_named, tensor_type_named
 from ggufsmith.quantities import byte_count
@@ -65,7 +66,7 @@ class JobSettings(BaseModel):
 class Job(JobSettings):
     """One model. After `read_batch` it has a name, and its paths are absolute."""
 
-    source: Annotated[str, Field(min_length=1)]
+    source: str
     name: str = ""
 
     @property
@@ -170,6 +171,8 @@ def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
         values |= {"types": [], "size": []}
     if own.imatrix or own.calibrate:
         values |= {"imatrix": "", "calibrate": ""}
+    if not own.source:
+        raise Error("its source is empty", "name a folder or a repo", file=places.of("source"))
     values |= {"name": ""} | own.model_dump(exclude_unset=True)
     if values["types"] and values["size"]:
         raise Error(
@@ -199,7 +202,9 @@ def _checked(key: str, value: Any, home: Path) -> Any:
             return list({byte_count(size, key): size for size in value}.values())
         case "split_max_size":
             return str(byte_count(value, key))
-        case "source" | "lora" if not _path(home, value).exists() and repo_id(value):
+        case "name":
+            check_path(value)
+        case "source" | "lora" if not os.path.lexists(_path(home, value)) and repo_id(value):
             return repo_id(value)
         case "calibrate" if value == SELF:
             return value
@@ -211,8 +216,9 @@ def _checked(key: str, value: Any, home: Path) -> Any:
 def _path(home: Path, written: str) -> Path:
     if "\0" in written or len(written) > 4000 or any(len(p) > 255 for p in written.split("/")):
         raise Error(f"{written!r:.60} cannot be a path", "correct it")
-    path = home / (Path.home() / written[2:] if written.startswith("~/") else written)
-    return path.resolve() if path.name == ".." else path
+    check_path(written)
+    path = home / expanded_path(written)
+    return real_path(path) if path.name == ".." else path
 
 
 def _key_error(path: StrPath, text: str, fault: Any) -> Error:

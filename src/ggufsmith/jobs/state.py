@@ -11,8 +11,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from ggufsmith.errors import Error
-from ggufsmith.files import atomic_write, refusing_os_errors
+from ggufsmith.files import refusing_os_errors
 from ggufsmith.jobs.spec import Job
+from ggufsmith.outputs import atomic_write
 
 VERSION = 1
 FOLDER = ".ggufsmith"

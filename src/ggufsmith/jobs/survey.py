@@ -1,5 +1,6 @@
 """Finds what a job still has to do, and what that will take. Fetches no weights."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, listed, notices
 from ggufsmith.evaluate.perplexity import base_memory
-from ggufsmith.files import read_text, refusing_os_errors
-from ggufsmith.jobs.publish import PAGES, pages_in_place, published_names
+from ggufsmith.files import read_text, real_path, refusing_os_errors
+from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import State, digest, file_digest, read_state
 from ggufsmith.runtime.chunks import read_chunks
@@ -105,6 +106,15 @@ def survey(job: Job) -> Survey:
     )
 
 
+def refreshed(order: WorkOrder) -> WorkOrder:
+    """A job may wait for hours after its survey, while a trainer saves over its source."""
+    job = order.job
+    if not job.local_inputs:
+        return order
+    with notices():
+        return _order(job, open_settings(job.source, job.revision or None, job.lora or None))
+
+
 def _order(job: Job, settings: Checkpoint) -> WorkOrder:
     folders = [folder for folder in (settings.folder, settings.adapter) if folder]
     recipe = digest(
@@ -158,15 +168,15 @@ def _memory(job: Job, weights: Weights, evaluating: int) -> int:
 
 def _protect_other_files(job: Job, settings: Checkpoint, planned: list[Path]) -> None:
     with refusing_os_errors(job.folder, "write"):
-        sources = [folder.resolve() for folder in (settings.folder, settings.adapter) if folder]
-        if job.folder.resolve() in sources:
+        sources = [real_path(folder) for folder in (settings.folder, settings.adapter) if folder]
+        if real_path(job.folder) in sources:
             raise Error(
                 "this is the model's source", "choose another output or name", file=job.folder
             )
         wanted = [*planned, *(job.folder / name for name in PAGES)]
-        taken = {path.name for path in wanted if path.exists()}
-    state = read_state(job)  # only now, since another run claims a name before it writes the file
-    taken -= published_names(job) | ({*PAGES, *state.claimed} if state else set())
+        taken = {path.name for path in wanted if os.path.lexists(path)}
+    # The state is read only now, since another run claims a name before it writes the file.
+    taken -= own_names(job, read_state(job) or State())
     if taken and not job.force:
         cause = f"it already has {listed(sorted(taken))}, which no batch wrote"
         way_out = "choose another output or name, or overwrite them with --force"

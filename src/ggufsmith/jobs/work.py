@@ -4,7 +4,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ggufsmith import arch
@@ -13,8 +13,9 @@ from ggufsmith.convert import convert
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, TransientError, notices
 from ggufsmith.evaluate.perplexity import Baseline, score
+from ggufsmith.inputs import allow_replacing, input_at, tracking_inputs
 from ggufsmith.jobs.downloads import borrowed
-from ggufsmith.jobs.publish import pages_in_place, publish
+from ggufsmith.jobs.publish import own_names, pages_in_place, publish
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import (
     HashedFile,
@@ -26,7 +27,8 @@ from ggufsmith.jobs.state import (
     side_file,
     write_state,
 )
-from ggufsmith.jobs.survey import WorkOrder, open_source
+from ggufsmith.jobs.survey import WorkOrder, open_source, refreshed
+from ggufsmith.outputs import NameTakenError
 from ggufsmith.progress import Progress
 from ggufsmith.runtime.backends import Placement
 from ggufsmith.runtime.chunks import read_chunks
@@ -44,11 +46,14 @@ class Outcome:
     may_pass: bool = False
 
 
-def work(order: WorkOrder, threads: int, last_user: bool) -> Outcome:
-    """A failure is an outcome too. `last_user`: no job that is still waiting has this download."""
-    with notices() as warnings:
+def work(order: WorkOrder, threads: int, last_user: bool, device: str = "") -> Outcome:
+    """A failure is an outcome too. `last_user`: no job that is still waiting has this download.
+
+    `device` is what the job's device is called in this process, if that differs.
+    """
+    with notices() as warnings, tracking_inputs():
         try:
-            outcome = _work(order, threads, last_user)
+            outcome = _work(order, threads, last_user, device)
         except Exception as error:
             outcome = failure(order.job, error)
     outcome.warnings = list(dict.fromkeys(warnings))
@@ -73,13 +78,17 @@ def read_progress(job: Job) -> tuple[str, int, int] | None:
     return None
 
 
-def _work(order: WorkOrder, threads: int, last_user: bool) -> Outcome:
+def _work(order: WorkOrder, threads: int, last_user: bool, device: str) -> Outcome:
     job = order.job
     with locked(job), ExitStack() as stack:
         stack.callback(side_file(job, "progress").unlink, missing_ok=True)
         if job.drop_downloads and order.download:
             stack.enter_context(borrowed(order.download, last_user))
+        order = refreshed(order)
+        if device:
+            order = replace(order, job=order.job.model_copy(update={"device": device}))
         state = read_state(job) or State()  # afresh: another run may have been here meanwhile
+        allow_replacing(job.folder / name for name in own_names(job, state))
         progress, stale = _reporter(job), order.stale(state)
         if stale:
             _convert(order, stale, state, threads, progress)
@@ -97,7 +106,7 @@ def _convert(
     order: WorkOrder, labels: list[str], state: State, threads: int, progress: Progress
 ) -> None:
     job, planned = order.job, list[Output]()
-    state.published = ""
+    state.published, claimed = "", state.claimed
     for label in state.outputs.keys() & labels:
         state.outputs[label].recipe = ""  # until it is whole again
 
@@ -110,23 +119,30 @@ def _convert(
 
     progress("Reading", 0, 1)
     options = job.options(labels)
-    options |= {"force": True, "threads": threads, "progress": progress, "on_plan": claim}
-    paths = convert(
-        job.source,
-        f"{job.folder}/",
-        revision=job.revision or None,
-        layout=job.layout,
-        lora=job.lora or None,
-        name=job.name,
-        **options,
-    )
+    options |= {"force": job.force, "threads": threads, "progress": progress, "on_plan": claim}
+    try:
+        paths = convert(
+            job.source,
+            f"{job.folder}/",
+            revision=job.revision or None,
+            layout=job.layout,
+            lora=job.lora or None,
+            name=job.name,
+            **options,
+        )
+    except Error as error:
+        if any(isinstance(part, NameTakenError) for part in (error, *error.parts)):
+            state.claimed = claimed  # or the next run would take that file for its own
+            write_state(job, state)
+        raise
     progress("Hashing", 0, 1)
     with ThreadPoolExecutor(threads) as pool:
         files = dict(zip(paths, pool.map(HashedFile.of, paths), strict=True))
     for label, output in zip(labels, planned, strict=True):
         for file in state.outputs[label].files if label in state.outputs else ():
-            if job.folder / file.name not in files:  # it was split in another way
-                (job.folder / file.name).unlink(missing_ok=True)
+            path = job.folder / file.name
+            if path not in files and not input_at(path):  # it was split in another way
+                path.unlink(missing_ok=True)
         own = [files[path] for path in output.paths]
         state.outputs[label] = OutputRecord(recipe=order.recipe, type=output.mix.name, files=own)
     write_state(job, state)

@@ -14,6 +14,7 @@ from ggufsmith.evaluate.verify.keys import key_problems
 from ggufsmith.evaluate.verify.report import Check, Report
 from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.files import StrPath
+from ggufsmith.inputs import check_inputs_unchanged, tracking_inputs
 from ggufsmith.progress import Progress, unwatched
 from ggufsmith.runtime.backends import Placement
 
@@ -28,6 +29,7 @@ _TEXT = (
 ) + "\n".join(PROBE_TEXTS)
 
 
+@tracking_inputs()
 def verify(
     model: StrPath,
     against: StrPath,
@@ -74,6 +76,7 @@ def verify(
         placement = Placement(backend or (None if device else "numpy"), threads, device)
         phase = partial(progress, "Running layers")
         checks += check_layers(file, expected, reference, ids, placement, phase)
+    check_inputs_unchanged()
     passed = all(check.passed for check in checks)
     # That its weights are the right ones is no conclusion about a file that fails otherwise.
     is_told = passed or not all(check.passed for check in identity.checks)
