@@ -1,15 +1,19 @@
 """Scheduling: what shares a step, what is reused, and what is given up."""
 
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ggufsmith
 from ggufsmith import Error
 from ggufsmith.runtime import engine
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from ggufsmith.runtime.cache import shared_prefix
 from support.tiny import IDS, tiny
 
 TOKEN_BYTES = 2 * 2 * 32 * 2  # layers, keys and values, their width, float16
@@ -177,3 +181,69 @@ def test_sequences_share_steps_again_after_one_has_filled_the_budget(steps):
         steps.clear()
         model.generate([[1, 6], [1, 7], [1, 8]], max_tokens=4, ignore_eos=True)
     assert [len(batch.runs) for batch in steps] == [3] * 4
+
+
+def test_many_sequences_of_one_call_make_way_for_another_call(model, steps):
+    prompts, options = [[5 + i] for i in range(12)], {"max_tokens": 60, "ignore_eos": True}
+    expected = model.generate(prompts, **options)
+    with load(parallel=4) as busy:
+        crowd = busy._generations(prompts, options)
+        busy._engine.submit(crowd)
+        busy._engine.step()
+        steps.clear()
+        busy.generate([7, 8], n=2, max_tokens=3, ignore_eos=True)
+        assert len(steps) <= 4
+        for task in crowd:
+            busy._engine.advance(task)
+    assert [task.result() for task in crowd] == expected
+
+
+def test_a_long_prompt_and_short_ones_take_turns(model, steps, monkeypatch):
+    monkeypatch.setattr(engine, "MOST_STEP_TOKENS", 16)
+    long = model.stream(IDS * 5, max_tokens=1)
+    model._engine.step()
+    for token in range(20, 35):  # each takes two steps, with never a pause between them
+        steps.clear()
+        model.generate([token] * 17, max_tokens=1)
+        assert len(steps) <= 4
+    assert long.result.finish_reason
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_calls_that_push_each_other_out_get_what_each_gets_alone(model, seed):
+    rng, options = random.Random(seed), {"ignore_eos": True, "prompt_logprobs": 1, "seed": seed}
+    calls = [
+        ([IDS[rng.randrange(3) :][: rng.randint(1, 30)]], rng.randint(1, 25), rng.randint(1, 7))
+        for _ in range(8)
+    ]
+    with load(parallel=4, cache_bytes=90 * TOKEN_BYTES) as tight:
+        begun = []
+        for prompts, most, n in calls:
+            begun.append(tight._generations(prompts, options | {"max_tokens": most}, n))
+            tight._engine.submit(begun[-1])
+            for _ in range(rng.randrange(6)):
+                tight._engine.step()
+        while tight._engine.has_tasks:
+            tight._engine.step()
+            for task in itertools.chain(*begun):  # a stream sends them with its first token
+                assert not task.pieces or len(task.prompt_logprobs) == len(task.prompt) - 1
+        assert tight._engine.pool.room == 90
+    for (prompts, most, n), tasks in zip(calls, begun, strict=True):
+        alone = model.generate(prompts[0], n=n, max_tokens=most, **options)
+        assert [task.result() for task in tasks] == alone
+
+
+def test_completions_of_one_prompt_score_it_once(model, steps):
+    options = {"max_tokens": 1, "prompt_logprobs": 2, "prompt_logits": True}
+    results = model.generate(IDS, n=3, **options)
+    assert computed(steps) == len(IDS) + 2
+    alone = model.generate(IDS, **options)
+    for result in results:
+        assert result.prompt_logprobs == alone.prompt_logprobs
+        assert (result.prompt_logits == alone.prompt_logits).all()
+
+
+@given(st.lists(st.integers(0, 1), max_size=70), *[st.lists(st.integers(0, 1), max_size=9)] * 2)
+def test_the_shared_prefix(start, first, second):
+    a, b = start + first, start + second
+    assert shared_prefix(a, b) == max(n for n in range(len(a) + 1) if a[:n] == b[:n])

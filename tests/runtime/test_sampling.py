@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ggufsmith.errors import Error
 from ggufsmith.runtime.params import SamplingParams
 from ggufsmith.runtime.sampling import Sampler
-from ggufsmith.runtime.stops import StopFinder
+from ggufsmith.runtime.stops import StopFinder, Stops
 
 DRAWS = 4000
 
@@ -90,7 +90,7 @@ def test_a_stop_string_is_found_wherever_the_pieces_break(pieces, stops):
     whole = "".join(pieces)
     prefixes = (whole[:end] for end in range(len(whole) + 1))
     stopped = next((text for text in prefixes if text.endswith(tuple(stops))), None)
-    finder, released = StopFinder(stops), ""
+    finder, released = StopFinder(Stops(stops)), ""
     for index, piece in enumerate(pieces, 1):
         released += finder.push(piece, last=index == len(pieces))
         if finder.found:

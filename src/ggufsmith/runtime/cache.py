@@ -1,12 +1,15 @@
 """The books of the KV cache: which tokens each sequence holds, and what the budget has left."""
 
+import bisect
 import itertools
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from ggufsmith.runtime.backends import Backend, CacheContents
 
 # Sequences that share fewer tokens than this, such as a BOS, are not worth a copy or a wait.
 WORTH_SHARING = 8
+_MOST_SESSIONS_COMPARED = 64  # the last used, in the search for a prompt's prefix
 
 
 @dataclass(eq=False)
@@ -14,13 +17,13 @@ class SequenceCache:
     sequence: int  # its name in the back end
     tokens: list[int] = field(default_factory=list)
     size: int = 0  # positions charged to the budget; rewinding gives none back
-    busy: bool = False  # a task is using it
     pinned: bool = False  # a session owns it
 
-    @property
-    def idle(self) -> bool:
-        """Kept only in case a later prompt starts the same way."""
-        return not (self.busy or self.pinned)
+
+class _Shelf(OrderedDict[SequenceCache, None]):
+    """Caches, the least recently used first."""
+
+    size = 0  # of them all
 
 
 class CachePool:
@@ -28,54 +31,60 @@ class CachePool:
 
     def __init__(self, backend: Backend, budget: int, most_idle: int) -> None:
         self.budget = budget  # in positions
+        self.abandoned: deque[SequenceCache] = deque()  # a session's finalizer may add to this
         self._backend = backend
         self._most_idle = most_idle
-        self._caches: list[SequenceCache] = []  # the least recently used first
+        self._busy = _Shelf()  # a task is using each
+        self._resting = _Shelf()  # of sessions, between their calls
+        self._idle = _Shelf()  # kept only in case a later prompt starts the same way
         self._names = itertools.count()
-
-    @property
-    def used(self) -> int:
-        return sum(cache.size for cache in self._caches)
 
     @property
     def room(self) -> int:
         """Positions that are free, or would be without the idle caches."""
-        return self.budget - sum(cache.size for cache in self._caches if not cache.idle)
+        return self.budget - self._busy.size - self._resting.size
 
     def closest(self, tokens: list[int]) -> tuple[SequenceCache | None, int]:
         """The cache that holds the longest prefix of `tokens`, and that prefix's length."""
-        found = [(cache, shared_prefix(cache.tokens, tokens)) for cache in self._caches]
-        return max(found, key=lambda pair: (pair[1], pair[0].idle), default=(None, 0))
+        sessions = itertools.islice(reversed(self._resting), _MOST_SESSIONS_COMPARED)
+        caches = *self._idle, *self._busy, *sessions
+        found = [(cache, shared_prefix(cache.tokens, tokens)) for cache in caches]
+        return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def acquire(self, size: int, source: SequenceCache | None, shared: int) -> SequenceCache:
         """A busy cache of `size` positions, within `room`, that starts as `source` does."""
         # A cache never shrinks, so a short prompt in a long one's would hold room that others need.
-        if source and source.idle and shared and source.size <= 2 * size:
+        if source and source in self._idle and shared and source.size <= 2 * size:
             loses_little = len(source.tokens) - shared <= shared // 2
-            if loses_little or self.used + size > self.budget:
+            if loses_little or self._idle.size + size > self.room:
                 del source.tokens[shared:]
-                source.busy = True
-                self.grow(source, size)
+                self.occupy(source, size)
                 return source
         cache = self.create()  # idle until it is filled, so that an interruption leaks nothing
         if source and shared >= WORTH_SHARING:
             self.fill(cache, source.tokens[:shared], self.read(source, shared))
-        cache.busy = True
-        self.grow(cache, size)
+        self.occupy(cache, size)
         return cache
 
-    def create(self) -> SequenceCache:
-        self._caches.append(cache := SequenceCache(next(self._names)))
+    def create(self, pinned: bool = False) -> SequenceCache:
+        cache = SequenceCache(next(self._names), pinned=pinned)
+        self._move(cache, self._resting if pinned else self._idle)
         return cache
+
+    def occupy(self, cache: SequenceCache, size: int) -> None:
+        self._move(cache, self._busy)
+        self.grow(cache, size)
 
     def grow(self, cache: SequenceCache, size: int) -> bool:
         """Charge a cache for `size` positions, if there is room, at the cost of idle ones."""
         extra = max(0, size - cache.size)
         if extra > self.room:
             return False
-        cache.size += extra
-        while self.used > self.budget:
-            self.drop(next(other for other in self._caches if other.idle and other is not cache))
+        for shelf in self._shelves_with(cache):
+            shelf.size += extra
+            cache.size += extra
+        while self._idle.size > self.room:
+            self.drop(next(other for other in self._idle if other is not cache))
         return True
 
     def read(self, cache: SequenceCache, length: int) -> CacheContents:
@@ -89,21 +98,39 @@ class CachePool:
 
     def retire(self, cache: SequenceCache, keep: bool) -> None:
         """The task that used this cache is over."""
-        cache.busy = False
-        self._caches.remove(cache)
-        self._caches.append(cache)
-        if cache.idle and not (keep and cache.tokens):
+        if cache.pinned or (keep and cache.tokens):
+            self._move(cache, self._resting if cache.pinned else self._idle)
+        else:
             self.drop(cache)
-        for oldest in [other for other in self._caches if other.idle][: -self._most_idle]:
-            self.drop(oldest)
+        while len(self._idle) > self._most_idle:
+            self.drop(next(iter(self._idle)))
+
+    def take_back_abandoned(self) -> None:
+        while self.abandoned:
+            cache = self.abandoned.popleft()
+            cache.pinned = False
+            if cache in self._resting:
+                self.retire(cache, keep=True)
 
     def drop(self, cache: SequenceCache) -> None:
-        self._caches.remove(cache)
+        self._move(cache, None)
         self._backend.release(cache.sequence)
+
+    def _move(self, cache: SequenceCache, target: _Shelf | None) -> None:
+        for shelf in self._shelves_with(cache):
+            shelf.size -= cache.size
+            del shelf[cache]
+        if target is not None:
+            target.size += cache.size
+            target[cache] = None
+
+    def _shelves_with(self, cache: SequenceCache) -> list[_Shelf]:
+        return [shelf for shelf in (self._busy, self._resting, self._idle) if cache in shelf]
 
 
 def shared_prefix(a: list[int], b: list[int]) -> int:
-    length = min(len(a), len(b))
-    if a[:length] == b[:length]:
-        return length
-    return next(i for i in range(length) if a[i] != b[i])
+    length, known, step = min(len(a), len(b)), 0, 8
+    while known < length and a[known : known + step] == b[known : known + step]:
+        known, step = known + step, 2 * step
+    ends = range(known + 1, min(length, known + step) + 1)
+    return min(length, known + bisect.bisect(ends, False, key=lambda e: a[known:e] != b[known:e]))

@@ -32,7 +32,7 @@ def read_chunks(
     if most is not None and most < 1:
         raise Error(f"cannot take {most} chunks of {text}", "choose 1 or more")
     length, tokenizer = chunk_length(weights, context), Tokenizer(weights)
-    ids = tokenizer.encode(read_text(text).removesuffix("\n"), parse_special=False)
+    ids = tokenizer.encode(read_text(text, watch=False).removesuffix("\n"), parse_special=False)
     if len(ids) < length:
         cause = f"its {len(ids)} tokens do not fill one chunk of {length}"
         raise Error(cause, "use a longer text", file=text)

@@ -1,65 +1,45 @@
 """Continuous batching: each step advances every running task, and waiting tasks join as room frees.
 
 The engine has no thread of its own. Whoever waits for a task takes turns with the other callers at
-running steps, and each step serves them all.
+running steps, and each step serves them all. Calls share the places evenly, so neither many
+sequences nor a long prompt makes another call wait for long.
 """
 
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
-from ggufsmith.container import Floats
+from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.runtime.backends import Backend, Batch, Run
 from ggufsmith.runtime.cache import WORTH_SHARING, CachePool, SequenceCache, shared_prefix
 from ggufsmith.runtime.pace import MOST_STEP_TOKENS, TILE, Pace
+from ggufsmith.runtime.task import Task
+from ggufsmith.runtime.waiting import WaitingTasks
 
 _MOST_LOGITS = 1 << 24  # in one step: 64 MB
-
-
-class Task(ABC):
-    """Wants the logits that follow each of `tokens` from position `wanted` on."""
-
-    keeps_cache = True  # whether later prompts may want its prefix
-
-    def __init__(
-        self, tokens: list[int], wanted: int, own_cache: SequenceCache | None = None
-    ) -> None:
-        self.tokens = tokens
-        self.wanted = wanted
-        self.own_cache = own_cache  # a session's
-        self.reused: int | None = None  # tokens that were found in the cache when it first ran
-        self.done = False
-        self.error: Exception | None = None
-        self.thread = threading.get_ident()
-
-    @abstractmethod
-    def take(self, logits: Floats) -> None:
-        """Receive the rows from `wanted` on. After the last, append to `tokens` to go on."""
-
-    def end(self, error: Exception | None = None) -> None:
-        """Takes no lock, so that a finalizer may call it; the next turn frees the task's place."""
-        if not self.done:
-            self.error = error
-            self.done = True
+_MOST_COMPARED = 256  # waiting calls, in the search for a short prompt
 
 
 class Engine:
-    def __init__(self, backend: Backend, source: str, cache_tokens: int, parallel: int) -> None:
+    def __init__(
+        self, backend: Backend, weights: Weights, cache_tokens: int, parallel: int
+    ) -> None:
         self.backend = backend
-        self.source = source
+        self.source = weights.source
+        self.check_files = weights.change_check()
         self.parallel = parallel
         self.pool = CachePool(backend, cache_tokens, most_idle=parallel)
         self.closed = False
         self._pace = Pace(backend.graph)
         self._most_rows = max(TILE, _MOST_LOGITS // backend.graph.results[0].width)
-        self._waiting: deque[Task] = deque()
+        self._waiting = WaitingTasks()
+        self._shortest_first = False
         self._running: dict[Task, SequenceCache] = {}  # the oldest first
         self._lock = TurnLock()
         after_fork(self, Engine._end_other_threads_tasks)
@@ -71,7 +51,7 @@ class Engine:
     def submit(self, tasks: Sequence[Task]) -> None:
         """Safe from any thread, and never waits."""
         self._refuse_if_closed()
-        self._waiting.extend(tasks)
+        self._waiting.add(tasks)
 
     def complete(self, tasks: Sequence[Task]) -> None:
         """Run the tasks to their ends. If one fails, or on Ctrl-C, give up the rest."""
@@ -141,11 +121,13 @@ class Engine:
                 task.end(Error(cause, "start it again", file=self.source))
 
     def _retire_done(self) -> None:
+        self.pool.take_back_abandoned()
         for task in [task for task in self._running if task.done]:
             self.pool.retire(self._running.pop(task), task.keeps_cache)
 
     def _step(self) -> None:
         self._make_room()
+        self._share_places()
         runs = self._plan()
         if not runs:
             return
@@ -158,7 +140,9 @@ class Engine:
         batch = Batch(np.array(tokens, np.int32), list(runs.values()), np.array(outputs, np.int32))
         began = time.perf_counter()
         try:
+            self.check_files()  # a mapped page that was cut off would end the process
             (logits,) = self.backend.step(batch)
+            self.check_files()
         except Exception as error:  # after Ctrl-C the books are unchanged, and the step runs again
             for task in runs:
                 task.end(error)
@@ -185,17 +169,33 @@ class Engine:
                 raise
 
     def _make_room(self) -> None:
-        """Over the budget, the youngest task goes back to wait, and is computed again later."""
+        """Let every running task grow, within the budget."""
         for task in list(self._running):
             while task in self._running and not self.pool.grow(
                 self._running[task], len(task.tokens)
             ):
-                youngest, cache = self._running.popitem()
-                self.pool.retire(cache, keep=True)
-                self._waiting.appendleft(youngest)
+                self._preempt()
+
+    def _share_places(self) -> None:
+        """A call that waits takes a place from one that has at least two more than it has."""
+        while self._running and (task := self._waiting.next(counts := self._counts())):
+            has_place = len(self._running) < self.parallel and self._fits(task)
+            if has_place or max(counts.values()) < counts[task.call] + 2:
+                return
+            self._preempt()
+
+    def _preempt(self) -> None:
+        """The youngest task of the largest call goes back to wait. It may be computed again."""
+        counts = self._counts()
+        task = max(reversed(self._running), key=lambda task: counts[task.call])
+        self._waiting.put_back(task)
+        self.pool.retire(self._running.pop(task), keep=True)
+
+    def _counts(self) -> Counter[object]:
+        return Counter(task.call for task in self._running)
 
     def _plan(self) -> dict[Task, Run]:
-        """A token for each task that decodes; then prompts, oldest first, as far as time allows."""
+        """A token for each task that decodes; then prompts, as far as time allows."""
         runs = {
             task: Run(cache.sequence, len(cache.tokens), 1)
             for task, cache in self._running.items()
@@ -204,8 +204,7 @@ class Engine:
         work = self._pace.allowance - sum(self._pace.work(run.start, 1) for run in runs.values())
         tokens, rows = MOST_STEP_TOKENS, self._most_rows
         least = TILE if runs else max(TILE, self.backend.least_prompt_tokens)
-        reading = (task for task in list(self._running) if task not in runs)
-        while task := next(reading, None) or self._admit():
+        for task in self._prompts([task for task in self._running if task not in runs]):
             cache = self._running[task]
             start = len(cache.tokens)
             count = min(
@@ -223,33 +222,51 @@ class Engine:
             rows -= len(task.tokens) - task.wanted
         return runs
 
-    def _admit(self) -> Task | None:
-        """Start the first waiting task, if it can start now."""
-        while self._waiting and len(self._running) < self.parallel:
-            task = self._waiting[0]
-            if not task.done:
-                try:
-                    if not (cache := self._cache_for(task)):
-                        return None
-                except Exception as error:
-                    task.end(error)
-                else:
-                    self._running[task] = cache
-                    task.reused = len(cache.tokens) if task.reused is None else task.reused
-                    return self._waiting.popleft()
-            self._waiting.popleft()
-        return None
+    def _prompts(self, begun: list[Task]) -> Iterator[Task]:
+        """The oldest first. While some take several steps, every other one is for the shortest."""
+        self._shortest_first = bool(begun) and not self._shortest_first
+        if self._shortest_first:
+            left: Counter[object] = Counter()  # by call, whose tasks keep their order
+            for task in begun:
+                left[task.call] += len(task.tokens) - len(self._running[task].tokens)
+            others = (t for t in self._waiting.firsts(_MOST_COMPARED) if t.call not in left)
+            newcomer = min(others, key=lambda task: len(task.tokens), default=None)
+            if newcomer and self._admit(newcomer):
+                begun.append(newcomer)
+                left[newcomer.call] = len(newcomer.tokens) - len(self._running[newcomer].tokens)
+            begun.sort(key=lambda task: left[task.call])
+        yield from begun
+        while first := self._waiting.next(self._counts()):
+            if self._admit(first):
+                yield first
+            elif not first.done:
+                return
+
+    def _admit(self, task: Task) -> bool:
+        """Start a waiting task, if it can start now."""
+        try:
+            cache = self._cache_for(task) if len(self._running) < self.parallel else None
+        except Exception as error:
+            task.end(error)
+            return False
+        if cache:
+            self._running[task] = cache
+            task.reused = len(cache.tokens) if task.reused is None else task.reused
+            self._waiting.remove(task)
+        return bool(cache)
+
+    def _fits(self, task: Task) -> bool:
+        return len(task.tokens) - (task.own_cache.size if task.own_cache else 0) <= self.pool.room
 
     def _cache_for(self, task: Task) -> SequenceCache | None:
         cache, known = task.own_cache, task.tokens[: task.wanted]
-        if len(task.tokens) - (cache.size if cache else 0) > self.pool.room:
+        if not self._fits(task):
             if self._running:
                 return None
             raise self.out_of_room()
         if cache:
             del cache.tokens[shared_prefix(cache.tokens, known) :]
-            cache.busy = True
-            self.pool.grow(cache, len(task.tokens))
+            self.pool.occupy(cache, len(task.tokens))
             return cache
         source, shared = self.pool.closest(known)
         coming = (shared_prefix(other.tokens, known) for other in self._running)

@@ -10,12 +10,13 @@ import numpy as np
 
 from ggufsmith.container import Floats
 from ggufsmith.runtime.closable import Closable
-from ggufsmith.runtime.engine import Engine, Task
+from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.params import SamplingParams
 from ggufsmith.runtime.sampling import Sampler
 from ggufsmith.runtime.scoring import Logprob, logprob_of
-from ggufsmith.runtime.stops import StopFinder, control_tokens_in
-from ggufsmith.text.tokenizer import Tokenizer
+from ggufsmith.runtime.stops import StopFinder, Stops
+from ggufsmith.runtime.task import Task
+from ggufsmith.text.tokenizer import StreamDecoder, Tokenizer
 
 FinishReason = Literal["stop", "length"]
 
@@ -39,7 +40,11 @@ class Result:
 
 
 class Generation(Task):
-    """Other threads may read the lists as they grow; `pieces` grows last."""
+    """Other threads may read the lists as they grow; `pieces` grows last.
+
+    `lead` is an earlier completion of the same prompt, in the same call. It scores the prompt for
+    both, and the engine lets it finish that first.
+    """
 
     def __init__(
         self,
@@ -49,29 +54,32 @@ class Generation(Task):
         *,
         context: int,
         rng: random.Random,
-        continues_prompt: bool,
+        decoder: StreamDecoder,
+        stops: Stops,
+        lead: "Generation | None",
     ) -> None:
+        self._leads = lead is None
         reads_prompt = params.prompt_logits or params.prompt_logprobs is not None
-        super().__init__(prompt.copy(), 0 if reads_prompt else len(prompt) - 1)
+        super().__init__(prompt, 0 if reads_prompt and self._leads else len(prompt) - 1)
         self.prompt = prompt
         self.params = params
         self.new_tokens: list[int] = []
         self.pieces: list[str] = []  # the text that each new token released, which may be none
         self.logprobs: list[Logprob] = []
-        self.prompt_logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = lead.prompt_logprobs if lead else []
         self.finish_reason: FinishReason | None = None
         self._logits: list[Floats] = []
-        self._prompt_logits: list[Floats] = []
+        self._prompt_logits: list[Floats] = lead._prompt_logits if lead else []
         room = context - len(prompt)
         self._limit = room if params.max_tokens is None else min(room, params.max_tokens)
         self._end_ids = () if params.ignore_eos else tokenizer.stop_ids
         self._sampler = Sampler(params, prompt, rng)
-        self._decoder = tokenizer.decoder(context=prompt if continues_prompt else [])
-        self._stops = StopFinder(params.stop, control_tokens_in(params.stop, tokenizer))
+        self._decoder = decoder
+        self._stops = StopFinder(stops)
 
     def take(self, logits: Floats) -> None:
         params = self.params
-        if params.prompt_logits and self.wanted < len(self.prompt):
+        if params.prompt_logits and self._leads and self.wanted < len(self.prompt):
             self._prompt_logits.append(logits.copy())
         for following, row in enumerate(logits, self.wanted + 1):
             if following >= len(self.prompt):
@@ -93,12 +101,14 @@ class Generation(Task):
 
         ended = token in self._end_ids
         last = ended or len(self.new_tokens) == self._limit
-        text = "" if ended else self._decoder.push(token) + self._stops.marks.get(token, "")
+        text = "" if ended else self._decoder.push(token) + self._stops.stops.marks.get(token, "")
         self.pieces.append(self._stops.push(text + self._decoder.flush() if last else text, last))
         if ended or self._stops.found:
             self.finish_reason = "stop"
         elif last:
             self.finish_reason = "length"
+        elif self.tokens is self.prompt:  # which is shared, for as long as the task only waits
+            self.tokens = [*self.prompt, token]
         else:
             self.tokens.append(token)
 

@@ -24,12 +24,15 @@ from ggufsmith.runtime.params import DEFAULT_MAX_TOKENS, Options, file_defaults,
 from ggufsmith.runtime.prompts import Limits, Prompt, is_single
 from ggufsmith.runtime.scoring import LogitsTask, Score, ScoreTask
 from ggufsmith.runtime.session import Session
+from ggufsmith.runtime.stops import Stops, control_tokens_in
 from ggufsmith.text.tokenizer import (
+    ChatPrompt,
     Messages,
     Tokenizer,
     Variables,
     encode_continuation,
     encode_prompt,
+    printed_tail,
 )
 
 DEFAULT_PARALLEL = 16
@@ -73,7 +76,7 @@ class Model(Closable):
         self._weights = weights
         self._defaults = file_defaults(weights.metadata)
         self._limits = Limits(weights.source, graph.results[0].width, longest, way_to_more)
-        self._engine = Engine(backend, weights.source, budget, parallel)
+        self._engine = Engine(backend, weights, budget, parallel)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -144,8 +147,7 @@ class Model(Closable):
         **options: Unpack[Options],
     ) -> Result | Stream:
         """The assistant's next message, prompted through the file's own template."""
-        prompt = self.tokenizer.encode_chat(messages, variables=variables)
-        (task,) = self._generations([prompt], options, chat=True)
+        (task,) = self._generations([self._chat_ids(messages, variables)], options, chat=True)
         if stream:
             return Stream(self._engine, task)
         self._engine.complete([task])
@@ -182,8 +184,14 @@ class Model(Closable):
 
     def _ids(self, prompt: Prompt, closed: bool = True) -> list[int]:
         if isinstance(prompt, str):
+            self._limits.refuse_far_too_long(prompt, self.tokenizer)
             prompt = encode_prompt(self.tokenizer, prompt, closed) if prompt else []
         return self._limits.ids(prompt)
+
+    def _chat_ids(self, messages: Messages, variables: Variables | None) -> list[int]:
+        prompt = ChatPrompt.of(self.tokenizer, messages, True, variables)
+        self._limits.refuse_far_too_long(prompt.text.replace(prompt.mark, ""), self.tokenizer)
+        return prompt.ids(self.tokenizer)
 
     def _generations(
         self, prompts: Sequence[Prompt], options: Options, n: int | None = None, chat: bool = False
@@ -197,21 +205,29 @@ class Model(Closable):
             raise Error(
                 f"{len(seeds)} seeds for {len(prompts)} prompts", "give one, or one for each"
             )
-        return [
-            Generation(
-                ids,
-                params,
-                self.tokenizer,
-                context=self.context,
-                rng=_rng(seed, completion),
-                continues_prompt=not chat,
-            )
-            for ids, seed in zip(map(self._ids, prompts), seeds, strict=True)
-            for completion in range(n)
-        ]
+        tokenizer = self.tokenizer
+        stops = Stops(params.stop, control_tokens_in(params.stop, tokenizer))
+        tasks: list[Generation] = []
+        for ids, seed in zip(map(self._ids, prompts), seeds, strict=True):
+            continued = [] if chat else printed_tail(tokenizer, ids)
+            for completion in range(n):
+                task = Generation(
+                    ids,
+                    params,
+                    tokenizer,
+                    context=self.context,
+                    rng=_rng(seed, completion),
+                    decoder=tokenizer.decoder(continued),
+                    stops=stops,
+                    lead=tasks[-completion] if completion else None,
+                )
+                tasks.append(task)
+        return tasks
 
     def _scoring(self, prompt: Prompt, continuation: Prompt) -> ScoreTask:
         ids = self._ids(prompt, closed=False)
+        if isinstance(continuation, str):
+            self._limits.refuse_far_too_long(continuation, self.tokenizer, "the continuation")
         if isinstance(continuation, str) and isinstance(prompt, str):
             # Tokenized as one text; a token that spans the border belongs to the continuation.
             whole = encode_prompt(self.tokenizer, prompt + continuation, closed=False)

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, TypedDict
 
-from ggufsmith.container import Metadata
+import numpy as np
+
+from ggufsmith.container import Floats, Metadata
 from ggufsmith.errors import Error, refuse_unknown_keywords
 from ggufsmith.quantities import checked, within
 from ggufsmith.text.keys import SAMPLING_KEYS
@@ -57,6 +60,14 @@ class SamplingParams:
     prompt_logprobs: int | None = _ranged(None, int, 0)
     logits: bool = False
     prompt_logits: bool = False
+
+    @cached_property
+    def bias_columns(self) -> tuple[np.ndarray, Floats]:
+        return columns(self.logit_bias)
+
+
+def columns(values: Mapping[int, float]) -> tuple[np.ndarray, Floats]:
+    return np.fromiter(values.keys(), np.intp), np.fromiter(values.values(), np.float32)
 
 
 _RANGES = {each.name: each.metadata["range"] for each in fields(SamplingParams) if each.metadata}

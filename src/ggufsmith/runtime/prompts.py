@@ -9,9 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.errors import Error
+from ggufsmith.text.tokenizer import Tokenizer, check_unicode
 
 Ids = Sequence[int] | NDArray[np.integer]
 Prompt = str | Ids
+
+_SLICE = 1 << 14  # characters
+_TOKENS_FOR_A_CUT = 48  # more than cutting a word or a control token in two can add
 
 
 class ContextExceeded(Error):
@@ -42,6 +46,22 @@ class Limits:
                 way_out = f"give token ids from 0 to {self.vocabulary - 1}"
                 raise Error(f"{id!r:.40} is not in the vocabulary", way_out, file=self.source)
         return list(map(int, ids))
+
+    def refuse_far_too_long(
+        self, text: str, tokenizer: Tokenizer, what: str = "the prompt"
+    ) -> None:
+        """Tokenizes little more than a context's worth, however long the text is."""
+        if len(text) <= max(_SLICE, self.context):
+            return
+        check_unicode(text)
+        least = 0
+        for start in range(0, len(text), _SLICE):
+            least += len(tokenizer.encode(text[start : start + _SLICE])) - _TOKENS_FOR_A_CUT
+            if least > self.context + _TOKENS_FOR_A_CUT:
+                cause = (
+                    f"{len(text):,} characters do not fit the context of {self.context:,} tokens"
+                )
+                raise ContextExceeded(cause, f"shorten {what}{self.way_to_more}", file=self.source)
 
 
 def is_single(prompts: Any) -> bool:

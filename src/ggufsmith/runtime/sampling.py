@@ -7,13 +7,14 @@ that tie at a cut-off all stay in.
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
 from ggufsmith.container import Floats
 from ggufsmith.errors import Error
-from ggufsmith.runtime.params import SamplingParams
+from ggufsmith.runtime.params import SamplingParams, columns
 
 # Below this temperature, logits divided by it could overflow, and sampling is greedy anyway.
 _COLDEST = 1e-6
@@ -26,8 +27,12 @@ class Sampler:
     def __init__(self, params: SamplingParams, prompt: Iterable[int], rng: random.Random) -> None:
         self._params = params
         self._rng = rng
-        self._seen = set(prompt) if params.repetition_penalty != 1 else set()
+        self._prompt = prompt
         self._written: Counter[int] = Counter()
+
+    @cached_property
+    def _seen(self) -> set[int]:
+        return set(self._prompt) if self._params.repetition_penalty != 1 else set()
 
     def pick(self, logits: Floats) -> int:
         logits = self._adjusted(logits)
@@ -50,13 +55,13 @@ class Sampler:
         if not (s.logit_bias or s.repetition_penalty != 1 or counts_matter):
             return logits
         logits = logits.copy()
-        ids, biases = _columns(s.logit_bias)
+        ids, biases = s.bias_columns
         logits[ids] += biases
         if s.repetition_penalty != 1:
             ids = np.fromiter(self._seen, np.intp)
             logits[ids] *= np.where(logits[ids] > 0, 1 / s.repetition_penalty, s.repetition_penalty)
         if counts_matter:
-            ids, counts = _columns(self._written)
+            ids, counts = columns(self._written)
             logits[ids] -= s.presence_penalty + s.frequency_penalty * counts
         return logits
 
@@ -100,7 +105,3 @@ def highest_ids(values: Floats, count: int) -> np.ndarray:
     sample = values[:: math.isqrt(len(values) // count)]
     near = np.flatnonzero(values >= np.partition(sample, -count)[-count])
     return near[values[near] >= np.partition(values[near], -count)[-count]]
-
-
-def _columns(values: Mapping[int, float]) -> tuple[np.ndarray, Floats]:
-    return np.fromiter(values.keys(), np.intp), np.fromiter(values.values(), np.float32)

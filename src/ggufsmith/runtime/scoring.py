@@ -8,8 +8,8 @@ import numpy as np
 from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.runtime.cache import SequenceCache
-from ggufsmith.runtime.engine import Task
 from ggufsmith.runtime.sampling import highest_ids
+from ggufsmith.runtime.task import Task
 
 
 @dataclass(frozen=True)

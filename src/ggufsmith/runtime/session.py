@@ -31,9 +31,8 @@ class Session(Closable):
         after_fork(self, Session._renew_lock)
         self._tokens: list[int] = []  # the cache holds these, and perhaps more after them
         with engine.turn():
-            self._cache = engine.pool.create()
-            self._cache.pinned = True
-        self._unpin = weakref.finalize(self, setattr, self._cache, "pinned", False)
+            self._cache = engine.pool.create(pinned=True)
+        self._unpin = weakref.finalize(self, engine.pool.abandoned.append, self._cache)
         if path is not None:
             tokens, contents = read_session(Path(path), weights, engine.backend.graph)
             self._fill(tokens and limits.ids(tokens, what="the session"), lambda: contents)

@@ -15,6 +15,8 @@ from ggufsmith.errors import Error
 from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.text import template_worker
 
+_BULK = 1 << 18  # characters; a larger chat has a process of its own, and holds up no other
+
 
 def render_template(
     template: str,
@@ -27,7 +29,8 @@ def render_template(
     """`named_tokens` has keys such as "bos_token"; `source` names the template's file."""
     variables = {"tools": None, "documents": None, **(extra or {}), **named_tokens}
     variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
-    reply = _worker.ask(json.dumps([template, variables]))
+    request = json.dumps([template, variables])
+    reply = (_bulk_worker if len(request) > _BULK else _worker).ask(request)
     if "refusal" in reply:
         raise Error(f"its chat template refuses these messages: {reply['refusal']}", file=source)
     if "fault" in reply:
@@ -37,7 +40,7 @@ def render_template(
 
 
 class _Worker:
-    """One process serves every template. It starts on first use, and again if it has ended."""
+    """A process that serves any template. It starts on first use, and again if it has ended."""
 
     def __init__(self) -> None:
         self._lock = TurnLock()
@@ -97,5 +100,6 @@ def _jinja_folders() -> list[str]:
     return [str(Path(spec.origin).parents[1]) for spec in specs if spec and spec.origin]
 
 
-_worker = _Worker()
+_worker, _bulk_worker = _Worker(), _Worker()
 atexit.register(_worker.stop)
+atexit.register(_bulk_worker.stop)

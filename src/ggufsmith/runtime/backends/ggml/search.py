@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ggufsmith.errors import Error
+from ggufsmith.files import expanded_path, real_path
 
 VARIABLE = "GGUFSMITH_GGML"
 _FILE_NAMES = ("libggml.so", "libggml.dylib", "libggml.so.[0-9]", "libggml.[0-9].dylib")
@@ -16,7 +17,7 @@ _SYSTEM_PREFIXES = ("/usr/local", "/opt/homebrew", "/usr")
 
 def find_library() -> Path | None:
     if chosen := os.environ.get(VARIABLE):
-        if found := _library_in(Path(chosen).expanduser().resolve()):
+        if found := _library_in(real_path(expanded_path(chosen))):
             return found
         raise Error(f"{VARIABLE}={chosen}: no libggml there", "name the folder that holds it")
     return next(filter(None, map(_library_in, _elsewhere(_usual_folders()))), None)
