@@ -1,6 +1,5 @@
 """Refusals, the queue, clients that leave, and the command itself."""
 
-import http.client
 import json
 import re
 import signal
@@ -13,32 +12,13 @@ import pytest
 
 from ggufsmith.runtime.backends.cpu import CpuBackend
 from support.command import refusal
+from support.serving import ask, send, sequences
 from support.tiny import IDS, tiny
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
 LONG = {"model": "tiny", "max_tokens": 200, "extra_body": {"ignore_eos": True}}
-
-
-def send(client, path, body=None, **headers):
-    """A connection with a request under way; for what the `openai` client would not send."""
-    connection = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
-    headers = {"Authorization": "Bearer secret"} | headers
-    connection.request("GET" if body is None else "POST", path, body, headers)
-    return connection
-
-
-def ask(client, path, body=None, **headers):
-    connection = send(client, path, body, **headers)
-    response = connection.getresponse()
-    answer = response.status, json.load(response)
-    connection.close()
-    return answer
-
-
-def sequences(client):
-    return ask(client, "/health", Authorization="")[1]["sequences"]
 
 
 @pytest.mark.parametrize("key", ["wrong", "secre", "secret2"])
@@ -180,7 +160,6 @@ def test_the_command_listens_on_loopback_and_ends_quietly_on_ctrl_c():
             server.kill()
 
 
-def test_the_command_refuses_a_port_in_use_and_an_empty_key():
+def test_the_command_refuses_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in refusal("serve", tiny().gguf(), "--port", taken.getsockname()[1])
-    assert "empty" in refusal("serve", tiny().gguf(), "--api-key", "")

@@ -1,17 +1,16 @@
-"""The life of one request to generate: its place in the queue, its tasks, and its reply."""
+"""The reply to one request to generate, as one JSON object or as a stream of events."""
 
 import asyncio
-import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from ggufsmith.errors import warn
 from ggufsmith.serve.choices import Choice, Json, usage
 from ggufsmith.serve.dispatcher import Dispatcher
+from ggufsmith.serve.encoding import encoded
 from ggufsmith.serve.refusals import Refusal
 from ggufsmith.serve.requests import Body, ChatBody
 
@@ -19,94 +18,92 @@ _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
+_BLOCK = 1 << 15  # characters that are made and sent in one turn of the event loop
 
 
-class Answer(Response):
-    """Does all its work while it is sent, so that however sending ends, its places are freed.
-
-    `prepare` makes the choices. It tokenizes, so it runs outside the event loop.
-    """
-
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        model: str,
-        body: Body,
-        prompts: int,
-        prepare: Callable[[], Sequence[Choice]],
-    ) -> None:
-        super().__init__()
-        self._dispatcher = dispatcher
-        self._body = body
+class Answer:
+    def __init__(self, model: str, body: Body, choices: Sequence[Choice]) -> None:
+        self._choices = choices
+        self._tasks = [choice.task for choice in choices]
         self._n = body.n or 1
-        self._sequences = prompts * self._n
-        self._prepare = prepare
+        self._streams = body.stream
+        self._ends_with_usage = body.stream_options and body.stream_options.include_usage
         prefix, kind = "cmpl", "text_completion"
         if isinstance(body, ChatBody):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         id = f"{prefix}-{secrets.token_hex(12)}"
         self._heading = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._dispatcher.places(self._sequences):
-            self._choices = await asyncio.to_thread(self._prepare)
-            self._tasks = [choice.task for choice in self._choices]
-            watcher = asyncio.create_task(self._end_on_hang_up(receive))
-            try:
-                with self._dispatcher.running(self._tasks):
-                    if self._body.stream:
-                        await self._send_stream(send)
-                        return
-                    await self._dispatcher.until(lambda: all(task.done for task in self._tasks))
-            finally:
-                watcher.cancel()
+    async def deliver(self, dispatcher: Dispatcher, send: Send) -> None:
+        """However this ends, its tasks end too."""
+        with dispatcher.running(self._tasks):
+            await (self._send_stream if self._streams else self._send_whole)(dispatcher, send)
+
+    async def _send_whole(self, dispatcher: Dispatcher, send: Send) -> None:
+        await dispatcher.until(lambda: all(task.done for task in self._tasks) or self._failure())
         self._raise_failure()
-        whole = await asyncio.to_thread(self._whole)
-        await whole(scope, receive, send)
+        choices = (choice.take() for choice in self._choices)
+        report = self._heading | {"choices": choices, "usage": usage(self._tasks, self._n)}
+        blocks = _blocks(encoded(report))
+        first, headers = next(blocks), [(b"content-type", b"application/json")]
+        if len(first) < _BLOCK:  # and so the only one
+            headers.append((b"content-length", b"%d" % len(first)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_blocks(send, [first])
+        await _send_blocks(send, blocks)
+        await send({"type": "http.response.body"})
 
-    async def _end_on_hang_up(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        for task in self._tasks:
-            task.end(Refusal(499, "the client has left"))
-        self._dispatcher.wake()
-
-    def _whole(self) -> Response:
-        choices = [choice.take() for choice in self._choices]
-        report = {"choices": choices, "usage": usage(self._tasks, self._n)}
-        return JSONResponse(self._heading | report)
-
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, dispatcher: Dispatcher, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            async for chunks in self._chunks():
-                events = b"".join(_event(self._heading | chunk) for chunk in chunks)
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = b"data: [DONE]\n\n"
-        except Refusal as refusal:
-            last = _event(refusal.body())
-        await send({"type": "http.response.body", "body": last})
-
-    async def _chunks(self) -> AsyncIterator[list[Json]]:
-        """A chunk for each token; those that are ready together go out in one write."""
-        while not all(choice.finished for choice in self._choices):
-            await self._dispatcher.until(lambda: any(choice.has_news for choice in self._choices))
-            chunks: list[Json] = []
-            for choice in self._choices:
-                while choice.has_news:
-                    chunks.append({"choices": [choice.take(1)]})
+            while not all(choice.finished for choice in self._choices):
+                await dispatcher.until(lambda: any(choice.has_news for choice in self._choices))
+                self._raise_failure()
+                await _send_blocks(send, _blocks(self._news()))
             self._raise_failure()
-            yield chunks
-        if self._body.stream_options and self._body.stream_options.include_usage:
-            yield [{"choices": [], "usage": usage(self._tasks, self._n)}]
+            last = "data: [DONE]\n\n"
+            if self._ends_with_usage:
+                counts = {"choices": [], "usage": usage(self._tasks, self._n)}
+                last = "".join(_event(self._heading | counts)) + last
+        except Refusal as refusal:
+            last = "".join(_event(refusal.body()))
+        await send({"type": "http.response.body", "body": last.encode()})
+
+    def _news(self) -> Iterator[str]:
+        """An event for each token."""
+        for choice in self._choices:
+            while choice.has_news and not choice.task.error:
+                yield from _event(self._heading | {"choices": iter([choice.take(1)])})
+
+    def _failure(self) -> Exception | None:
+        return next((task.error for task in self._tasks if task.error), None)
 
     def _raise_failure(self) -> None:
-        for task in self._tasks:
-            if task.error:
-                if not isinstance(task.error, Refusal):
-                    warn(f"a request failed: {task.error!r}")
-                raise Refusal.failure(task.error)
+        if error := self._failure():
+            if not isinstance(error, Refusal):
+                warn(f"a request failed: {error!r}")
+            raise Refusal.failure(error)
 
 
-def _event(content: Json) -> bytes:
-    return b"data: " + json.dumps(content, separators=(",", ":")).encode() + b"\n\n"
+def _event(content: Json) -> Iterator[str]:
+    yield "data: "
+    yield from encoded(content)
+    yield "\n\n"
+
+
+def _blocks(pieces: Iterable[str]) -> Iterator[bytes]:
+    block = bytearray()
+    for piece in pieces:
+        block += piece.encode()
+        if len(block) >= _BLOCK:
+            yield bytes(block)
+            block.clear()
+    if block:
+        yield bytes(block)
+
+
+async def _send_blocks(send: Send, blocks: Iterable[bytes]) -> None:
+    """`send` waits only while the client is behind, so others need a turn of their own."""
+    for block in blocks:
+        await send({"type": "http.response.body", "body": block, "more_body": True})
+        await asyncio.sleep(0)

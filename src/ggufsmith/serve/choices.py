@@ -1,11 +1,12 @@
 """A generation as an OpenAI choice. A whole answer is one chunk, taken at the end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ggufsmith.runtime.generation import Generation
 from ggufsmith.runtime.scoring import Logprob
+from ggufsmith.serve.encoding import LongList
 from ggufsmith.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -38,63 +39,87 @@ class Choice(ABC):
     @abstractmethod
     def _content(self, text: str, logprobs: list[Logprob] | None, first: bool) -> Json: ...
 
-    def _spelling(self, token: int) -> str:
-        data = self._tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+class Echo(NamedTuple):
+    """The prompt, for one choice that starts with it."""
+
+    text: str
+    columns: dict[str, LongList]
+
+
+def echoes(text: str, lead: Generation, tokenizer: Tokenizer, n: int) -> list[Echo]:
+    """For the `n` choices of one prompt. Its tokens are spelled once, when they are first sent."""
+
+    def entries() -> Iterator[Logprob | None]:
+        yield None  # nothing predicts the first token
+        yield from lead.prompt_logprobs
+
+    offsets = _Offsets(tokenizer, (), 0).of(lead.prompt, text)
+    columns = _columns(tokenizer, lead.prompt, entries, offsets)
+    copies = {name: column.copies(n) for name, column in columns.items()}
+    return [Echo(text, {name: each[i] for name, each in copies.items()}) for i in range(n)]
 
 
 class TextChoice(Choice):
-    """`echo` is the prompt's text, if the answer should start with it."""
+    """`tail` is the prompt's `printed_tail`."""
 
     def __init__(
-        self, index: int, task: Generation, tokenizer: Tokenizer, echo: str | None
+        self, index: int, task: Generation, tokenizer: Tokenizer, tail: list[int], echo: Echo | None
     ) -> None:
         super().__init__(index, task, tokenizer)
         self._echo = echo
-        self._decoder = tokenizer.decoder(context=task.prompt if echo is None else ())
-        self._offset = 0
+        self._offsets = _Offsets(tokenizer, tail, len(echo.text) if echo else 0)
 
     def _content(self, text: str, logprobs: list[Logprob] | None, first: bool) -> Json:
-        echo = self._echo if first else None
-        content: Json = {"text": (echo or "") + text, "logprobs": None}
-        if logprobs is None:
-            return content
-        tokens, offsets = [entry.token for entry in logprobs], []
-        entries: Sequence[Logprob | None] = logprobs
-        if echo is not None:
-            offsets = self._offsets(self.task.prompt, echo)
-            self._offset = len(echo)
-        offsets += self._offsets(tokens, "")
-        if echo is not None:  # nothing predicts the first token
-            tokens = self.task.prompt + tokens
-            entries = [None, *self.task.prompt_logprobs, *logprobs]
-        content["logprobs"] = {
-            "tokens": list(map(self._spelling, tokens)),
-            "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": [entry and self._top(entry) for entry in entries],
-            "text_offset": offsets,
-        }
+        echo, self._echo = self._echo, None
+        content: Json = {"text": echo.text + text if echo else text, "logprobs": None}
+        if logprobs is not None:
+            tokens = [entry.token for entry in logprobs]
+            own = _columns(self._tokenizer, tokens, lambda: logprobs, self._offsets.of(tokens, ""))
+            content["logprobs"] = {k: echo.columns[k] + v if echo else v for k, v in own.items()}
         return content
 
-    def _offsets(self, tokens: list[int], text: str) -> list[int]:
-        """Where each token starts. A control token or an opening space counts if `text` has it."""
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            piece, spelling = self._decoder.push(token), self._spelling(token)
-            spelled = text.startswith(spelling, self._offset)
-            self._offset += len(spelling if spelled else piece)
-        return offsets
 
-    def _top(self, entry: Logprob) -> dict[str, float]:
+class _Offsets:
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], start: int) -> None:
+        self._tokenizer, self._decoder, self._next = tokenizer, tokenizer.decoder(before), start
+
+    def of(self, tokens: list[int], text: str) -> Iterator[int]:
+        """Where each token starts. A control token or an opening space counts if `text` has it."""
+        for token in tokens:
+            start, piece = self._next, self._decoder.push(token)
+            spelling = _spelling(self._tokenizer, token)
+            self._next += len(spelling if text.startswith(spelling, start) else piece)
+            yield start
+
+
+def _columns(
+    tokenizer: Tokenizer,
+    tokens: list[int],
+    entries: Callable[[], Iterable[Logprob | None]],
+    offsets: Iterable[int],
+) -> dict[str, LongList]:
+    def top(entry: Logprob) -> dict[str, float]:
         """The alternatives and the token itself. Of two that are spelled alike, the likelier."""
-        top: dict[str, float] = {}
+        spelled: dict[str, float] = {}
         for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
-            top.setdefault(self._spelling(token), logprob)
-        return top
+            spelled.setdefault(_spelling(tokenizer, token), logprob)
+        return spelled
+
+    return {
+        "tokens": LongList(_spelling(tokenizer, token) for token in tokens),
+        "token_logprobs": LongList(entry and entry.logprob for entry in entries()),
+        "top_logprobs": LongList(entry and top(entry) for entry in entries()),
+        "text_offset": LongList(offsets),
+    }
+
+
+def _spelling(tokenizer: Tokenizer, token: int) -> str:
+    data = tokenizer.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class ChatChoice(Choice):
@@ -106,16 +131,16 @@ class ChatChoice(Choice):
         message = {"role": "assistant", "content": text} if first else {"content": text}
         if logprobs is None:
             return {self._key: message, "logprobs": None}
-        entries = [
+        entries = LongList(
             self._entry(entry.token, entry.logprob)
             | {"top_logprobs": [self._entry(*pair) for pair in entry.top.items()]}
             for entry in logprobs
-        ]
+        )
         return {self._key: message, "logprobs": {"content": entries}}
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token))
-        return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
+        return {"token": _spelling(self._tokenizer, token), "logprob": logprob, "bytes": data}
 
 
 def usage(tasks: Sequence[Generation], n: int) -> Json:

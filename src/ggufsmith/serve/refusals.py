@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from starlette.responses import JSONResponse
+
 from ggufsmith.errors import Error, error_line
 from ggufsmith.runtime.prompts import ContextExceeded
 
@@ -27,6 +29,10 @@ class Refusal(Error):
         if isinstance(error, Refusal):
             return error
         return cls(500, _for_clients(error) if isinstance(error, Error) else type(error).__name__)
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return JSONResponse(self.body(), self.status, headers)
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -1,5 +1,6 @@
 """Listens, and serves until a signal comes."""
 
+import asyncio
 import ipaddress
 import socket
 
@@ -9,17 +10,19 @@ from ggufsmith.errors import Error, warn
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.model import Model
 from ggufsmith.serve.app import ServerConfig, create_app
+from ggufsmith.serve.connections import ACCEPTED_AT_ONCE, Connection
 from ggufsmith.serve.dispatcher import Dispatcher
+
+_BACKLOG = 1024
+_SECONDS_TO_FINISH = 1  # for answers to be read, once the server is told to stop
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     """Before the model loads, so that a port in use shows at once."""
     checked("the port", port, int, 0, 65535)
-    if api_key is not None and not api_key.strip():
-        raise Error("the API key is empty", "give a key, or leave the option out")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=1024)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:  # the latter for a name that IDNA cannot encode
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise Error(
@@ -49,13 +52,33 @@ class Server(uvicorn.Server):
             app,
             factory=True,
             lifespan="off",
+            http=Connection,
             ws="none",
+            backlog=ACCEPTED_AT_ONCE,
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=3 * _SECONDS_TO_FINISH,
         )
         super().__init__(settings)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio has one number for this and for its own batches
+            listener.listen(_BACKLOG)
+
+    async def on_tick(self, counter: int) -> bool:
+        for connection in self._connections() if counter % 5 == 0 else ():  # twice a second
+            connection.drop_if_stalled()
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._dispatcher.stop()
+        asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self._drop_connections)
         await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        for connection in self._connections():
+            connection.drop()
+
+    def _connections(self) -> list[Connection]:
+        return [each for each in self.server_state.connections if isinstance(each, Connection)]

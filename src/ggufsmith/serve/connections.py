@@ -1,0 +1,88 @@
+"""Closes the connections that hold the server's descriptors and memory for nothing."""
+
+import asyncio
+import resource
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+SILENT_SECONDS = 15.0  # for a request to start, or to go on
+UNREAD_SECONDS = 30.0  # for a client to take any of what it is sent
+LEAST_BYTES_A_SECOND = 8000  # of a request, once SILENT_SECONDS have passed
+MOST_CONNECTIONS = 4096
+ACCEPTED_AT_ONCE = 16
+# For the process's files, and for connections that are accepted and not yet counted, or closing.
+_SPARE_DESCRIPTORS = 64 + 4 * ACCEPTED_AT_ONCE
+_MOST_UNSENT = 1 << 17  # bytes in the kernel, which would hide a client's pace behind megabytes
+
+
+def connection_limit() -> int:
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if files == resource.RLIM_INFINITY:
+        return MOST_CONNECTIONS
+    return min(MOST_CONNECTIONS, max(files // 4, files - _SPARE_DESCRIPTORS))
+
+
+class Connection(H11Protocol):
+    """Knows how long it has been waiting for its client."""
+
+    _received: int  # bytes of the request that is on its way
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        with suppress(OSError, AttributeError):  # not every system has it
+            option = socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT
+            transport.get_extra_info("socket").setsockopt(*option, _MOST_UNSENT)
+        self._expect_request()
+        self._unsent, self._read_at = 0, time.monotonic()
+        if len(self.connections) > connection_limit():
+            _make_room(self.connections)  # type: ignore[arg-type]
+
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        self.heard_at = time.monotonic()
+        super().data_received(data)
+
+    def on_response_complete(self) -> None:
+        self._expect_request()
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._read_at = time.monotonic()
+        super().resume_writing()
+
+    @property
+    def awaits_request(self) -> bool:
+        cycle = self.cycle
+        has_work = cycle and not (cycle.response_complete or cycle.more_body)
+        return not (has_work or self.transport.get_write_buffer_size())
+
+    def drop_if_stalled(self) -> None:
+        now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
+        if not self._unsent or unsent < self._unsent:
+            self._read_at = now
+        self._unsent = unsent
+        if not self.awaits_request:
+            self._expect_request()
+        paced = self._asked_at + self._received / LEAST_BYTES_A_SECOND
+        if now - self._read_at > UNREAD_SECONDS or now - min(self.heard_at, paced) > SILENT_SECONDS:
+            self.drop()
+
+    def drop(self) -> None:
+        """The request that it carries, if any, hears that its client has gone."""
+        self.connections.discard(self)
+        self.transport.abort()
+
+    def _expect_request(self) -> None:
+        self._asked_at = self.heard_at = time.monotonic()
+        self._received = 0
+
+
+def _make_room(connections: Collection[Connection]) -> None:
+    """Drop those that have been silent for longest; a few, so that a flood needs few searches."""
+    idle = sorted((c for c in connections if c.awaits_request), key=lambda c: c.heard_at)
+    for connection in idle[: 1 + len(idle) // 32]:
+        connection.drop()
