@@ -10,7 +10,7 @@ from ggufsmith.errors import Error
 from ggufsmith.runtime.generation import Generation
 from ggufsmith.runtime.model import Model
 from ggufsmith.serve.refusals import Refusal
-from ggufsmith.serve.requests import Sizes
+from ggufsmith.serve.requests import RequestLimits
 
 
 class Dispatcher:
@@ -19,7 +19,7 @@ class Dispatcher:
     def __init__(self, model: Model, max_queue: int) -> None:
         self._engine = model._engine
         self.capacity = self._engine.parallel + max_queue
-        self.sizes = Sizes(self.capacity, model.context, model._limits.vocabulary)
+        self.sizes = RequestLimits(self.capacity, model.context, model._limits.vocabulary)
         self._requests: dict[int, Sequence[Generation]] = {}
         self._sleepers: dict[asyncio.Event, Callable[[], object]] = {}
         self._stopping: Refusal | None = None

@@ -32,7 +32,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class Sizes(NamedTuple):
+class RequestLimits(NamedTuple):
     """The most that a request may have of each."""
 
     sequences: int
@@ -67,7 +67,7 @@ class Body(_Strict):
     ignore_eos: bool | None = None
 
     @classmethod
-    def parse(cls, data: bytes, most: Sizes) -> Self:
+    def parse(cls, data: bytes, most: RequestLimits) -> Self:
         try:
             fields = from_json(data)
         except ValueError as error:
@@ -95,7 +95,7 @@ class Body(_Strict):
         return body
 
     @classmethod
-    def _check_sizes(cls, fields: dict[str, Any], most: Sizes) -> None:
+    def _check_sizes(cls, fields: dict[str, Any], most: RequestLimits) -> None:
         """Before any item is looked at."""
         _refuse_over(_MOST_FIELDS, len(fields), "fields")
         _refuse_over(most.vocabulary, _items(fields.get("logit_bias")), "ids in logit_bias")
@@ -120,7 +120,7 @@ class CompletionBody(Body):
     logprobs: _Alternatives | None = None
 
     @classmethod
-    def _check_sizes(cls, fields: dict[str, Any], most: Sizes) -> None:
+    def _check_sizes(cls, fields: dict[str, Any], most: RequestLimits) -> None:
         super()._check_sizes(fields, most)
         given = fields.get("prompt")
         several = isinstance(given, list) and given and isinstance(given[0], str | list)
@@ -164,7 +164,7 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] | None = None
 
     @classmethod
-    def _check_sizes(cls, fields: dict[str, Any], most: Sizes) -> None:
+    def _check_sizes(cls, fields: dict[str, Any], most: RequestLimits) -> None:
         super()._check_sizes(fields, most)
         if (count := _items(fields.get("messages"))) > most.context:
             cause = f"{count:,} messages do not fit the context of {most.context:,} tokens"
