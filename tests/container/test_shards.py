@@ -106,5 +106,5 @@ def test_no_shard_is_overwritten_unasked_or_as_its_own_input(shards, tmp_path):
         "m-00002-of-00003.gguf: already exists" in attempt("convert", tiny().folder, *arguments).err
     )
     succeed("convert", tiny().folder, *arguments, "--force")
-    assert "this is the input" in refusal("quantize", shards[2], *arguments, "--force")
+    assert "this is an input" in refusal("quantize", shards[2], *arguments, "--force")
     assert len(read_gguf(shards[0]).tensors) == 21

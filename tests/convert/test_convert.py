@@ -132,7 +132,7 @@ def test_refuses_bad_options_before_writing(model, out, arguments, words):
 
 
 def test_never_overwrites_its_input(model):
-    assert "this is the input" in refusal("quantize", model, "-t", "F16", "-o", model, "--force")
+    assert "this is an input" in refusal("quantize", model, "-t", "F16", "-o", model, "--force")
 
 
 def test_quantizing_twice_takes_a_flag(model, out, tmp_path):

@@ -111,7 +111,8 @@ def test_a_key_is_set_in_the_type_that_llama_cpp_wants(new, setting, value):
         ("--set=llama.block_count=3", "blk.2.attn_norm.weight is missing"),
         ("--set=llama.rope.dimension_count=8", "rotates 8 of 16"),
         ("--set=tokenizer.ggml.eos_token_id=512", "0 to 511"),
-        ("--set=tokenizer.ggml.scores=0", "512 numbers"),
+        ("--set=tokenizer.ggml.scores=0", "list of float32"),
+        ("--set=tokenizer.ggml.scores=[0]", "512 numbers"),
         ("--set=general.alignment=3", "cannot be changed"),
         ("--set=general.name", "KEY=VALUE"),
         ("--remove=general.nmae", "has no key"),
@@ -181,3 +182,22 @@ def test_a_number_beyond_32_bits_stays_a_number(new, number):
 
 def test_half_a_surrogate_pair_is_refused(new):
     assert "not Unicode" in refusal("upgrade", tiny().gguf(), "-o", new, "--set", r'a=["\ud800"]')
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "llama.context_length=true",
+        "llama.rope.freq_base=1e-60",
+        "general.tags=chat",
+        "general.sampling.temp=warm",
+        "general.sampling.top_k=[1, 2]",
+        "tokenizer.ggml.add_bos_token=2",
+    ],
+)
+def test_a_value_of_another_type_is_never_stored_as_something_else(new, setting):
+    assert "does not fit" in refusal("upgrade", tiny().gguf(), "-o", new, "--set", setting)
+
+
+def test_bytes_that_are_not_utf8_are_refused(new):
+    assert "not Unicode" in refusal("upgrade", tiny().gguf(), "-o", new, "--set", "a=\udcff")

@@ -57,7 +57,8 @@ def conformed(
     if list in kinds and kind is str and not readings:
         with suppress(Error):
             readings.append(conformed([value], kinds[list], source))
-    nouns = " or ".join(_NOUNS[each] for each in kinds if each)
+    covered = (None, int) if float in kinds else (None,)
+    nouns = " or ".join(_NOUNS[each] for each in kinds if each not in covered)
     way_out = f"write {_shown(readings[0])}" if readings else "correct it"
     raise Error(f"{key:.200} is {_shown(value)}, not {nouns}", way_out, file=source)
 

@@ -177,7 +177,7 @@ def test_an_adapter_beside_full_weights_is_not_merged_twice(adapter, expected, c
         ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
-        ({"lora_alpha": None}, "lora_alpha is missing"),
+        ({"lora_alpha": None}, "lora_alpha is null, not a number"),
         ({"r": 8}, "not [8, 64]"),
         ({"use_dora": True}, "use_dora"),
         ({"alpha_pattern": {r"(.|.|..)*\3[-+]": 1}}, "timed out"),

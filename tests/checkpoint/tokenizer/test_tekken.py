@@ -73,7 +73,7 @@ def test_a_tokenizer_json_with_another_split_is_reported(tmp_path, caplog):
         (lambda t: t["vocab"][300].update(token_bytes="AA=="), "repeated"),
         (lambda t: t["vocab"][300].update(token_bytes="AAAA" * 400), "bytes long"),
         (lambda t: t["vocab"][300].update(token_bytes="?"), "damaged"),
-        (lambda t: t["special_tokens"][3].update(token_str=5), "damaged"),
+        (lambda t: t["special_tokens"][3].update(token_str=5), "token_str is 5"),
         (lambda t: t.pop("config"), "damaged"),
     ],
 )

@@ -34,7 +34,7 @@ def test_the_pre_tokenizer_is_named_from_its_structure(tmp_path):
         ("gpt2", {"pre_tokenizer": {"type": "Whitespace"}}, "Whitespace"),
         ("llama", {"normalizer": {"type": "NFKC"}}, "NFKC"),
         ("llama", {"model": {"type": "Unigram", "vocab": [["a", 0.0]]}}, "Unigram"),
-        ("gpt2", {"model": {"vocab": {"a": "0"}, "merges": []}}, "the id of 'a' is '0'"),
+        ("gpt2", {"model": {"vocab": {"a": "0"}, "merges": []}}, 'vocab.a is "0"'),
         ("gpt2", {"model": {"vocab": {"a": 0}, "merges": ["a b"]}}, "the merge 'a b'"),
     ],
 )
