@@ -13,7 +13,7 @@ import ggufsmith
 from ggufsmith import Error
 from ggufsmith.runtime import engine
 from ggufsmith.runtime.backends.cpu import CpuBackend
-from ggufsmith.runtime.cache import shared_prefix
+from ggufsmith.runtime.cache import longest_sharing, shared_prefix
 from support.tiny import IDS, tiny
 
 TOKEN_BYTES = 2 * 2 * 32 * 2  # layers, keys and values, their width, float16
@@ -247,3 +247,14 @@ def test_completions_of_one_prompt_score_it_once(model, steps):
 def test_the_shared_prefix(start, first, second):
     a, b = start + first, start + second
     assert shared_prefix(a, b) == max(n for n in range(len(a) + 1) if a[:n] == b[:n])
+
+
+@given(st.lists(st.lists(st.integers(0, 1), max_size=8), min_size=1), st.integers(1, 4))
+def test_the_longest_sharing(lists, least):
+    tokens, holders = lists[0], [SimpleNamespace(tokens=other) for other in lists[1:]]
+    lengths = [shared_prefix(holder.tokens, tokens) for holder in holders]
+    found, length = longest_sharing(holders, tokens, least)
+    if max(lengths, default=0) < least:
+        assert (found, length) == (None, 0)
+    else:
+        assert length == max(lengths) and found is holders[lengths.index(length)]

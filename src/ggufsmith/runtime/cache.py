@@ -3,13 +3,22 @@
 import bisect
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 from ggufsmith.runtime.backends import Backend, CacheContents
 
 # Sequences that share fewer tokens than this, such as a BOS, are not worth a copy or a wait.
 WORTH_SHARING = 8
 _MOST_SESSIONS_COMPARED = 64  # the last used, in the search for a prompt's prefix
+
+
+class _HasTokens(Protocol):
+    tokens: list[int]
+
+
+Holder = TypeVar("Holder", bound=_HasTokens)
 
 
 @dataclass(eq=False)
@@ -48,8 +57,7 @@ class CachePool:
         """The cache that holds the longest prefix of `tokens`, and that prefix's length."""
         sessions = itertools.islice(reversed(self._resting), _MOST_SESSIONS_COMPARED)
         caches = *self._idle, *self._busy, *sessions
-        found = [(cache, shared_prefix(cache.tokens, tokens)) for cache in caches]
-        return max(found, key=lambda pair: pair[1], default=(None, 0))
+        return longest_sharing(caches, tokens)
 
     def acquire(self, size: int, source: SequenceCache | None, shared: int) -> SequenceCache:
         """A busy cache of `size` positions, within `room`, that starts as `source` does."""
@@ -126,6 +134,24 @@ class CachePool:
 
     def _shelves_with(self, cache: SequenceCache) -> list[_Shelf]:
         return [shelf for shelf in (self._busy, self._resting, self._idle) if cache in shelf]
+
+
+def longest_sharing(
+    holders: Iterable[Holder], tokens: list[int], least: int = 1
+) -> tuple[Holder | None, int]:
+    """The first that shares the longest prefix with `tokens`, if it has `least`; and its length.
+
+    Each new sequence meets every other here, so most are passed over for one token's comparison.
+    """
+    found, length, last, wanted = None, 0, least - 1, tokens[:least]
+    for holder in holders:
+        if last >= len(tokens):
+            break
+        other = holder.tokens
+        if last < len(other) and other[last] == tokens[last] and other[: last + 1] == wanted:
+            found, length = holder, shared_prefix(other, tokens)
+            last, wanted = length, tokens[: length + 1]
+    return found, length
 
 
 def shared_prefix(a: list[int], b: list[int]) -> int:

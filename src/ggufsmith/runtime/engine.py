@@ -17,7 +17,13 @@ from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.runtime.backends import Backend, Batch, Run
-from ggufsmith.runtime.cache import WORTH_SHARING, CachePool, SequenceCache, shared_prefix
+from ggufsmith.runtime.cache import (
+    WORTH_SHARING,
+    CachePool,
+    SequenceCache,
+    longest_sharing,
+    shared_prefix,
+)
 from ggufsmith.runtime.pace import MOST_STEP_TOKENS, TILE, Pace
 from ggufsmith.runtime.task import Task
 from ggufsmith.runtime.waiting import WaitingTasks
@@ -269,7 +275,6 @@ class Engine:
             self.pool.occupy(cache, len(task.tokens))
             return cache
         source, shared = self.pool.closest(known)
-        coming = (shared_prefix(other.tokens, known) for other in self._running)
-        if max(coming, default=0) >= shared + WORTH_SHARING:
+        if longest_sharing(self._running, known, shared + WORTH_SHARING)[0]:
             return None  # a running task is about to compute more of this prompt
         return self.pool.acquire(len(task.tokens), source, shared)
