@@ -40,6 +40,7 @@ OVERSIZED = [
         (COMPLETE, {"prompt": [1] * 990_000 + [None]}),
         (COMPLETE, {"prompt": LETTERS}),
         (COMPLETE, {"prompt": [[]] * 650_000}),
+        (COMPLETE, {"prompt": ["ab"] * 390_000}),
         (COMPLETE, {"prompt": "a", "logit_bias": dict.fromkeys(range(140_000))}),
         (COMPLETE, {"prompt": "a", "n": 10**9}),
         (COMPLETE, {"prompt": LETTERS * 3}),

@@ -4,6 +4,7 @@ import itertools
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, Self, cast
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
@@ -13,6 +14,7 @@ from ggufsmith.serve.refusals import Refusal
 
 _MOST_STOPS = 64
 _MOST_FIELDS = 1000
+_MOST_CONTAINERS = 50_000  # the parser holds the interpreter, and these cost it the most by far
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Stop = Annotated[str, Field(max_length=1000)]
 _Count = Annotated[int, Field(ge=0)]
@@ -68,6 +70,7 @@ class Body(_Strict):
 
     @classmethod
     def parse(cls, data: bytes, most: RequestLimits) -> Self:
+        _refuse_over(_MOST_CONTAINERS, _containers(data), "lists and objects")
         try:
             fields = from_json(data)
         except ValueError as error:
@@ -176,6 +179,13 @@ class ChatBody(Body):
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         return super().options() | Options(max_tokens=most, logprobs=logprobs)
+
+
+def _containers(data: bytes) -> int:
+    """The lists and objects in a JSON text, by the brackets that are in no string."""
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_quoted = np.logical_xor.accumulate(text == ord('"'))
+    return int(np.count_nonzero(((text == ord("[")) | (text == ord("{"))) & ~is_quoted))
 
 
 def _items(value: object) -> int:
