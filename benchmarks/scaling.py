@@ -1,6 +1,6 @@
 """Processor time at a usual count and at ten times that, for each count that users raise.
 
-The model is tiny, so that its arithmetic hides nothing. A ratio of 10 or less is linear.
+The model is tiny, so that its arithmetic hides nothing. A ratio near 10 is linear.
 """
 
 import argparse
