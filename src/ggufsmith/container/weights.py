@@ -87,13 +87,3 @@ class Weights:
     source: str  # what to call it in a message
     metadata: Metadata
     tensors: Mapping[str, Tensor]  # in file order
-
-    def change_check(self) -> Callable[[], None]:
-        """A function that raises if a file that these tensors may be mapped from was written to."""
-        checks = {tensor.check_mapped for tensor in self.tensors.values() if tensor.check_mapped}
-
-        def check_all() -> None:
-            for check in checks:
-                check()
-
-        return check_all

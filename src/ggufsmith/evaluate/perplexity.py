@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -95,13 +96,7 @@ def perplexity(
         base_weights = open_weights(base)
         _check_comparable(weights, base_weights, ids.shape[1])
         read = Baseline.of(base_weights, ids, placement, progress)
-    check_files = weights.change_check()
-
-    def after_chunk(done: int, total: int) -> None:
-        check_files()
-        progress("Scoring", done, total)
-
-    return score(weights.source, graph, ids, read, placement, after_chunk)
+    return score(weights.source, graph, ids, read, placement, partial(progress, "Scoring"))
 
 
 def score(

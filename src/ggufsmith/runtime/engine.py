@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ggufsmith.container import Floats, Weights
+from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.runtime.backends import Backend, Batch, Run
@@ -33,12 +33,9 @@ _MOST_COMPARED = 256  # waiting calls, in the search for a short prompt
 
 
 class Engine:
-    def __init__(
-        self, backend: Backend, weights: Weights, cache_tokens: int, parallel: int
-    ) -> None:
+    def __init__(self, backend: Backend, source: str, cache_tokens: int, parallel: int) -> None:
         self.backend = backend
-        self.source = weights.source
-        self.check_files = weights.change_check()
+        self.source = source
         self.parallel = parallel
         self.pool = CachePool(backend, cache_tokens, most_idle=parallel)
         self.closed = False
@@ -146,9 +143,7 @@ class Engine:
         batch = Batch(np.array(tokens, np.int32), list(runs.values()), np.array(outputs, np.int32))
         began = time.perf_counter()
         try:
-            self.check_files()  # a mapped page that was cut off would end the process
             (logits,) = self.backend.step(batch)
-            self.check_files()
         except Exception as error:  # after Ctrl-C the books are unchanged, and the step runs again
             for task in runs:
                 task.end(error)

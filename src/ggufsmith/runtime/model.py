@@ -76,7 +76,7 @@ class Model(Closable):
         self._weights = weights
         self._defaults = file_defaults(weights.metadata)
         self._limits = Limits(weights.source, graph.results[0].width, longest, way_to_more)
-        self._engine = Engine(backend, weights, budget, parallel)
+        self._engine = Engine(backend, weights.source, budget, parallel)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -72,14 +72,27 @@ class Backend(Closable):
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        tensors = (tensor for op in graph.ops for tensor in op.tensors().values())
+        self._file_checks = {tensor.check_mapped for tensor in tensors if tensor.check_mapped}
 
     @property
     def cache_bytes_per_token(self) -> int:
         return self.graph.state_bytes(1, np.dtype(self.cache_dtype).itemsize)
 
-    @abstractmethod
+    def check_files(self) -> None:
+        """Raise if a file that the weights may be mapped from was written to."""
+        for check in self._file_checks:
+            check()
+
     def step(self, batch: Batch) -> list[Floats]:
         """Run the graph, and return a new array for each of its results."""
+        self.check_files()  # a mapped page that was cut off would end the process
+        results = self._step(batch)
+        self.check_files()
+        return results
+
+    @abstractmethod
+    def _step(self, batch: Batch) -> list[Floats]: ...
 
     @abstractmethod
     def read_cache(self, sequence: int, length: int) -> CacheContents:

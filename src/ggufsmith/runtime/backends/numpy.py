@@ -21,7 +21,7 @@ class NumpyBackend(Backend):
         # sequence -> attention op -> keys and values, [2, positions, kv_heads * head_width]
         self._caches: dict[int, dict[ops.Attention, Floats]] = {}
 
-    def step(self, batch: Batch) -> list[Floats]:
+    def _step(self, batch: Batch) -> list[Floats]:
         last_reader = {x: op for op in self.graph.ops for x in op.operands().values()}
         values: dict[ops.Value, Floats] = {}
         for op in self.graph.ops:

@@ -46,7 +46,7 @@ class CpuBackend(Backend):
         self._arena = allocate(0)
         self._caches: dict[int, PanelCache] = {}
 
-    def step(self, batch: Batch) -> list[Floats]:
+    def _step(self, batch: Batch) -> list[Floats]:
         program = self._program
         if program is None:
             raise Error("the model is closed", "load it again")

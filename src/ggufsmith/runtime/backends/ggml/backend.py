@@ -74,7 +74,7 @@ class GgmlBackend(Backend):
             self._free = weakref.finalize(self, _free, owned.pop_all(), self._lock)
         after_fork(self, GgmlBackend._abandon_if_unusable)
 
-    def step(self, batch: Batch) -> list[Floats]:
+    def _step(self, batch: Batch) -> list[Floats]:
         with self._working():
             check_batch(batch, self._cache.length if self._cache.in_use else None)
             if (np.diff(batch.outputs) < 0).any():
