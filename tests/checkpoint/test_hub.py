@@ -1,7 +1,9 @@
 """Repo ids: what is fetched, what is recorded, and each kind of trouble."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -220,3 +222,5 @@ def test_a_copy_that_spoiled_in_the_cache_is_noticed(hub, tmp_path, monkeypatch,
         convert(REPO, tmp_path / "m.gguf")
     assert same_model(convert(REPO, tmp_path / "m.gguf")[0], tiny().gguf())
     assert "is fetched again" in caplog.text
+    kept = Path(re.search(r"is kept as (\S+)", caplog.text)[1])
+    assert kept.read_bytes()[-9:] == bytes(9)  # it might have been a trainer's work

@@ -4,9 +4,9 @@ A repo's files live in the Hugging Face cache, where transformers finds them too
 """
 
 import glob
-import hashlib
 import os
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,7 +25,7 @@ from ggufsmith.errors import Error, TransientError, error_line, warn
 from ggufsmith.files import StrPath, expanded_path, read_text, real_path, refusing_os_errors
 from ggufsmith.inputs import protect
 from ggufsmith.machine import cache_folder
-from ggufsmith.outputs import atomic_write, check_free_space
+from ggufsmith.outputs import check_free_space
 
 _REPO_ID = re.compile(r"(?:https://huggingface\.co/)?((?:\w[\w.-]*/)?\w[\w.-]*)/?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -227,7 +227,7 @@ def _download(repo: str, revision: str | None, commit: str, files: Listing) -> P
     if not names and (not files or (cached and cached.name == commit)):
         return folder
     for name in filter(lambda name: (folder / name).exists(), names):
-        _warn_of_replacing(folder, name)
+        _warn_of_replacing(folder / name)
     for _ in range(2):
         check_free_space(folder, sum(files[name].size for name in names), f"downloading {repo}")
         with _hub_trouble(repo, revision):
@@ -246,17 +246,19 @@ def _download(repo: str, revision: str | None, commit: str, files: Listing) -> P
     raise TransientError(f"{names[0]} did not arrive whole", way_out, file=repo)
 
 
-def _warn_of_replacing(snapshot: Path, name: str) -> None:
-    """A small file may have been edited, so a copy is kept."""
-    path, kept = snapshot / name, ""
-    if _small_files([name]):
-        with refusing_os_errors(path, "read"):
-            data = path.read_bytes()
-        copy = cache_folder() / "replaced" / f"{hashlib.sha256(data).hexdigest()[:12]}.{path.name}"
-        with atomic_write(copy) as file:
-            file.write(data)
-        kept = f"; that version is kept as {copy}"
-    warn(f"{path}: is not the file that Hugging Face has, so it is fetched again{kept}")
+def _warn_of_replacing(path: Path) -> None:
+    """It may have been edited or saved over, and not garbled, so it is kept."""
+    with refusing_os_errors(path, "write"):
+        status = path.stat()
+        kept = cache_folder() / "replaced" / f"{status.st_ino}-{status.st_mtime_ns}.{path.name}"
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.unlink(missing_ok=True)
+        try:
+            kept.hardlink_to(real_path(path))  # the download is renamed over it
+        except OSError:
+            shutil.copyfile(path, kept)
+    cause = "is not the file that Hugging Face has, so it is fetched again"
+    warn(f"{path}: {cause}; that version is kept as {kept}")
 
 
 @contextmanager
