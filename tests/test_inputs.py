@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 
 import ggufsmith
 from ggufsmith import Error
-from ggufsmith.convert import convert
+from ggufsmith.convert import convert, upgrade
 from ggufsmith.evaluate.perplexity import perplexity
 from ggufsmith.runtime.backends import Placement
 from support.edits import same_model, without_weights
@@ -87,3 +88,22 @@ def test_a_loaded_file_may_be_replaced_by_renaming(file, backend):
 def test_perplexity_notices_too(file):
     with pytest.raises(Error, match="changed while"):
         perplexity(file, PROSE, None, 32, 3, Placement("numpy"), once(save_over, file))
+
+
+@pytest.mark.parametrize("change", [save_over, cut_short])
+def test_and_so_does_its_base(file, change):
+    once_only = once(change, file)
+
+    def progress(phase, *counts):
+        if phase == "Scoring":
+            once_only(phase, *counts)
+
+    with pytest.raises(Error, match="changed while"):
+        perplexity(tiny().gguf(), PROSE, file, 32, 3, Placement("ggml", 1), progress)
+
+
+def test_a_named_pipe_has_not_changed_by_being_written(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    os.utime(pipe, (1e9, 1e9))
+    threading.Thread(target=pipe.write_text, args=["{{ messages }}"], daemon=True).start()
+    assert upgrade(tiny().gguf(), tmp_path / "new.gguf", chat_template=pipe)

@@ -7,8 +7,7 @@ import pytest
 
 from ggufsmith import Error
 from ggufsmith.container import read_gguf
-from ggufsmith.convert import convert
-from support.batches import job_file, run_here
+from ggufsmith.convert import convert, quantize, upgrade
 from support.command import refusal, succeed
 from support.tiny import PROSE, tiny
 
@@ -56,6 +55,7 @@ def test_no_output_lands_on_a_checkpoints_file(tmp_path, name, reach):
     [
         "convert SOURCE -t Q4_0 --calibrate TEXT -o TEXT",
         "quantize FILE -t Q4_0 -o FILE",
+        "quantize FILE -t F16 --calibrate TEXT -o TEXT",
         "quantize FILE -t Q4_0 --imatrix IMATRIX -o IMATRIX",
         "calibrate FILE --text TEXT -o TEXT",
         "calibrate FILE --text TEXT -o FILE",
@@ -95,23 +95,28 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path, monkeypatch, has_links)
     assert read_gguf(*convert(tiny().folder, tmp_path / "free.gguf")).tensors
 
 
-def test_a_batch_keeps_a_file_that_appears_meanwhile_on_every_later_run(tmp_path, monkeypatch):
-    path, theirs = job_file(tmp_path, {"source": tiny().folder, "name": "m"}), []
+def test_a_session_keeps_a_file_that_appears_meanwhile(tmp_path, model, monkeypatch):
+    def appear(weights):
+        (tmp_path / "saved").write_text("theirs")
+        return "print"
 
-    def appearing(*arguments, on_plan, **options):
-        def planned(output):
-            on_plan(output)
-            theirs.append(output.path)
-            theirs[0].parent.mkdir(exist_ok=True)
-            theirs[0].write_text("theirs")
+    (session := model.session()).feed([1, 2])
+    monkeypatch.setattr("ggufsmith.runtime.session_file._fingerprint", appear)
+    with pytest.raises(Error, match="already exists"):
+        session.save(tmp_path / "saved")
+    assert (tmp_path / "saved").read_text() == "theirs"
 
-        return convert(*arguments, on_plan=planned, **options)
 
-    with monkeypatch.context() as patch:
-        patch.setattr("ggufsmith.jobs.work.convert", appearing)
-        assert "already exists" in run_here(path)["m"].outcome.error
-    assert "no batch wrote" in run_here(path)["m"].outcome.error
-    assert theirs[0].read_text() == "theirs"
+def test_another_programs_partial_file_is_left_alone(tmp_path):
+    (theirs := tmp_path / ".notes.3fa2c1d0.partial").write_text("theirs")
+    convert(tiny().folder, tmp_path / "m.gguf")
+    assert theirs.exists()
+
+
+@pytest.mark.parametrize("write", [quantize, upgrade])
+def test_a_name_that_the_system_cannot_take_is_an_error(tmp_path, write):
+    with pytest.raises(Error, match="null character"):
+        write(tiny().gguf(), tmp_path / "a\0.gguf")
 
 
 def test_a_rewrite_in_place_keeps_the_mode_and_follows_the_link(tmp_path):

@@ -53,6 +53,7 @@ def check_path(path: StrPath) -> None:
 
 def real_path(path: StrPath) -> Path:
     """With links followed. `Path.resolve` raises on a loop; this leaves that to `open`."""
+    check_path(path)
     return Path(os.path.realpath(path))
 
 

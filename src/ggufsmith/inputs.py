@@ -4,6 +4,7 @@ The readers note each file that they open, so a command need not know which file
 """
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ class _Inputs:
     def __init__(self) -> None:
         self.names: dict[tuple[int, int], Path] = {}  # by device and inode, which all links share
         self.versions: dict[Path, tuple[int, int]] = {}  # size and time, when it was first read
-        self.replaceable: set[Path] = set()
+        self.replaceable: dict[Path, tuple[int, ...]] = {}  # with the stamp of the file there
 
 
 _current: ContextVar[_Inputs | None] = ContextVar("inputs", default=None)
@@ -46,26 +47,33 @@ def note_input(path: Path, status: os.stat_result, *, watch: bool = True) -> Non
     """Without `watch` the file may change meanwhile, since it need not agree with any other."""
     if inputs := _current.get():
         inputs.names.setdefault((status.st_dev, status.st_ino), path)
-        if watch:
+        if watch and stat.S_ISREG(status.st_mode):  # writing to a pipe moves its time too
             inputs.versions.setdefault(path, _version(status))
 
 
 def protect(paths: Iterable[Path]) -> None:
     """Files that belong to an input, though they may never be read."""
     for path in paths if _current.get() else ():
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             note_input(path, path.stat(), watch=False)
 
 
 def allow_replacing(paths: Iterable[Path]) -> None:
-    """Files that an earlier run of the same work wrote: they need no --force."""
+    """Files that an earlier run of the same work wrote: they need no --force.
+
+    This holds for the files that are there now, and not for others that take their names.
+    """
     if inputs := _current.get():
-        inputs.replaceable.update(path.absolute() for path in paths)
+        for path in paths:
+            with suppress(OSError, ValueError):
+                inputs.replaceable[path.absolute()] = _stamp(path)
 
 
 def is_replaceable(path: Path) -> bool:
-    inputs = _current.get()
-    return inputs is not None and path.absolute() in inputs.replaceable
+    with suppress(OSError):
+        inputs = _current.get()
+        return inputs is not None and inputs.replaceable.get(path.absolute()) == _stamp(path)
+    return False
 
 
 def release_input(path: Path) -> None:
@@ -77,7 +85,7 @@ def release_input(path: Path) -> None:
 
 def input_at(path: Path) -> Path | None:
     """The name under which the file at `path` was read, if it was."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         inputs, status = _current.get(), path.stat()
         name = inputs.names.get((status.st_dev, status.st_ino)) if inputs else None
         if name and name.samefile(path):  # a deleted file's inode is used again
@@ -96,6 +104,10 @@ def check_inputs_unchanged() -> None:
             if _version(path.stat()) != version:
                 way_out = "run this again when nothing is saving to it, or on a copy"
                 raise Error("it changed while it was being read", way_out, file=path)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    return (status := path.lstat()).st_ino, *_version(status)
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:

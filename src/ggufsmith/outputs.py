@@ -15,6 +15,7 @@ from ggufsmith.files import real_path, refusing_os_errors
 from ggufsmith.inputs import input_at, is_replaceable
 
 _DESCRIPTORS = "/proc/self/fd"
+_PARTIAL = ".ggufsmith.partial"
 
 
 class NameTakenError(Error):
@@ -74,7 +75,7 @@ def atomic_write(path: Path, force: bool = True) -> Iterator[BinaryIO]:
     refuse_to_overwrite(path, force)
     with refusing_os_errors(path, "write"):
         target = real_path(path)
-        partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
+        partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}{_PARTIAL}")
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent)
         nameless = _open_nameless(target.parent)
@@ -128,7 +129,7 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 
 def _remove_abandoned(folder: Path) -> None:
     """Delete what a killed writer left. A living one holds its file's lock."""
-    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}{_PARTIAL}"):
         with suppress(OSError), path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if path.stat().st_size:  # an empty one may be about to get its lock

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from ggufsmith.jobs.cluster import node_fault
+from ggufsmith.jobs.hub_settings import hub_settings
 from ggufsmith.jobs.spec import read_batch
 from ggufsmith.jobs.state import locked
 from support.batches import job_file, published, run_here
@@ -147,3 +148,9 @@ def test_an_address_with_no_cluster_is_refused_at_once(tmp_path, llama):
         address = f"{HOST}:{bound.getsockname()[1]}"
         line = refusal("batch", job_file(tmp_path, llama), "--ray", address)
     assert f"{address}: cannot join a Ray cluster" in line
+
+
+def test_workers_are_offline_if_the_command_is(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert hub_settings()["HF_HUB_OFFLINE"] == "1"

@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 
+from ggufsmith import Error
 from ggufsmith.convert import convert
 from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.jobs.spec import Job, read_batch
@@ -79,3 +80,10 @@ def test_a_fault_gets_its_place_and_a_way_out(tmp_path, old, new, message):
     assert str(path) in line
     assert message in line
     assert not (tmp_path / "gguf").exists()
+
+
+@pytest.mark.parametrize("number", ["9" * 5000, "0x" + "f" * 5000], ids=["decimal", "hexadecimal"])
+def test_an_integer_of_thousands_of_digits(tmp_path, number):
+    (path := tmp_path / "jobs.toml").write_text(f'size = {number}\n[[model]]\nsource = "a/b"')
+    with pytest.raises(Error, match="not valid TOML"):
+        read_batch(path)

@@ -40,7 +40,8 @@ def batch(
 
     batch = read_batch(jobs)
     if force:
-        batch = replace(batch, jobs=[job.model_copy(update={"force": True}) for job in batch.jobs])
+        forced = [job.model_copy(update={"force": True}) for job in batch.jobs]
+        batch = replace(batch, jobs=forced, force=True)
     check_report_place(batch)
     # Ray prints its own notices, which must not end up in the report.
     with watching(len(batch.jobs), quiet=dry_run) as watcher, redirect_stdout(sys.stderr):
@@ -53,8 +54,10 @@ def batch(
         print_json(summary) if json else _print_forecast(summary)
     else:
         summary = report(runs)
-        print_json(summary) if json else _print_runs(runs)
-        write_report(batch, summary)
+        try:
+            print_json(summary) if json else _print_runs(runs)
+        finally:
+            write_report(batch, summary)
     if summary["errors" if dry_run else "failed"]:
         raise Exit(1)
 

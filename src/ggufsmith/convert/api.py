@@ -19,7 +19,7 @@ from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
 from ggufsmith.errors import held_notices, notices, warn
 from ggufsmith.files import StrPath
-from ggufsmith.inputs import tracking_inputs
+from ggufsmith.inputs import protect, tracking_inputs
 from ggufsmith.outputs import refuse_to_overwrite
 
 
@@ -89,6 +89,7 @@ def _prepare(
     weights: Weights, name: str, output: StrPath | None, targets: Targets, options: ConvertOptions
 ) -> Callable[[], list[Path]]:
     """Make every check, and return what does the work."""
+    protect(Path(path) for path in (options.get("calibrate"), options.get("imatrix")) if path)
     planned = plan(weights, name, output, options, targets)
     calibration = plan_calibration(planned, options)
     dry_run, force = options.get("dry_run"), options.get("force", False)

@@ -53,7 +53,10 @@ class RayCluster:
         nodes, job = [node["Resources"] for node in self._live_nodes()], survey.order.job
         smallest = int(min((node["CPU"] for node in nodes), default=1))
         threads = job.threads or max(1, min(_MOST_THREADS_UNASKED, smallest))
-        gpus = int(job.runs_the_model and job.device.lower() not in ("", "cpu"))
+        takes_any = job.backend == "ggml" and any(node.get("GPU") for node in nodes)
+        gpus = int(
+            job.runs_the_model and (job.device.lower() != "cpu" if job.device else takes_any)
+        )
         needs = {"CPU": threads, "GPU": gpus, "memory": survey.memory}
         if not any(all(node.get(kind, 0) >= needs[kind] for kind in needs) for node in nodes):
             raise Error(  # Ray would wait for such a node for ever

@@ -12,13 +12,15 @@ _PATH_ENDINGS = ("_HOME", "_CACHE", "_PATH", "_DIR")
 
 def hub_settings() -> dict[str, str]:
     """All that name no path. The token may come from `hf auth login`."""
-    from huggingface_hub import get_token
+    from huggingface_hub import constants, get_token
 
     settings = {
         name: value
         for name, value in os.environ.items()
         if name.startswith(_PREFIXES) and not name.endswith(_PATH_ENDINGS)
     }
+    if constants.HF_HUB_OFFLINE:  # which TRANSFORMERS_OFFLINE sets too
+        settings["HF_HUB_OFFLINE"] = "1"
     return settings | ({"HF_TOKEN": token} if (token := get_token()) else {})
 
 

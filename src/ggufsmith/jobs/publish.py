@@ -34,8 +34,7 @@ def publish(job: Job, state: State) -> None:
     if job.evaluation_text:
         points = [(o["type"], o["size"], o["quality"]["kl"]) for o in manifest["outputs"]]
         pages[PLOT] = plot(points)
-    whole = [o for o in manifest["outputs"] if len(o["files"]) == 1]  # Ollama takes no shards
-    if whole and manifest["runtimes"]["llama.cpp"]["runs"]:
+    if whole := _for_ollama(manifest):
         usual = [output for output in whole if output["type"] == _USUAL_TYPE]
         chosen = min(usual or whole, key=lambda o: abs(o["bits_per_weight"] - _USUAL_BITS))
         pages[MODELFILE] = modelfile(chosen["files"][0]["name"], weights)
@@ -66,8 +65,18 @@ def own_names(job: Job, state: State) -> set[str]:
     with suppress(Error, LookupError, TypeError), untracked():
         manifest = read_json(job.folder / MANIFEST)
         if manifest["format"] == FORMAT:
-            names.update(PAGES, (f["name"] for o in manifest["outputs"] for f in o["files"]))
+            outputs = manifest["outputs"]
+            names.update((MANIFEST, CARD), [PLOT] if manifest["evaluation_text"] else ())
+            names.update([MODELFILE] if _for_ollama(manifest) else ())
+            if not state.outputs:  # the state was lost; otherwise it knows better
+                names.update(file["name"] for output in outputs for file in output["files"])
     return names
+
+
+def _for_ollama(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """Ollama takes no shards."""
+    runs = manifest["runtimes"]["llama.cpp"]["runs"]
+    return [output for output in manifest["outputs"] if runs and len(output["files"]) == 1]
 
 
 def _replace_page(job: Job, state: State, name: str, data: bytes | None) -> None:

@@ -75,5 +75,5 @@ def write_report(batch: BatchSpec, content: dict[str, Any]) -> None:
 def _may_replace(batch: BatchSpec) -> bool:
     """Only an earlier report may be replaced unasked."""
     with suppress(Error), untracked():
-        return batch.jobs[0].force or read_json(batch.output / REPORT).get("format") == FORMAT
+        return batch.force or read_json(batch.output / REPORT).get("format") == FORMAT
     return False

@@ -117,16 +117,21 @@ class BatchSpec:
     workers: int | None
     memory: int | None  # bytes, for all workers together
     disk: int | None  # bytes that this run may add
+    force: bool = False  # for the report; a model's own holds only for its folder
 
 
 def read_batch(path: StrPath) -> BatchSpec:
     """Reports all the file's faults together. Relative paths start from the file's folder."""
     text, home = read_text(path), Path(path).absolute().parent
     try:
-        file = _JobFile.model_validate(tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        content = tomllib.loads(text)
+        repr(content)  # which fails for an integer that is too long for any message to show
+    except (ValueError, RecursionError) as error:
         way_out = "write a path with / or in 'single quotes'" if "\\" in text else "correct it"
-        raise Error(f"not valid TOML ({error})", way_out, file=path) from error
+        cause = str(error).partition("; use sys.")[0]
+        raise Error(f"not valid TOML ({cause})", way_out, file=path) from error
+    try:
+        file = _JobFile.model_validate(content)
     except ValidationError as error:
         problems = Problems()
         problems.errors += [_key_error(path, text, fault) for fault in error.errors()]
@@ -148,7 +153,8 @@ def read_batch(path: StrPath) -> BatchSpec:
             for key, value in (("memory", file.memory), ("disk", file.disk))
         )
     problems.raise_any()
-    return BatchSpec(list(jobs.values()), _path(home, file.output), file.workers, memory, disk)
+    output = _path(home, file.output)
+    return BatchSpec(list(jobs.values()), output, file.workers, memory, disk, file.force)
 
 
 @dataclass(frozen=True)

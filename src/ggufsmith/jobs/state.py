@@ -63,7 +63,7 @@ class OutputRecord(BaseModel):
 class State(BaseModel):
     version: int = VERSION
     outputs: dict[str, OutputRecord] = {}  # by label
-    claimed: list[str] = []  # the names of all the outputs that a batch has begun to write
+    claimed: list[str] = []  # the names of the outputs that a batch wrote, or is about to
     published: str = ""  # a digest of what the card and its companions describe
     pages: dict[str, str] = {}  # the SHA-256 of each of those, as it was written
 

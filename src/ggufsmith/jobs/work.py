@@ -1,7 +1,10 @@
 """One model's work, from its source to a folder that is ready to upload, for every executor."""
 
 import json
+import os
+import shutil
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -11,17 +14,19 @@ from ggufsmith import arch
 from ggufsmith.container import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.convert.output import Output
-from ggufsmith.errors import Error, TransientError, notices
+from ggufsmith.errors import Error, TransientError, notices, warn
 from ggufsmith.evaluate.perplexity import Baseline, score
-from ggufsmith.inputs import allow_replacing, input_at, tracking_inputs
+from ggufsmith.files import refusing_os_errors
+from ggufsmith.inputs import allow_replacing, input_at, is_replaceable, tracking_inputs
 from ggufsmith.jobs.downloads import borrowed
-from ggufsmith.jobs.publish import own_names, pages_in_place, publish
+from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place, publish
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import (
     HashedFile,
     OutputRecord,
     Quality,
     State,
+    file_digest,
     locked,
     read_state,
     side_file,
@@ -88,6 +93,7 @@ def _work(order: WorkOrder, threads: int, last_user: bool, device: str) -> Outco
         if device:
             order = replace(order, job=order.job.model_copy(update={"device": device}))
         state = read_state(job) or State()  # afresh: another run may have been here meanwhile
+        state.claimed = _present(job, own_names(job, state).difference(PAGES))
         allow_replacing(job.folder / name for name in own_names(job, state))
         progress, stale = _reporter(job), order.stale(state)
         if stale:
@@ -106,9 +112,10 @@ def _convert(
     order: WorkOrder, labels: list[str], state: State, threads: int, progress: Progress
 ) -> None:
     job, planned = order.job, list[Output]()
-    state.published, claimed = "", state.claimed
     for label in state.outputs.keys() & labels:
+        _set_aside_changed(job, state.outputs[label])
         state.outputs[label].recipe = ""  # until it is whole again
+    state.published, claimed = "", _present(job, state.claimed)
 
     def claim(output: Output) -> None:
         planned.append(output)
@@ -130,9 +137,11 @@ def _convert(
             name=job.name,
             **options,
         )
-    except Error as error:
-        if any(isinstance(part, NameTakenError) for part in (error, *error.parts)):
-            state.claimed = claimed  # or the next run would take that file for its own
+    except BaseException as error:  # a name that stayed claimed would give away the next file there
+        parts = (error, *error.parts) if isinstance(error, Error) else ()
+        was_taken = any(isinstance(part, NameTakenError) for part in parts)
+        state.claimed = _present(job, claimed if was_taken else state.claimed)
+        with suppress(Error):
             write_state(job, state)
         raise
     progress("Hashing", 0, 1)
@@ -141,11 +150,27 @@ def _convert(
     for label, output in zip(labels, planned, strict=True):
         for file in state.outputs[label].files if label in state.outputs else ():
             path = job.folder / file.name
-            if path not in files and not input_at(path):  # it was split in another way
+            if path not in files and is_replaceable(path) and not input_at(path):  # split otherwise
                 path.unlink(missing_ok=True)
         own = [files[path] for path in output.paths]
         state.outputs[label] = OutputRecord(recipe=order.recipe, type=output.mix.name, files=own)
+    state.claimed = _present(job, state.claimed)
     write_state(job, state)
+
+
+def _present(job: Job, names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if os.path.lexists(job.folder / name))
+
+
+def _set_aside_changed(job: Job, made: OutputRecord) -> None:
+    """An edit cannot be told from damage. With no recipe, a stopped run was replacing the files."""
+    for file in made.files if made.recipe and not job.force else ():
+        path = job.folder / file.name
+        if path.is_file() and not input_at(path) and not file.intact(job.folder):
+            kept = side_file(job, f"{file_digest(path)[:8]}.{made.type}.gguf")
+            with refusing_os_errors(kept, "write"):
+                shutil.move(path, kept)
+            warn(f"{path}: it was edited or damaged, and is made again; that one is now {kept}")
 
 
 def _measure(

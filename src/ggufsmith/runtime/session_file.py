@@ -20,7 +20,11 @@ _SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
 
 def write_session(path: Path, model: Weights, tokens: list[int], contents: CacheContents) -> None:
     with refusing_os_errors(path, "write"):
-        if path.exists() and not _open(path) and (path.stat().st_size or not path.is_file()):
+        if (
+            (replaces := path.exists())
+            and not _open(path)
+            and (path.stat().st_size or not path.is_file())
+        ):
             raise Error("exists and is no saved session", "choose another name", file=path)
     metadata = {
         "general.type": _KIND,
@@ -30,7 +34,8 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
         "session.checksum": _checksum(tokens, contents),
     }
     tensors = [_tensor(f"cache.{layer}", kv) for layer, kv in enumerate(contents)]
-    write_gguf(path, Weights(str(path), metadata, {tensor.name: tensor for tensor in tensors}))
+    saved = Weights(str(path), metadata, {tensor.name: tensor for tensor in tensors})
+    write_gguf(path, saved, force=replaces or path.is_symlink())
 
 
 def _tensor(name: str, kv: np.ndarray) -> Tensor:
