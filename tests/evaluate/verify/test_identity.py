@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -155,6 +157,21 @@ def test_a_calibrated_file_rests_on_the_adapter_or_on_its_own_claim(family, tmp_
         false = altered_file(tmp_path / f"{claim is None}.gguf", base, {fingerprint.KEY: claim})
         assert judged(false, family.adapter)[0] == "failed"
         assert judged(false, family.merged)[0] == "passed"
+
+
+def test_a_small_row_of_a_calibrated_file_may_carry_the_errors_of_others(tmp_path):
+    state, name = load_state(wide().folder), "blk.0.attn_q.weight"
+    state["model.layers.0.self_attn.q_proj.weight"][0] /= 60
+    folder = with_state(wide(), tmp_path / "model", state)
+    (path,) = convert(folder, tmp_path / "model.gguf", type="Q4_0", calibrate=PROSE)
+    tensor, source = read_gguf(path).tensors[name], floats(opened(folder)[0].tensors[name])[0]
+    assert np.linalg.norm(floats(tensor)[0] - source) > np.linalg.norm(source)
+    assert judged(path, folder)[0] == "passed"
+
+    rows = tensor.read(0, tensor.rows).copy()
+    rows[0] = 0
+    wiped = {name: replace(tensor, read=lambda start, stop: rows[start:stop], mapped=None)}
+    assert judged(altered_file(tmp_path / "wiped.gguf", path, (), wiped), folder)[0] == "failed"
 
 
 def test_a_false_fingerprint_does_not_outweigh_the_weights(family, tmp_path):

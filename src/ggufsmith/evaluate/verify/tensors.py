@@ -57,14 +57,15 @@ def compare_tensors(
         if is_quantized and tensor.rows == 1 and _differ_in_precision(tensor, source):
             continue
         type = _stored_type(tensor, file)
+        calibrated = type.quantized and CALIBRATION_TEXT in file.metadata
         if limits.noise(type, source.type):
-            if keeps_order(type) and not (type.quantized and CALIBRATION_TEXT in file.metadata):
+            if keeps_order(type) and not calibrated:
                 found.orders[name] = Order()
             else:
                 found.unordered.append(type)
         comparable = before and before.shape == tensor.shape and tensor.rows > 1
         with np.errstate(all="ignore"):  # damage makes any float
-            _compare(tensor, type, source, before if comparable else None, found)
+            _compare(tensor, type, source, before if comparable else None, calibrated, found)
     return found
 
 
@@ -86,7 +87,12 @@ def _differ_in_precision(first: Tensor, second: Tensor) -> bool:
 
 
 def _compare(
-    tensor: Tensor, type: TensorType, source: Tensor, before: Tensor | None, found: Findings
+    tensor: Tensor,
+    type: TensorType,
+    source: Tensor,
+    before: Tensor | None,
+    calibrated: bool,
+    found: Findings,
 ) -> None:
     errors, sizes, gains = np.zeros((3, tensor.rows))  # for each row; the first two are squared
     order = found.orders.get(tensor.name) if tensor.width >= GROUP else None
@@ -105,8 +111,11 @@ def _compare(
     if tensor.rows > 1 and len(gains) > tensor.rows / 4:
         found.rescaled[tensor.name] = float(np.median(gains))
     sizes = np.maximum(sizes, tensor.width * _LEAST_SIZE**2)
-    whole, by_row = float(np.sqrt(errors.sum() / sizes.sum())), np.sqrt(errors / sizes)
-    found.errors[tensor.name] = whole
+    found.errors[tensor.name] = whole = float(np.sqrt(errors.sum() / sizes.sum()))
+    if calibrated:  # rows make up for each other's errors, so a small one may carry a large one's
+        is_wiped = errors == sizes
+        sizes = np.where(is_wiped, sizes, np.maximum(sizes, sizes.mean()))
+    by_row = np.sqrt(errors / sizes)
     noise, worst = limits.noise(type, source.type), int(by_row.argmax())
     for where, off, limit in (
         (tensor.name, whole, limits.tensor_limit(noise)),
