@@ -198,6 +198,38 @@ def test_many_sequences_of_one_call_make_way_for_another_call(model, steps):
     assert [task.result() for task in crowd] == expected
 
 
+def test_sequences_that_make_way_keep_their_caches(steps):
+    options = {"max_tokens": 5, "ignore_eos": True}
+    with load(parallel=4) as busy:
+        crowd = busy._generations([[5 + i] * 40 for i in range(4)], options | {"max_tokens": 60})
+        busy._engine.submit(crowd)
+        while not all(task.pieces for task in crowd):
+            busy._engine.step()
+        steps.clear()
+        burst = [busy._generations([[20 + i]], options) for i in range(12)]
+        for tasks in burst:
+            busy._engine.submit(tasks)
+        for task in itertools.chain(crowd, *burst):
+            busy._engine.advance(task)
+    assert {run.count for batch in steps for run in batch.runs} == {1}
+
+
+def test_a_longer_prompt_is_not_overtaken_for_ever(monkeypatch):
+    monkeypatch.setattr(engine, "MOST_STEP_TOKENS", 16)
+    with load(parallel=4) as busy:
+
+        def submitted(token, count):
+            busy._engine.submit(tasks := busy._generations([[token] * count], {"max_tokens": 1}))
+            return tasks[0]
+
+        tokens = itertools.count(20)
+        short, long = [submitted(next(tokens), 35) for _ in range(8)], submitted(5, 40)
+        for _ in range(100):
+            busy._engine.step()
+            short = [submitted(next(tokens), 35) if task.done else task for task in short]
+        assert long.done
+
+
 def test_a_long_prompt_and_short_ones_take_turns(model, steps, monkeypatch):
     monkeypatch.setattr(engine, "MOST_STEP_TOKENS", 16)
     long = model.stream(IDS * 5, max_tokens=1)

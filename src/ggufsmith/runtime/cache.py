@@ -5,7 +5,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ggufsmith.runtime.backends import Backend, CacheContents
 
@@ -41,6 +41,8 @@ class CachePool:
     def __init__(self, backend: Backend, budget: int, most_idle: int) -> None:
         self.budget = budget  # in positions
         self.abandoned: deque[SequenceCache] = deque()  # a session's finalizer may add to this
+        # Of the tasks that had to make way. Only the budget drops these, and not `most_idle`.
+        self.awaited: dict[Any, SequenceCache] = {}
         self._backend = backend
         self._most_idle = most_idle
         self._busy = _Shelf()  # a task is using each
@@ -110,8 +112,9 @@ class CachePool:
             self._move(cache, self._resting if cache.pinned else self._idle)
         else:
             self.drop(cache)
-        while len(self._idle) > self._most_idle:
-            self.drop(next(iter(self._idle)))
+        awaited = self._idle.keys() & self.awaited.values()
+        while len(self._idle) > self._most_idle + len(awaited):
+            self.drop(next(other for other in self._idle if other not in awaited))
 
     def take_back_abandoned(self) -> None:
         while self.abandoned:

@@ -8,7 +8,7 @@ sequences nor a long prompt makes another call wait for long.
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -30,6 +30,7 @@ from ggufsmith.runtime.waiting import WaitingTasks
 
 _MOST_LOGITS = 1 << 24  # in one step: 64 MB
 _MOST_COMPARED = 256  # waiting calls, in the search for a short prompt
+_MOST_OVERTAKEN = 4
 
 
 class Engine:
@@ -125,6 +126,7 @@ class Engine:
 
     def _retire_done(self) -> None:
         self.pool.take_back_abandoned()
+        self.pool.awaited = {t: cache for t, cache in self.pool.awaited.items() if not t.done}
         for task in [task for task in self._running if task.done]:
             self.pool.retire(self._running.pop(task), task.keeps_cache)
 
@@ -186,11 +188,12 @@ class Engine:
             self._preempt()
 
     def _preempt(self) -> None:
-        """The youngest task of the largest call goes back to wait. It may be computed again."""
+        """The youngest task of the largest call goes back to wait. Its cache may be lost."""
         counts = self._counts()
         task = max(reversed(self._running), key=lambda task: counts[task.call])
         self._waiting.put_back(task)
-        self.pool.retire(self._running.pop(task), keep=True)
+        self.pool.awaited[task] = cache = self._running.pop(task)
+        self.pool.retire(cache, keep=True)
 
     def _counts(self) -> Counter[object]:
         return Counter(task.call for task in self._running)
@@ -230,9 +233,7 @@ class Engine:
             left: Counter[object] = Counter()  # by call, whose tasks keep their order
             for task in begun:
                 left[task.call] += len(task.tokens) - len(self._running[task].tokens)
-            others = (t for t in self._waiting.firsts(_MOST_COMPARED) if t.call not in left)
-            newcomer = min(others, key=lambda task: len(task.tokens), default=None)
-            if newcomer and self._admit(newcomer):
+            if newcomer := self._admit_shortest(left):
                 begun.append(newcomer)
                 left[newcomer.call] = len(newcomer.tokens) - len(self._running[newcomer].tokens)
             begun.sort(key=lambda task: left[task.call])
@@ -243,6 +244,18 @@ class Engine:
             elif not first.done:
                 return
 
+    def _admit_shortest(self, begun_calls: Container[object]) -> Task | None:
+        """Or else the next in turn, once that has been overtaken often enough."""
+        others = [t for t in self._waiting.firsts(_MOST_COMPARED) if t.call not in begun_calls]
+        if not others:
+            return None
+        may_overtake = others[0].overtaken < _MOST_OVERTAKEN
+        task = min(others, key=lambda task: len(task.tokens)) if may_overtake else others[0]
+        if not self._admit(task):
+            return None
+        others[0].overtaken += task is not others[0]
+        return task
+
     def _admit(self, task: Task) -> bool:
         """Start a waiting task, if it can start now."""
         try:
@@ -252,6 +265,7 @@ class Engine:
             return False
         if cache:
             self._running[task] = cache
+            self.pool.awaited.pop(task, None)
             task.reused = len(cache.tokens) if task.reused is None else task.reused
             self._waiting.remove(task)
         return bool(cache)

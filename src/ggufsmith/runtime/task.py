@@ -23,6 +23,7 @@ class Task(ABC):
         self.error: Exception | None = None
         self.thread = threading.get_ident()
         self.call: object = None  # the same for tasks that were submitted together
+        self.overtaken = 0  # by shorter prompts, while it was the next to start
 
     @abstractmethod
     def take(self, logits: Floats) -> None:
