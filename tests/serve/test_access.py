@@ -26,6 +26,7 @@ def test_a_named_page_may_ask_and_read_the_answer(named, other):
     page = "https://page.example"
     asking = {"Access-Control-Request-Method": "POST", "Authorization": ""}
     asking |= {"Access-Control-Request-Headers": "authorization,content-type"}
+    asking |= {"Access-Control-Request-Private-Network": "true"}
     with serving(origins=(as_browsers_send(named),)) as client:
         for method, headers, status in (
             ("OPTIONS", asking, 200),
@@ -45,6 +46,11 @@ def test_a_named_page_may_ask_and_read_the_answer(named, other):
 )
 def test_what_no_browser_sends_is_refused(origin):
     assert "no origin" in refusal("serve", tiny().gguf(), "--allow-origin", origin)
+
+
+@pytest.mark.parametrize("origin", ["file://", "app://.", "tauri://localhost"])
+def test_a_desktop_programs_origin_can_be_named(origin):
+    assert as_browsers_send(origin) == origin
 
 
 @pytest.mark.parametrize("key", ["", " \n"])

@@ -1,5 +1,6 @@
 """One client never holds up the rest."""
 
+import http.client
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import socket
 import threading
 from contextlib import ExitStack, closing
 
+import h11
 import pytest
 
 from ggufsmith.serve import connections, intake
@@ -53,6 +55,7 @@ def said(content):
         (COMPLETE, {"prompt": [[]] * 400_000}, "400,002 lists and objects"),
         (COMPLETE, {"prompt": [""] * 400_000}, "limit of 64"),
         (COMPLETE, {"prompt": ["\\", '"[{' * 200_000]}, "context of 256"),
+        (COMPLETE, {"prompt": ["a"] * 60, "n": 10**4299}, "n: "),
         (COMPLETE, {"prompt": LETTERS}, "context of 256"),
         (COMPLETE, {"prompt": [LETTERS[:30_000]] * 60}, "context of 256"),
         (COMPLETE, {"prompt": "a", "stop": [0] * 600_000}, "at most 64"),
@@ -120,12 +123,53 @@ def test_the_largest_n_leaves_room_for_another_request(roomy, gate):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_never_reads_is_dropped(roomy, monkeypatch, stream):
-    monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.05)
     dropped, drop = [], connections.Connection.drop
     monkeypatch.setattr(connections.Connection, "drop", lambda self: dropped.append(drop(self)))
     body = json.dumps(ENDLESS | {"n": 12, "logprobs": 20, "stream": stream}).encode()
     with connected(roomy, head(len(body)) + body):
         wait_for(lambda: dropped and sequences(roomy) == 0)
+
+
+def test_a_finished_answer_waits_for_a_slow_reader(roomy, monkeypatch):
+    monkeypatch.setattr(connections, "PATIENCE", 1e6)
+    checks, check = [], connections.drop_stalled
+    monkeypatch.setattr("ggufsmith.serve.server.drop_stalled", lambda c: checks.append(check(c)))
+    body = json.dumps(ENDLESS | {"n": 12, "logprobs": 20}).encode()
+    with connected(roomy, head(len(body)) + body) as connection:
+        (response := http.client.HTTPResponse(connection)).begin()
+        monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.05)
+        checks.clear()
+        wait_for(lambda: len(checks) > 2)
+        assert len(json.load(response)["choices"]) == 12
+
+
+def test_a_client_that_goes_after_sending_more_frees_its_place(roomy, gate):
+    with connected(roomy, head(len(SMALL)) + SMALL) as connection:
+        wait_for(lambda: gate.batches)
+        connection.sendall(b"\r\n" * 500_000)
+    wait_for(lambda: sequences(roomy) == 0)
+
+
+@pytest.mark.parametrize(("later", "answers"), [(3, 4), (3000, 1)])
+def test_early_requests_are_answered_or_their_connection_is_closed(roomy, gate, later, answers):
+    request = head(len(SMALL)) + SMALL
+    with connected(roomy, request) as connection:
+        wait_for(lambda: gate.batches)
+        connection.sendall(request * later + b"GET /absent HTTP/1.0\r\n\r\n")
+        for _ in range(50):  # each gives the event loop a turn to read
+            sequences(roomy)
+        gate.open()
+        assert connection.makefile("rb").read().count(b"200 OK") == answers
+
+
+def test_a_body_is_parsed_a_little_at_a_time(roomy, monkeypatch):
+    sizes, receive = [], h11.Connection.receive_data
+    monkeypatch.setattr(
+        h11.Connection, "receive_data", lambda c, data: sizes.append(len(data)) or receive(c, data)
+    )
+    assert ask(roomy, COMPLETE, SMALL + b" " * 1_000_000)[0] == 200
+    assert 0 < max(sizes) <= 1 << 14
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", head(100), head(100) + b"{"])

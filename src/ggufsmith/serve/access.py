@@ -28,13 +28,14 @@ def authorize(headers: Headers, api_key: str | None) -> None:
 
 def as_browsers_send(origin: str) -> str:
     """`--allow-origin` as people type it: in any case, with a slash, or with the usual port."""
-    if (origin := origin.strip()) in ("*", "null"):
+    if (origin := origin.strip()) in ("*", "null", "file://"):
         return origin
     with suppress(ValueError):
         parts = urlsplit(origin)
         is_bare = not (parts.path.strip("/") or parts.query or parts.fragment or parts.username)
         if parts.scheme and parts.hostname and is_bare and not set(parts.netloc) & set("*, "):
-            host = parts.hostname.encode("idna").decode()
+            host = parts.hostname
+            host = host if host.isascii() else host.encode("idna").decode()
             host = f"[{host}]" if ":" in host else host
             port = "" if parts.port in (None, _USUAL_PORTS.get(parts.scheme)) else f":{parts.port}"
             return f"{parts.scheme}://{host}{port}"
@@ -56,6 +57,7 @@ class OriginGuard:
             allow_origins=list(allowed),
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
+            allow_private_network=True,  # which Chrome asks for a public page
             expose_headers=["Retry-After"],
         )
 

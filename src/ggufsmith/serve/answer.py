@@ -24,7 +24,7 @@ _BLOCK = 1 << 15  # characters that are made and sent in one turn of the event l
 class Answer:
     def __init__(self, model: str, body: Body, choices: Sequence[Choice]) -> None:
         self._choices = choices
-        self._tasks = [choice.task for choice in choices]
+        self.tasks = [choice.task for choice in choices]
         self._n = body.n or 1
         self._streams = body.stream
         self._ends_with_usage = body.stream_options and body.stream_options.include_usage
@@ -36,14 +36,14 @@ class Answer:
 
     async def deliver(self, dispatcher: Dispatcher, send: Send) -> None:
         """However this ends, its tasks end too."""
-        with dispatcher.running(self._tasks):
+        with dispatcher.running(self.tasks):
             await (self._send_stream if self._streams else self._send_whole)(dispatcher, send)
 
     async def _send_whole(self, dispatcher: Dispatcher, send: Send) -> None:
-        await dispatcher.until(lambda: all(task.done for task in self._tasks) or self._failure())
+        await dispatcher.until(lambda: all(task.done for task in self.tasks) or self._failure())
         self._raise_failure()
         choices = (choice.take() for choice in self._choices)
-        report = self._heading | {"choices": choices, "usage": usage(self._tasks, self._n)}
+        report = self._heading | {"choices": choices, "usage": usage(self.tasks, self._n)}
         blocks = _blocks(encoded(report))
         first, headers = next(blocks), [(b"content-type", b"application/json")]
         if len(first) < _BLOCK:  # and so the only one
@@ -63,7 +63,7 @@ class Answer:
             self._raise_failure()
             last = "data: [DONE]\n\n"
             if self._ends_with_usage:
-                counts = {"choices": [], "usage": usage(self._tasks, self._n)}
+                counts = {"choices": [], "usage": usage(self.tasks, self._n)}
                 last = "".join(_event(self._heading | counts)) + last
         except Refusal as refusal:
             last = "".join(_event(refusal.body()))
@@ -76,7 +76,7 @@ class Answer:
                 yield from _event(self._heading | {"choices": iter([choice.take(1)])})
 
     def _failure(self) -> Exception | None:
-        return next((task.error for task in self._tasks if task.error), None)
+        return next((task.error for task in self.tasks if task.error), None)
 
     def _raise_failure(self) -> None:
         if error := self._failure():

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ggufsmith.serve.answer import Answer
 from ggufsmith.serve.choices import Choice
+from ggufsmith.serve.connections import TASKS
 from ggufsmith.serve.dispatcher import Dispatcher
 from ggufsmith.serve.intake import Intake
 from ggufsmith.serve.requests import Body
@@ -40,7 +41,11 @@ class Exchange(Response, Generic[Kind]):
             async with self._intake.body(Request(scope, receive)) as data:
                 answer = await _while_connected(receive, self._read(data))
             del data
-            await _while_connected(receive, answer.deliver(self._dispatcher, send))
+            scope["state"][TASKS] = answer.tasks
+            try:
+                await _while_connected(receive, answer.deliver(self._dispatcher, send))
+            finally:
+                del scope["state"][TASKS]  # which lasts as long as the connection
 
     async def _read(self, data: bytes) -> Answer:
         run = partial(self._intake.run, len(data))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, Self, cast
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from ggufsmith.runtime.params import Options
@@ -21,6 +21,7 @@ _Count = Annotated[int, Field(ge=0)]
 # A list fails at its first bad item, or there would be an error object for each.
 _FAIL_FAST = Field(fail_fast=True)
 _Ids = Annotated[list[int], _FAIL_FAST]
+_TOKEN_ID = TypeAdapter(int)
 # Field -> the values, beside null, with which it changes nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
@@ -53,7 +54,7 @@ class _StreamOptions(_Strict):
 class Body(_Strict):
     """The fields that are named as `Model.generate`'s options go to it, and it checks them."""
 
-    n: Annotated[int, Field(ge=1)] | None = None
+    n: Annotated[int, Field(ge=1, le=1 << 31)] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     temperature: float | None = None
@@ -200,6 +201,6 @@ def _refuse_over(limit: int, count: int, what: str, code: str | None = None) -> 
 def _bias(id: str, bias: object) -> tuple[int, float]:
     with suppress(ValueError, OverflowError):
         if isinstance(bias, int | float) and not isinstance(bias, bool):
-            return int(id), float(bias)
+            return _TOKEN_ID.validate_python(id), float(bias)
     message = f"logit_bias: {id!r:.40} and its value should be a token id and a number"
     raise Refusal(400, message, param="logit_bias")

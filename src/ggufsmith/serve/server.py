@@ -10,7 +10,7 @@ from ggufsmith.errors import Error, warn
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.model import Model
 from ggufsmith.serve.app import ServerConfig, create_app
-from ggufsmith.serve.connections import ACCEPTED_AT_ONCE, Connection
+from ggufsmith.serve.connections import ACCEPTED_AT_ONCE, Connection, drop_stalled
 from ggufsmith.serve.dispatcher import Dispatcher
 
 _BACKLOG = 1024
@@ -67,8 +67,8 @@ class Server(uvicorn.Server):
             listener.listen(_BACKLOG)
 
     async def on_tick(self, counter: int) -> bool:
-        for connection in self._connections() if counter % 5 == 0 else ():  # twice a second
-            connection.drop_if_stalled()
+        if counter % 5 == 0:  # twice a second
+            drop_stalled(self._connections())
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
