@@ -102,10 +102,12 @@ def test_a_large_body_holds_up_no_small_one_and_is_dropped_with_its_client(roomy
 
 def test_half_sent_bodies_hold_bounded_memory_and_no_small_request(monkeypatch):
     monkeypatch.setattr(intake, "MOST_LARGE_BODIES", 1)
-    large = SMALL + b" " * 60_000
+    large, taken_in = SMALL + b" " * 60_000, intake.Intake(100_000)
+    monkeypatch.setattr("ggufsmith.serve.app.Intake", lambda max_body: taken_in)
     with serving(max_body=100_000) as client:
         with connected(client, head(100_000) + b" " * 99_000):
-            wait_for(lambda: ask(client, COMPLETE, large)[0] == 429)
+            wait_for(lambda: taken_in._room < 20_000)  # before that, either body could be refused
+            assert ask(client, COMPLETE, large)[0] == 429
             assert ask(client, COMPLETE, SMALL)[0] == 200
         wait_for(lambda: ask(client, COMPLETE, large)[0] == 200)
 
