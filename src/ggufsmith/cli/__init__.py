@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from ggufsmith.cli.output import NoticeHandler
+from ggufsmith.cli.output import NoticeHandler, print_notice
 from ggufsmith.errors import Error, log
 
 _RAISING = ("strict", "surrogateescape")
@@ -53,8 +53,7 @@ def ggufsmith(
 
 
 def _fail(error: Error) -> None:
-    with suppress(OSError):
-        print(f"error: {error}", file=sys.stderr)
+    print_notice(f"error: {error}")
     sys.exit(1)
 
 

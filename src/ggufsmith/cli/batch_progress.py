@@ -3,12 +3,13 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
+from ggufsmith.cli.output import print_notice
 from ggufsmith.jobs.runner import JobRun
 from ggufsmith.jobs.spec import Job
 
@@ -38,8 +39,7 @@ class Log:
 
     def _say(self, line: str) -> None:
         if not self._quiet:
-            with suppress(OSError):  # a log that is full or gone must not stop the work
-                print(line, file=sys.stderr, flush=True)
+            print_notice(line)
 
 
 class Bars(Log):

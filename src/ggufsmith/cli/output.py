@@ -15,8 +15,12 @@ from ggufsmith.quantities import human_bytes
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # a log that is full or gone must not stop the work
-            print(f"warning: {record.getMessage()}", file=sys.stderr)
+        print_notice(f"warning: {record.getMessage()}")
+
+
+def print_notice(line: str) -> None:
+    with suppress(OSError):  # a log that is full or gone must not stop the work
+        print(line, file=sys.stderr, flush=True)
 
 
 def print_json(report: Any) -> None:
