@@ -48,7 +48,7 @@ def note_input(path: Path, status: os.stat_result, *, watch: bool = True) -> Non
     if inputs := _current.get():
         inputs.names.setdefault((status.st_dev, status.st_ino), path)
         if watch and stat.S_ISREG(status.st_mode):  # writing to a pipe moves its time too
-            inputs.versions.setdefault(path, _version(status))
+            inputs.versions.setdefault(path, file_version(status))
 
 
 def protect(paths: Iterable[Path]) -> None:
@@ -101,14 +101,15 @@ def check_inputs_unchanged() -> None:
     inputs = _current.get()
     for path, version in inputs.versions.items() if inputs else ():
         with suppress(OSError):
-            if _version(path.stat()) != version:
+            if file_version(path.stat()) != version:
                 way_out = "run this again when nothing is saving to it, or on a copy"
                 raise Error("it changed while it was being read", way_out, file=path)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
-    return (status := path.lstat()).st_ino, *_version(status)
+    return (status := path.lstat()).st_ino, *file_version(status)
 
 
-def _version(status: os.stat_result) -> tuple[int, int]:
+def file_version(status: os.stat_result) -> tuple[int, int]:
+    """What a write changes."""
     return status.st_size, status.st_mtime_ns

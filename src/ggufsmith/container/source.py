@@ -15,7 +15,7 @@ from ggufsmith.container.types import TensorType
 from ggufsmith.container.weights import Bytes, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.files import refuse_lfs_pointer, refusing_os_errors
-from ggufsmith.inputs import note_input
+from ggufsmith.inputs import file_version, note_input
 from ggufsmith.machine import keep_descriptors_spare
 
 
@@ -34,7 +34,7 @@ class SourceFile:
             weakref.finalize(self, os.close, self._descriptor)
             keep_descriptors_spare(self._descriptor)
             note_input(path, status := os.fstat(self._descriptor))
-            self.size, self._modified = status.st_size, status.st_mtime_ns
+            self.size, self._version = status.st_size, file_version(status)
             self.head = os.pread(self._descriptor, 200, 0)
         refuse_lfs_pointer(path, self.head)
         if self.head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
@@ -50,7 +50,7 @@ class SourceFile:
         Call it after using the bytes, not before: a writer moves the time first.
         """
         with refusing_os_errors(self.path, "read"):
-            unchanged = self._size_and_time() == (self.size, self._modified)
+            unchanged = file_version(os.fstat(self._descriptor)) == self._version
         if not unchanged:
             way_out = "let whatever writes it finish, and start again"
             raise Error("the file changed while it was in use", way_out, file=self.path)
@@ -85,10 +85,6 @@ class SourceFile:
             cause = f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}"
             raise Error(cause, "download or convert it again", file=self.path)
         return tensor
-
-    def _size_and_time(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
 
     @cached_property
     def _mapping(self) -> Bytes:
