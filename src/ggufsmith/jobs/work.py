@@ -93,8 +93,9 @@ def _work(order: WorkOrder, threads: int, last_user: bool, device: str) -> Outco
         if device:
             order = replace(order, job=order.job.model_copy(update={"device": device}))
         state = read_state(job) or State()  # afresh: another run may have been here meanwhile
-        state.claimed = _present(job, own_names(job, state).difference(PAGES))
-        allow_replacing(job.folder / name for name in own_names(job, state))
+        own = _present(job, own_names(job, state))
+        state.claimed = [name for name in own if name not in PAGES]
+        allow_replacing(job.folder / name for name in own)
         progress, stale = _reporter(job), order.stale(state)
         if stale:
             _convert(order, stale, state, threads, progress)
