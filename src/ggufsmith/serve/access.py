@@ -36,9 +36,8 @@ def as_browsers_send(origin: str) -> str:
         if parts.scheme and parts.hostname and is_bare and not set(parts.netloc) & set("*, "):
             host = parts.hostname
             host = host if host.isascii() else host.encode("idna").decode()
-            host = f"[{host}]" if ":" in host else host
             port = "" if parts.port in (None, _USUAL_PORTS.get(parts.scheme)) else f":{parts.port}"
-            return f"{parts.scheme}://{host}{port}"
+            return f"{parts.scheme}://{url_host(host)}{port}"
     way_out = "give one scheme, host and port, such as http://localhost:3000, or * for every page"
     raise Error(f"--allow-origin {origin:.200}: this is no origin", way_out)
 
@@ -51,7 +50,7 @@ class OriginGuard:
     """
 
     def __init__(self, app: ASGIApp, allowed: Collection[str]) -> None:
-        self._allowed = allowed
+        self._allowed = frozenset(allowed)
         self._app = CORSMiddleware(
             app,
             allow_origins=list(allowed),
@@ -64,9 +63,8 @@ class OriginGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp = self._app
         for origin in Headers(scope=scope).getlist("origin"):
-            if not {origin, "*"} & {*self._allowed} and origin not in _own_origins(
-                *scope["server"]
-            ):
+            is_named = origin in self._allowed or "*" in self._allowed
+            if not is_named and origin not in _own_origins(*scope["server"]):
                 message = (
                     f"a web page at {origin:.200} may not use this server; "
                     "to let it, start the server with --allow-origin and that origin"
@@ -75,7 +73,11 @@ class OriginGuard:
         await app(scope, receive, send)
 
 
+def url_host(host: str) -> str:
+    """An IPv6 address goes in brackets."""
+    return f"[{host}]" if ":" in host else host
+
+
 def _own_origins(host: str, port: int) -> list[str]:
-    names = [f"[{host}]" if ":" in host else host]
-    names += ["localhost"] if host in ("127.0.0.1", "::1") else []
-    return [f"http://{name}:{port}".removesuffix(":80") for name in names]
+    names = [host, "localhost"] if host in ("127.0.0.1", "::1") else [host]
+    return [f"http://{url_host(name)}:{port}".removesuffix(":80") for name in names]

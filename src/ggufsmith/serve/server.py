@@ -9,6 +9,7 @@ import uvicorn
 from ggufsmith.errors import Error, warn
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.model import Model
+from ggufsmith.serve.access import url_host
 from ggufsmith.serve.app import ServerConfig, create_app
 from ggufsmith.serve.connections import ACCEPTED_AT_ONCE, Connection, drop_stalled
 from ggufsmith.serve.dispatcher import Dispatcher
@@ -37,7 +38,7 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 
 def base_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    return f"http://{url_host(host)}:{port}/v1"
 
 
 class Server(uvicorn.Server):
