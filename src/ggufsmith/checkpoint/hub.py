@@ -227,7 +227,7 @@ def _download(repo: str, revision: str | None, commit: str, files: Listing) -> P
     if not names and (not files or (cached and cached.name == commit)):
         return folder
     for name in filter(lambda name: (folder / name).exists(), names):
-        _warn_of_replacing(folder / name)
+        _keep_before_replacing(folder / name)
     for _ in range(2):
         check_free_space(folder, sum(files[name].size for name in names), f"downloading {repo}")
         with _hub_trouble(repo, revision):
@@ -246,8 +246,8 @@ def _download(repo: str, revision: str | None, commit: str, files: Listing) -> P
     raise TransientError(f"{names[0]} did not arrive whole", way_out, file=repo)
 
 
-def _warn_of_replacing(path: Path) -> None:
-    """It may have been edited or saved over, and not garbled, so it is kept."""
+def _keep_before_replacing(path: Path) -> None:
+    """It may have been edited or saved over, and not garbled."""
     with refusing_os_errors(path, "write"):
         status = path.stat()
         kept = cache_folder() / "replaced" / f"{status.st_ino}-{status.st_mtime_ns}.{path.name}"
