@@ -1,4 +1,4 @@
-"""Who decodes verify's reference. tests/checkpoint/test_packed.py holds each format's values."""
+"""Who decodes verify's reference. tests/checkpoint/packed holds each format's values."""
 
 import ast
 import sys
