@@ -53,7 +53,7 @@ def fill_cache(backend, sequences, depth):
     values = rng.standard_normal((2, depth, 512), np.float32).astype(np.float16)
     contents = [values[..., : op.k.width] for op in backend.graph.attentions]
     for sequence in range(sequences):
-        backend.write_cache(sequence, contents)
+        backend.write_cache(sequence, contents, depth)
 
 
 def tokens_a_second(backend, sequences, depth, steps=3):
@@ -87,7 +87,7 @@ def main():
         print_row(
             sequences,
             depth,
-            *(f"{b.cache_bytes_per_token * sequences * depth / 1e6:.0f}" for b in twins),
+            *(f"{b.cache_bytes(depth) * sequences / 1e6:.0f}" for b in twins),
             *(f"{statistics.median(speeds):.1f}" for speeds in zip(*rounds, strict=True)),
             spread([own / uniform for own, uniform in rounds]),
         )

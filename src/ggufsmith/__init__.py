@@ -52,17 +52,19 @@ def load(
     context: int | None = None,
     cache_bytes: int | str | None = None,
     parallel: int | None = None,
+    cpu_experts: bool = False,
 ) -> "Model":
     """Load a GGUF file; or a checkpoint folder or repo id, which is converted once into the cache.
 
     `context` is the most tokens in a sequence, `cache_bytes` the budget of all KV caches together,
-    and `parallel` the most sequences in a step.
+    and `parallel` the most sequences in a step. `cpu_experts` keeps experts off the GPU.
     """
     from ggufsmith.convert.cached import runnable_weights
     from ggufsmith.runtime.backends import Placement
     from ggufsmith.runtime.model import Model
 
-    weights, placement = runnable_weights(model), Placement(backend, threads, device, gpu_layers)
+    weights = runnable_weights(model)
+    placement = Placement(backend, threads, device, gpu_layers, cpu_experts=cpu_experts)
     return Model(weights, placement, context=context, cache_bytes=cache_bytes, parallel=parallel)
 
 

@@ -6,7 +6,6 @@ import pytest
 from ggufsmith import arch
 from ggufsmith.calibrate.gradients import Backward
 from ggufsmith.checkpoint.sources import open_weights
-from ggufsmith.graph import ops
 from ggufsmith.graph.ops import Embed
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch
@@ -47,7 +46,7 @@ def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
     with open_backend(graph, Placement("numpy")) as backend:
         values = dict(zip(graph.results, backend.step(batch), strict=True))
     probe = np.random.default_rng(0).standard_normal(values[whole.results[0]].shape, np.float32)
-    gradients = {op.out: own for op, own, _ in Backward(graph).run(values, probe, batch)}
+    gradients = {op.out: own for op, own in Backward(graph).run(values, probe, batch)}
 
     (lookup,) = (op for op in graph.ops if isinstance(op, Embed) and op.by == "token")
     ours, expected = gradients[lookup.out], torch_gradient(tiny(name).model, chunks, probe)
@@ -66,8 +65,7 @@ def test_each_ops_gradient_is_the_slope_of_its_value():
         probe = rng.standard_normal(values[op.out].shape, np.float32)
         gradients = Backward(graph)._differentiate(op, values, probe, batch)
         for x, gradient in zip(op.operands().values(), gradients, strict=True):
-            # A product is rounded to float32, but has the same slope over any step.
-            step = (1 if isinstance(op, ops.Linear) else 1e-7) * rng.standard_normal(gradient.shape)
+            step = 1e-7 * rng.standard_normal(gradient.shape)
             above, below = (
                 backend._execute(op, exact | {x: exact[x] + s}, batch) for s in (step, -step)
             )

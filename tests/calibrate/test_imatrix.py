@@ -25,7 +25,9 @@ def legacy(*entries):
 @pytest.mark.parametrize("format", ["gguf", "dat"])
 def test_reads_both_formats_as_llama_imatrix_rewrites_ours(format, tmp_path):
     sums = {"blk.0.ffn_up.weight": np.arange(1.0, 9), "blk.1.attn_q.weight": np.full(4, 64.0)}
-    write_imatrix(tmp_path / "ours.gguf", sums, 2048, 4, 512, "prose.txt")
+    write_imatrix(
+        tmp_path / "ours.gguf", sums, dict.fromkeys(sums, np.array([2048])), 4, 512, "prose.txt"
+    )
     theirs = tmp_path / f"theirs.{format}"
     peers.run(
         peers.stock_tool("llama-imatrix"),

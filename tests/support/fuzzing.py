@@ -176,7 +176,8 @@ class Targets:
             self._written(data, f"{name}.safetensors")
 
     def _imatrix_files(self):
-        write_imatrix(self._path, {"blk.0.attn_q.weight": np.ones(64)}, 8, 1, 8, "text")
+        name = "blk.0.attn_q.weight"
+        write_imatrix(self._path, {name: np.ones(64)}, {name: np.array([8])}, 1, 8, "text")
         entry = struct.pack("<i19sii", 19, b"blk.0.attn_q.weight", 1, 64) + WEIGHTS[:256]
         return [self._path.read_bytes(), struct.pack("<i", 1) + entry + b"\1\0\0\0\1\0\0\0t"]
 

@@ -4,27 +4,42 @@ import numpy as np
 
 from ggufsmith.container.types import F32
 from ggufsmith.container.weights import Tensor
+from ggufsmith.graph import ops
 from ggufsmith.graph.tracer import Tracer
 from ggufsmith.quant.codec import encode
 
 VOCABULARY = 101
+EXPERTS = 5
 
 
 def stored_tensor(name, stored, width, type):
-    shape = len(stored), width
+    shape, stored = (*stored.shape[:-1], width), stored.reshape(-1, stored.shape[-1])
     return Tensor(name, shape, type, lambda start, stop: stored[start:stop], lambda: stored)
 
 
-def random_graph(type=F32, width=100, head_width=8, heads=6, kv_heads=(2, 6), hidden=75, seed=0):
-    """Its even layers are like Gemma 2's, and its odd ones like GPT-J's with fused projections."""
+def random_graph(
+    type=F32,
+    width=100,
+    head_width=8,
+    heads=6,
+    kv_heads=(2, 6),
+    hidden=75,
+    seed=0,
+    chosen=2,
+    context=400,
+    long=400,
+):
+    """Its even layers are like Gemma 2's, and its odd ones like GPT-J's with fused projections.
+    They have experts as well, which rounding may choose otherwise unless all are `chosen`.
+    A text of more than `long` tokens is rotated otherwise."""
     random = np.random.default_rng(seed)
     tensors = {}
     t = Tracer(tensors)
 
-    def matrix(name, rows, columns, deviation):
-        values = random.normal(0, deviation, (rows, columns)).astype(np.float32)
-        name = f"{name}.weight"
-        tensors[name] = stored_tensor(name, encode(values, type), columns, type)
+    def matrix(name, rows, columns, deviation, stacked=()):
+        values = random.normal(0, deviation, (*stacked, rows, columns)).astype(np.float32)
+        name, stored = f"{name}.weight", encode(values.reshape(-1, columns), type)
+        tensors[name] = stored_tensor(name, stored.reshape(*stacked, rows, -1), columns, type)
 
     def vector(name, columns, mean):
         tensors[name] = Tensor.of(name, random.normal(mean, 0.2, columns))
@@ -43,16 +58,31 @@ def random_graph(type=F32, width=100, head_width=8, heads=6, kv_heads=(2, 6), hi
         frequencies = (100 ** -(np.arange(pairs) / pairs)).astype(np.float32)
         return t.rope(x, head_width, frequencies, interleaved=interleaved)
 
+    def experts(x, name, function, normalized, gain=1, bias=False):
+        scores = linear(x, f"{name}.router", EXPERTS, bias)
+        shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+        for part, (rows, columns) in shapes.items():
+            deviation = (gain**-2 if part == "down" else gain) * columns**-0.5
+            matrix(f"{name}.ffn_{part}_exps", rows, columns, deviation, [EXPERTS])
+            if bias:
+                vector(f"{name}.ffn_{part}_exps.bias", (EXPERTS, rows), 0)
+        t.scope = f"{name}."
+        mixed, t.scope = t.experts(x, scores, chosen, function, normalized), ""
+        return mixed
+
     def sequential(x, name, kv_width):
         h = rms_norm(x, f"{name}.norm")
         q = rms_norm(linear(h, f"{name}.q", heads * head_width), f"{name}.q_norm", head_width)
-        q = rope(q, head_width // 2, False)
+        q = t.scale_rows(rope(q, head_width // 2, False), ops.Temperature, 0.3, 8)
         k = rope(linear(h, f"{name}.k", kv_width), head_width // 2, False)
         v = linear(h, f"{name}.v", kv_width, bias=True)
+        vector("attn_sinks.weight", heads, 1)
         attended = t.attention(q, k, v, head_width, scale=0.2, softcap=2, window=11)
+        del tensors["attn_sinks.weight"]
         x = t.add(x, linear(attended, f"{name}.o", width))
         h = rms_norm(x, f"{name}.ffn_norm")
         gate, up = linear(h, f"{name}.gate", hidden, True), linear(h, f"{name}.up", hidden, True)
+        x = t.add(x, experts(h, name, "clamped_silu", True, gain=4, bias=True))
         return t.add(x, linear(t.activate(gate, "gelu", times=up), f"{name}.down", width))
 
     def parallel(x, name, kv_width):
@@ -62,13 +92,15 @@ def random_graph(type=F32, width=100, head_width=8, heads=6, kv_heads=(2, 6), hi
         widths = heads * head_width, kv_width, kv_width, hidden, hidden
         q, k, v, gate, up = t.split(linear(h, f"{name}.fused", sum(widths), True), *widths)
         q, k = rope(q, head_width // 4 + 1, True), rope(k, head_width // 4 + 1, True)
+        k = t.add(k, t.scale_rows(rope(k, 1, False), ops.TextIs, long, True))
+        x = t.add(x, experts(h, name, "gelu_erf", False))
         x = t.add(x, linear(t.attention(q, k, v, head_width), f"{name}.o", width))
         plain = t.activate(linear(h, f"{name}.up", hidden), "relu")
         mixed = t.add(plain, t.activate(gate, "silu", times=up))
         return t.add(x, linear(mixed, f"{name}.down", width, True))
 
     matrix("token_embd", VOCABULARY, width, 0.1)
-    matrix("position_embd", 400, width, 0.3)
+    matrix("position_embd", context, width, 0.3)
     x = t.tap(
         "embedding", t.add(t.scale(t.embed("token_embd"), 8), t.embed("position_embd", "position"))
     )

@@ -56,5 +56,5 @@ def random_importance(weights):
 
 
 def imatrix_file(path, importance):
-    write_imatrix(path, importance, 1, 1, 1, "random")
+    write_imatrix(path, importance, dict.fromkeys(importance, np.ones(1)), 1, 1, "random")
     return path

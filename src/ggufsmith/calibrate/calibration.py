@@ -12,9 +12,9 @@ from ggufsmith.calibrate.allocation import Losses, smaller_types
 from ggufsmith.calibrate.curvature import Curvature
 from ggufsmith.calibrate.own_text import write_chunks
 from ggufsmith.calibrate.products import using_threads
-from ggufsmith.calibrate.rounding import Rounder
+from ggufsmith.calibrate.rounding import encoded, summed_losses
 from ggufsmith.calibrate.sweep import scratch_bytes, sweep
-from ggufsmith.container import Bytes, TensorType, Weights
+from ggufsmith.container import Bytes, Tensor, TensorType, Weights
 from ggufsmith.errors import Error, warn
 from ggufsmith.files import StrPath
 from ggufsmith.graph import Graph
@@ -65,12 +65,11 @@ class Calibration:
     def losses(self) -> Losses:
         chunks = _spread(self._chunks, _SIZING_TOKENS // self._chunks.shape[1])
         losses = {}
-        for curvature in self._curvatures(chunks, "Choosing types"):
-            tensor = curvature.tensor
+        for tensor, curvatures in self._curvatures(chunks, "Choosing types"):
             with refusing_out_of_range(self._weights, tensor):
-                rounding = Rounder(curvature).losses(smaller_types(tensor))
+                rounding = summed_losses(curvatures, smaller_types(tensor))
             losses[tensor.name] = {
-                type: loss + curvature.input_loss(type)
+                type: loss + sum(curvature.input_loss(type) for curvature in curvatures)
                 for type, loss in (rounding | {tensor.type: 0.0}).items()
             }
         return losses
@@ -79,12 +78,12 @@ class Calibration:
         self, files: Collection[Mapping[str, TensorType]]
     ) -> Iterator[tuple[str, TensorType, Bytes]]:
         """Each matrix in every block type that one of the files gives it; the last layer first."""
-        for curvature in self._curvatures(self._chunks, "Calibrating"):
-            tensor, rounder = curvature.tensor, Rounder(curvature)
-            for type in sorted({types[tensor.name] for types in files}, key=str):
-                if type.quantized and type != tensor.type:
-                    with refusing_out_of_range(self._weights, tensor):
-                        yield tensor.name, type, rounder.encode(type)
+        for tensor, curvatures in self._curvatures(self._chunks, "Calibrating"):
+            wanted = {types[tensor.name] for types in files} - {tensor.type}
+            blocks = sorted((type for type in wanted if type.quantized), key=str)
+            with refusing_out_of_range(self._weights, tensor):
+                for type, stored in encoded(curvatures, blocks):
+                    yield tensor.name, type, stored
 
     @cached_property
     def _chunks(self) -> Indices:
@@ -93,22 +92,24 @@ class Calibration:
         progress = partial(self._progress, "Writing its own text")
         return write_chunks(self._weights, self._count, self._placement, progress)
 
-    def _curvatures(self, chunks: Indices, phase: str) -> Iterator[Curvature]:
+    def _curvatures(self, chunks: Indices, phase: str) -> Iterator[tuple[Tensor, list[Curvature]]]:
         with using_threads(thread_count(self._placement.threads)):
             progress = partial(self._progress, phase)
             found = sweep(
                 self._weights.source, self._layers, chunks, self._placement, self._scratch, progress
             )
-            yield from (curvature for curvature in found if quantizable(curvature.tensor))
+            yield from ((tensor, own) for tensor, own in found if quantizable(tensor))
 
 
 def calibration_memory(weights: Weights, tokens: int | None = None) -> int:
     """Bytes at the peak, roughly: the hidden states, and the costliest layer's matrices."""
 
     def needs(layer: Graph) -> int:
-        matrices = [matrix for matrix, _ in layer.matrices()]
-        # H and G of each matrix, with its weights; then two factors of the widest, and scratch.
-        held = sum(8 * matrix.width**2 + 2 * matrix.nbytes for matrix in matrices)
+        matrices = layer.matrices()
+        # H and G of each matrix or H of each expert, and the weights; then two factors of the
+        # widest, and scratch.
+        squares = (m.width**2 * max(2, len(m.matrices())) for m in matrices)
+        held = 4 * sum(squares) + 2 * sum(matrix.nbytes for matrix in matrices)
         values = 8 * 1024 * sum(op.out.width for op in layer.ops)
         return held + max(values, *(28 * matrix.width**2 for matrix in matrices), 0)
 

@@ -9,6 +9,8 @@ from ggufsmith.container import Floats, Tensor, TensorType
 # zero, in blocks as long as the matrix's own.
 _INPUT_LEVELS = 127
 _BLOCK_LENGTHS = (32, 256)
+# For each of its columns, an expert is taken to have seen this many usual tokens as well.
+_PRIOR_VISITS = 0.25
 
 
 class Curvature:
@@ -16,11 +18,14 @@ class Curvature:
 
     H is `columns`: the inputs' covariance, in which a token counts by how much its output matters.
     G is `rows`, the covariance of the outputs' gradients, over its trace (Kronecker factors:
-    Martens and Grosse, 2015). Of a matrix that is taller than wide, only G's diagonal is kept.
+    Martens and Grosse, 2015). Of an expert, or a matrix that is taller than wide, only G's diagonal
+    is kept.
     """
 
-    def __init__(self, tensor: Tensor, tokens: int) -> None:
+    def __init__(self, tensor: Tensor, tokens: int, is_expert: bool = False) -> None:
         self.tensor, self.tokens = tensor, tokens
+        self.visits = 0  # the tokens that reached it
+        self._keeps_rows = tensor.rows <= tensor.width and not is_expert
         self.columns: Floats = np.zeros((tensor.width, tensor.width), np.float32)
         self.rows: Floats | None = None
         self.row_squares: Floats = np.zeros(tensor.rows, np.float32)
@@ -30,7 +35,8 @@ class Curvature:
         """Some tokens' inputs, the gradient of their outputs, and that of the inputs."""
         self._add_columns(x * np.sqrt(np.vecdot(gradient, gradient))[:, None])
         self.row_squares += np.einsum("ti,ti->i", gradient, gradient)
-        if self.tensor.rows <= self.tensor.width:
+        self.visits += len(x)
+        if self._keeps_rows:
             if self.rows is None:
                 self.rows = np.zeros((self.tensor.rows, self.tensor.rows), np.float32)
             add_covariance(self.rows, gradient)
@@ -55,3 +61,23 @@ class Curvature:
 
     def _add_columns(self, vectors: Floats) -> None:
         add_covariance(self.columns, vectors * self.tokens**-0.5)
+
+
+def curvatures_of(tensor: Tensor, tokens: int) -> list[Curvature]:
+    """One for a matrix, and one for each expert of a stack."""
+    return [Curvature(matrix, tokens, matrix is not tensor) for matrix in tensor.matrices()]
+
+
+def shrink(experts: list[Curvature], same_inputs: bool) -> None:
+    """Pull each H toward the whole stack's, which decides for an expert that few tokens reached.
+
+    Where the experts' inputs are their own hidden units, only the size of that carries over.
+    """
+    pooled = np.zeros_like(experts[0].columns)
+    for expert in experts:
+        pooled += expert.columns
+    if not same_inputs:
+        pooled = np.diag(np.full(len(pooled), np.median(np.diag(pooled))))
+    pooled *= _PRIOR_VISITS * len(pooled) / max(1, sum(expert.visits for expert in experts))
+    for expert in experts:
+        expert.columns += pooled

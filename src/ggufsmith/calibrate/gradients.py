@@ -1,15 +1,16 @@
 """The ops run backwards, in numpy: how much each value inside a layer moves the predictions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from ggufsmith.calibrate.products import each, multiply
-from ggufsmith.container import Floats, Tensor
+from ggufsmith.container import Bytes, Floats, Tensor
 from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.runtime.backends import Batch
-from ggufsmith.runtime.backends.numpy import rope
+from ggufsmith.runtime.backends.numpy import gate_of, rope, routed, visits
 
 Values = Mapping[ops.Value, Floats]
 
@@ -18,16 +19,28 @@ _QUERIES_AT_ONCE = 128
 _LEAST_SCORE = -40
 
 
+class Product(NamedTuple):
+    """One use of a matrix, over the tokens that reach it."""
+
+    tensor: Tensor
+    expert: int  # 0, unless `tensor` is a stack
+    x: Floats
+    gradient: Floats  # of its outputs
+    x_gradient: Floats
+
+
 class Backward:
-    def __init__(self, graph: Graph) -> None:
-        self._ops = graph.ops
-        self._stored = {matrix: matrix.read(0, matrix.rows) for matrix, _ in graph.matrices()}
+    def __init__(self, graph: Graph, seen: Callable[[Product], None] = lambda _: None) -> None:
+        """`seen` is called for each product."""
+        self._ops, self._seen = graph.ops, seen
+        plain = (matrix for matrix in graph.matrices() if len(matrix.shape) == 2)
+        self._stored = {matrix: matrix.read(0, matrix.rows) for matrix in plain}
 
     def run(
         self, values: Values, gradient: Floats, batch: Batch
-    ) -> Iterator[tuple[ops.Op, Floats, Values]]:
+    ) -> Iterator[tuple[ops.Op, Floats]]:
         """From every op's value, and the last one's gradient: each op from the last to the first,
-        the gradient of its value, and what it adds to that of each operand.
+        with the gradient of its value.
 
         The runs of `batch` start at position 0.
         """
@@ -35,10 +48,9 @@ class Backward:
         for op in reversed(self._ops):
             own = gradients.pop(op.out)
             found = self._differentiate(op, values, own, batch)
-            parts = list(zip(op.operands().values(), found, strict=True))
-            for x, part in parts:
+            for x, part in zip(op.operands().values(), found, strict=True):
                 gradients[x] = gradients[x] + part if x in gradients else part
-            yield op, own, dict(parts)
+            yield op, own
 
     def _differentiate(self, op: ops.Op, values: Values, g: Floats, batch: Batch) -> list[Floats]:
         """From `g`, the gradient of the op's value, that of each operand in field order."""
@@ -46,7 +58,11 @@ class Backward:
             case ops.Source():
                 return []
             case ops.Linear():
-                return [self._multiply(g, op.weight)]
+                for_x = _multiply(g, op.weight, self._stored[op.weight])
+                self._seen(Product(op.weight, 0, values[op.x], g, for_x))
+                return [for_x]
+            case ops.Experts():
+                return self._experts(op, values, g)
             case ops.Columns():
                 return [np.pad(g, [(0, 0), (op.start, op.x.width - op.start - op.out.width)])]
             case ops.Norm():
@@ -60,26 +76,44 @@ class Backward:
                 parts = zip(*each(lambda one: _attention(op, *one), sequences), strict=True)
                 return [np.concatenate(part) for part in parts]
             case ops.Activate():
-                x = values[op.x]
-                gate, slope = _gate_and_slope(op.function, x)
-                if op.times is None:
-                    return [g * slope]
-                return [g * slope * values[op.times], g * gate * x]
+                return _activation(op, values, g)
             case ops.Add():
                 return [g, g]
             case ops.Scale():
                 return [g * op.factor]
+            case ops.ScaleRows():
+                return [g * values[op.factors], np.vecdot(g, values[op.x])[:, None]]
             case ops.Softcap():
                 return [g * (1 - np.square(values[op.out] / op.cap))]
         raise NotImplementedError(op)
 
-    def _multiply(self, g: Floats, weight: Tensor) -> Floats:
-        total = np.zeros((len(g), weight.width), np.float32)
-        for start, stop in weight.row_blocks(1 << 22, 256):
-            total += multiply(
-                g[:, start:stop], decode(self._stored[weight][start:stop], weight.type)
-            )
-        return total
+    def _experts(self, op: ops.Experts, values: Values, g: Floats) -> list[Floats]:
+        """The choice of experts has no gradient, but their shares do."""
+
+        def back(stack: Tensor, expert: int, x: Floats, gradient: Floats) -> Floats:
+            for_x = _multiply(gradient, stack[expert], stack[expert].stored())
+            self._seen(Product(stack, expert, x, gradient, for_x))
+            return for_x
+
+        for_x, by_share = np.zeros_like(values[op.x]), np.zeros_like(values[op.scores])
+        for visit in visits(op, values, multiply):
+            expert, rows, (*_, activate, down) = visit.expert, visit.rows, visit.ops
+            own, x = g[rows] * visit.shares, visit.values[op.x]
+            for_hidden = back(op.down, expert, visit.hidden, own)
+            for_gate, for_up = _activation(activate, visit.values, for_hidden)
+            for_x[rows] += back(op.gate, expert, x, for_gate) + back(op.up, expert, x, for_up)
+            # A share times its own gradient, which is the gradient's product with the result.
+            by_share[rows, expert] = np.vecdot(for_hidden, visit.hidden)
+            by_share[rows, expert] += own @ floats(down.bias)[0] if down.bias else 0
+        _, shares = routed(op, values[op.scores])
+        return [for_x, by_share - shares * by_share.sum(-1, keepdims=True)]
+
+
+def _multiply(g: Floats, weight: Tensor, stored: Bytes) -> Floats:
+    total = np.zeros((len(g), weight.width), np.float32)
+    for start, stop in weight.row_blocks(1 << 22, 256):
+        total += multiply(g[:, start:stop], decode(stored[start:stop], weight.type))
+    return total
 
 
 def _norm(op: ops.Norm, x: Floats, gradient: Floats) -> Floats:
@@ -94,19 +128,28 @@ def _norm(op: ops.Norm, x: Floats, gradient: Floats) -> Floats:
     return result.reshape(x.shape)
 
 
-def _gate_and_slope(function: ops.Activation, x: Floats) -> tuple[Floats, Floats]:
-    """Each function is x * gate(x); the slope is that of the product."""
+def _activation(op: ops.Activate, values: Values, g: Floats) -> list[Floats]:
+    x, times = values[op.x], values[op.times] if op.times else 1
+    for_x, for_times = g, g
+    if op.function == "clamped_silu":
+        for_x, for_times = g * (x < ops.CLAMP), g * (np.abs(times) < ops.CLAMP)
+        x, times = np.minimum(x, ops.CLAMP), np.clip(times, -ops.CLAMP, ops.CLAMP) + 1
+    gate = gate_of(op.function, x)
+    for_x = for_x * (gate + x * _slope_of_gate(op.function, x, gate)) * times
+    return [for_x, for_times * gate * x] if op.times else [for_x]
+
+
+def _slope_of_gate(function: ops.Activation, x: Floats, gate: Floats) -> Floats | float:
     match function:
         case "relu":
-            gate = (x > 0).astype(np.float32)
-            return gate, gate
-        case "silu":
-            inner, stretch = 0.5 * x, x
+            return 0
+        case "gelu_erf":
+            density: Floats = np.exp(np.maximum(-0.5 * x * x, _LEAST_SCORE)) / (2 * np.pi) ** 0.5
+            return density
         case "gelu":
-            linear, square = (2 / np.pi) ** 0.5 * x, 0.044715 * x * x
-            inner, stretch = linear * (1 + square), linear * (2 + 6 * square)
-    gate = 0.5 + 0.5 * np.tanh(inner)
-    return gate, gate * (1 + (1 - gate) * stretch)
+            return gate * (1 - gate) * (2 / np.pi) ** 0.5 * (2 + 6 * 0.044715 * x * x)
+        case "silu" | "clamped_silu":
+            return gate * (1 - gate) * (1 if function == "silu" else ops.CLAMPED_SLOPE)
 
 
 def _attention(op: ops.Attention, *sequence: Floats) -> list[Floats]:
@@ -117,6 +160,7 @@ def _attention(op: ops.Attention, *sequence: Floats) -> list[Floats]:
         x.reshape(tokens, op.kv_heads, -1, op.head_width).transpose(1, 2, 0, 3) for x in sequence
     )
     q = q * op.scale
+    sinks = floats(op.sinks).reshape(op.kv_heads, -1, 1, 1) if op.sinks else np.float32(-np.inf)
     for_q, for_k, for_v = np.empty_like(q), np.zeros_like(k), np.zeros_like(v)
     for start in range(0, tokens, _QUERIES_AT_ONCE):
         stop = min(start + _QUERIES_AT_ONCE, tokens)
@@ -127,9 +171,10 @@ def _attention(op: ops.Attention, *sequence: Floats) -> list[Floats]:
         if op.softcap is not None:
             scores = op.softcap * np.tanh(scores / op.softcap)
         shares = scores + np.where(visible, np.float32(0), -np.inf)
-        shares -= shares.max(-1, keepdims=True)
+        most = np.maximum(shares.max(-1, keepdims=True), sinks)
+        shares -= most
         np.exp(np.maximum(shares, _LEAST_SCORE, out=shares), out=shares)
-        shares /= shares.sum(-1, keepdims=True)
+        shares /= shares.sum(-1, keepdims=True) + np.exp(sinks - most)
         for_scores = g[queries] @ v[keys].mT
         for_scores -= np.vecdot(for_scores, shares)[..., None]
         for_scores *= shares

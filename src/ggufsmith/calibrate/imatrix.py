@@ -40,17 +40,18 @@ def read_imatrix(path: StrPath) -> Importance:
 def write_imatrix(
     path: StrPath,
     sums: Mapping[str, NDArray[Any]],
-    tokens: int,
+    tokens: Mapping[str, NDArray[Any]],
     chunk_count: int,
     chunk_size: int,
     dataset: str,
     force: bool = True,
 ) -> None:
-    """`sums` holds, for each matrix, its squared inputs summed over `tokens` tokens."""
+    """`sums` holds each matrix's squared inputs, [width], summed over its count of `tokens`, [1].
+    A stack's are [experts, width] and [experts, 1]."""
     tensors = []
     for name in sorted(sums):
         tensors.append(Tensor.of(name + _SUMS, sums[name]))
-        tensors.append(Tensor.of(name + _COUNTS, np.array([tokens])))
+        tensors.append(Tensor.of(name + _COUNTS, tokens[name]))
     metadata = {
         "general.type": "imatrix",
         "imatrix.datasets": [name_as_text(dataset)],

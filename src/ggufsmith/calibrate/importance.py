@@ -1,5 +1,6 @@
 """Measures an importance matrix: the squares of each matrix's inputs, summed over a text."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -10,15 +11,19 @@ from numpy.typing import NDArray
 from ggufsmith import arch
 from ggufsmith.calibrate.imatrix import write_imatrix
 from ggufsmith.checkpoint.sources import open_weights
-from ggufsmith.container import Weights
+from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import StrPath
+from ggufsmith.graph import ops
 from ggufsmith.inputs import protect, tracking_inputs
 from ggufsmith.outputs import refuse_to_overwrite
 from ggufsmith.progress import Progress, unwatched
 from ggufsmith.runtime.backends import Indices, Placement, open_backend
+from ggufsmith.runtime.backends.numpy import visits
 from ggufsmith.runtime.chunks import read_chunks
 from ggufsmith.runtime.layerwise import batches, groups
+
+Totals = dict[str, NDArray[np.float64]]  # by tensor name
 
 
 @tracking_inputs()
@@ -38,33 +43,51 @@ def calibrate(
     weights = open_weights(model)
     ids = read_chunks(weights, text, context, chunks)
     refuse_to_overwrite(Path(output), force)  # now that all the inputs are known
-    sums = _summed_squares(weights, ids, placement or Placement(), progress)
-    write_imatrix(output, sums, ids.size, len(ids), ids.shape[1], Path(text).name, force)
+    sums, counts = _summed_squares(weights, ids, placement or Placement(), progress)
+    write_imatrix(output, sums, counts, len(ids), ids.shape[1], Path(text).name, force)
 
 
 def _summed_squares(
     weights: Weights, chunks: Indices, placement: Placement, progress: Progress
-) -> dict[str, NDArray[np.float64]]:
-    sums: dict[str, NDArray[np.float64]] = {}
+) -> tuple[Totals, Totals]:
+    """Those sums, and the tokens in each."""
+    sums: Totals = {}
+    counts: Totals = {}
     work = list(product(groups(chunks), arch.trace(weights).layers))
     for done, (group, layer) in enumerate(work, 1):
         if layer.start is None:
             held = [batch for _, batch in batches(group)]
-        matrices = layer.graph().matrices()
+        products = [op for op in layer.ops if isinstance(op, ops.Linear | ops.Experts)]
+        for matrix in (matrix for op in products for matrix in op.matrices()):
+            sums.setdefault(matrix.name, np.zeros((*matrix.shape[:-2], matrix.width)))
+            counts.setdefault(matrix.name, np.zeros((*matrix.shape[:-2], 1)))
         # The logits are the costliest value of all, and nothing here needs them.
-        results = [x for _, x in matrices] + ([] if layer.name == "head" else [layer.end])
+        results = [x for op in products for x in op.operands().values()]
+        results += [] if layer.name == "head" else [layer.end]
         graph = layer.graph(list(dict.fromkeys(results)))
         with open_backend(graph, placement) as backend:
             for i, batch in enumerate(held):
                 values = dict(zip(graph.results, backend.step(batch), strict=True))
                 held[i] = replace(batch, hidden=values.get(layer.end))
-                for matrix, x in matrices:
-                    squares = np.einsum("ti,ti->i", values[x], values[x])
-                    sums[matrix.name] = sums.get(matrix.name, 0) + squares.astype(np.float64)
+                for name, expert, x in (use for op in products for use in _inputs(op, values)):
+                    sums[name].reshape(-1, x.shape[1])[expert] += np.einsum("ti,ti->i", x, x)
+                    counts[name][expert] += len(x)
         progress("Calibrating", done, len(work))
     for name, squares in sums.items():
         if not np.isfinite(squares).all():
             raise Error(
                 f"the inputs of {name} are not finite", "convert it again", file=weights.source
             )
-    return sums
+    return sums, counts
+
+
+def _inputs(
+    op: ops.Linear | ops.Experts, values: Mapping[ops.Value, Floats]
+) -> Iterator[tuple[str, int, Floats]]:
+    """A tensor's name, which of its matrices, and the rows that this one multiplies."""
+    if isinstance(op, ops.Linear):
+        yield op.weight.name, 0, values[op.x]
+        return
+    for visit in visits(op, values):
+        for own in (own for own in visit.ops if isinstance(own, ops.Linear)):
+            yield own.weight.name, visit.expert, visit.values[own.x]

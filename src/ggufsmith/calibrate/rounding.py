@@ -1,5 +1,7 @@
 """Rounds a matrix so that its errors cancel where its curvature says that they matter."""
 
+from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 
@@ -18,6 +20,7 @@ ROW_DAMPING = (0.3, 0.05)
 # Rows in one band are rounded side by side, so only later bands make up for their errors.
 _BANDS = 32
 _SAMPLED_ROWS = 64  # that stand for a matrix when its types are compared
+_SAMPLED_EXPERTS = 4  # likewise, for a stack
 
 
 class Rounder:
@@ -45,8 +48,7 @@ class Rounder:
     def losses(self, types: list[TensorType]) -> dict[TensorType, float]:
         """The KL divergence that each type would add, judged by rows picked by their weight."""
         costs = self._row_costs()
-        marks = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * costs.sum()
-        rows = np.searchsorted(np.cumsum(costs), marks).tolist()
+        rows = _picked(costs, _SAMPLED_ROWS)
         sample = np.concatenate([floats(self._tensor, row, row + 1) for row in rows])
         factors = self._column_factors
 
@@ -85,6 +87,37 @@ class Rounder:
         rows = self._tensor.rows
         step = -(-rows // (_BANDS * ROWS_AT_ONCE)) * ROWS_AT_ONCE
         return [slice(*ends) for ends in pairwise([*range(0, rows, step), rows])]
+
+
+def encoded(
+    curvatures: list[Curvature], types: list[TensorType]
+) -> Iterator[tuple[TensorType, Bytes]]:
+    """A matrix, or a stack's experts one after another, in each type."""
+
+    def in_each_type(curvature: Curvature) -> Iterator[Bytes]:
+        return map(Rounder(curvature).encode, types)
+
+    if len(curvatures) == 1:
+        return zip(types, in_each_type(curvatures[0]), strict=True)
+    experts = each(lambda curvature: list(in_each_type(curvature)), curvatures)
+    return zip(types, map(np.concatenate, zip(*experts, strict=True)), strict=True)
+
+
+def summed_losses(curvatures: list[Curvature], types: list[TensorType]) -> dict[TensorType, float]:
+    """A stack's are judged by experts that are picked by their weight."""
+    weights = np.array([np.trace(curvature.columns) for curvature in curvatures], float) + 1e-300
+    total = dict.fromkeys(types, 0.0)
+    for index, times in Counter(_picked(weights, _SAMPLED_EXPERTS)).items():
+        stands_for = times / _SAMPLED_EXPERTS * weights.sum() / weights[index]
+        for type, loss in Rounder(curvatures[index]).losses(types).items():
+            total[type] += stands_for * loss
+    return total
+
+
+def _picked(weights: np.ndarray, count: int) -> list[int]:
+    """Indices, each about as often as its share of the weights."""
+    marks = (np.arange(count) + 0.5) / count * weights.sum()
+    return [int(index) for index in np.searchsorted(np.cumsum(weights), marks)]
 
 
 def _round(values: Floats, type: TensorType, factor: Floats, inverse: Floats) -> Bytes:

@@ -8,13 +8,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ggufsmith.calibrate.curvature import Curvature
-from ggufsmith.calibrate.gradients import Backward
+from ggufsmith.calibrate.curvature import Curvature, curvatures_of, shrink
+from ggufsmith.calibrate.gradients import Backward, Product
 from ggufsmith.container import BF16, Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph import Layer
-from ggufsmith.graph.ops import Embed
+from ggufsmith.graph.ops import Embed, Experts
 from ggufsmith.progress import PhaseProgress
 from ggufsmith.quant.codec import OutOfRange, decode, encode
 from ggufsmith.runtime.backends import Indices, Placement, open_backend
@@ -30,13 +30,13 @@ def sweep(
     placement: Placement,
     scratch: Path,
     progress: PhaseProgress,
-) -> Iterator[Curvature]:
-    """Each matrix once, from the last layer to the first.
+) -> Iterator[tuple[Tensor, list[Curvature]]]:
+    """Each matrix or stack once, from the last layer to the first.
 
     Meanwhile the layers' inputs wait in a nameless file in the folder `scratch`, in BF16.
     """
     uses = Counter(tensor for layer in layers for tensor in _matrices(layer))
-    pending: dict[Tensor, Curvature] = {}  # a tied head waits for its use as the embedding
+    pending: dict[Tensor, list[Curvature]] = {}  # a tied head waits for its use as the embedding
     work = 4 * len(layers)  # a layer takes three times as long on the way down
     damaged = Error(
         "its activations are not finite", "the model is damaged, so fetch it again", file=source
@@ -53,14 +53,17 @@ def sweep(
         for done, layer in enumerate(reversed(layers), 1):
             hidden = _pop(file, chunks.size, layer.start.width) if layer.start else None
             for tensor in _matrices(layer):
-                pending.setdefault(tensor, Curvature(tensor, chunks.size))
+                pending.setdefault(tensor, curvatures_of(tensor, chunks.size))
             with np.errstate(all="ignore"):
                 gradient = _backward(layer, chunks, hidden, gradient, placement, pending)
-            if not all(curvature.finite for curvature in pending.values()):
+            if not all(curvature.finite for own in pending.values() for curvature in own):
                 raise damaged
+            for op in (op for op in layer.ops if isinstance(op, Experts)):
+                for stack in op.matrices():
+                    shrink(pending[stack], same_inputs=stack is not op.down)
             uses.subtract(_matrices(layer))
             for tensor in [tensor for tensor in pending if not uses[tensor]]:
-                yield pending.pop(tensor)
+                yield tensor, pending.pop(tensor)
             progress(len(layers) + 3 * done, work)
 
 
@@ -70,7 +73,7 @@ def scratch_bytes(layers: list[Layer], tokens: int) -> int:
 
 def _matrices(layer: Layer) -> list[Tensor]:
     tables = [op.table for op in layer.ops if isinstance(op, Embed)]
-    return tables + [matrix for op in layer.ops for matrix, _ in op.matrices()]
+    return tables + [matrix for op in layer.ops for matrix in op.matrices()]
 
 
 def _pop(file: BinaryIO, tokens: int, width: int) -> Floats:
@@ -86,11 +89,15 @@ def _backward(
     hidden: Floats | None,
     gradient: Floats | None,
     placement: Placement,
-    curvatures: dict[Tensor, Curvature],
+    curvatures: dict[Tensor, list[Curvature]],
 ) -> Floats | None:
     """From the gradient at the layer's end, that at its start, written over `hidden`."""
+
+    def add(use: Product) -> None:
+        curvatures[use.tensor][use.expert].add_product(use.x, use.gradient, use.x_gradient)
+
     graph = layer.graph([op.out for op in layer.graph().ops])
-    backward, random = Backward(graph), np.random.default_rng(0)
+    backward, random = Backward(graph, add), np.random.default_rng(0)
     is_head = layer.name == "head"
     # The head treats each token alone, so its batches may be shorter than a chunk.
     pieces = (chunks.reshape(-1, 1), hidden, _HEAD_TOKENS) if is_head else (chunks, hidden)
@@ -98,11 +105,9 @@ def _backward(
         for rows, batch in batches(*pieces):
             values = dict(zip(graph.results, backend.step(batch), strict=True))
             last = _probe(values[layer.end], random) if gradient is None else gradient[rows]
-            for op, own, parts in backward.run(values, last, batch):
-                for matrix, x in op.matrices():
-                    curvatures[matrix].add_product(values[x], own, parts[x])
+            for op, own in backward.run(values, last, batch):
                 if isinstance(op, Embed):
-                    curvatures[op.table].add_lookup(own)
+                    curvatures[op.table][0].add_lookup(own)
                 elif hidden is not None and op.out is layer.start:
                     hidden[rows] = own
     return hidden

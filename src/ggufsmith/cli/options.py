@@ -35,6 +35,9 @@ def placement_options(
     gpu_layers: Annotated[
         int | None, Option(metavar="N", help="Layers on the GPU; by default, as many as fit.")
     ] = None,
+    cpu_experts: Annotated[
+        bool, Option("--cpu-experts", help="Keep a mixture's experts off the GPU.")
+    ] = False,
     threads: Threads = None,
 ) -> None:
     """The fields of a `Placement`."""

@@ -41,6 +41,7 @@ Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
 IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
+MXFP4 = TensorType("MXFP4", 39, 32, 17)
 NVFP4 = TensorType("NVFP4", 40, 64, 36)
 Q1_0 = TensorType("Q1_0", 41, 128, 18)
 Q2_0 = TensorType("Q2_0", 42, 64, 18)
@@ -56,7 +57,7 @@ NATIVE_TYPES = (
 )
 # Those that an older ggml, or the gguf package, may not know.
 NEWEST_TYPES = (NVFP4, Q1_0, Q2_0, F8_E4M3)
-_BY_ID = {type.id: type for type in (*NATIVE_TYPES, *NEWEST_TYPES)}
+_BY_ID = {type.id: type for type in (*NATIVE_TYPES, MXFP4, *NEWEST_TYPES)}
 
 
 def type_with_id(type_id: int) -> TensorType | None:

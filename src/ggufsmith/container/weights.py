@@ -6,7 +6,7 @@ quantizing and running all start from here.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,27 @@ class Tensor:
     def stored(self) -> Bytes:
         """All rows as stored, without a copy where that is possible."""
         return self.mapped() if self.mapped else self.read(0, self.rows)
+
+    def __getitem__(self, index: int) -> "Tensor":
+        """One item along the first dimension, such as an expert of a stack, under the same name."""
+        if not 0 <= index < self.shape[0]:
+            raise IndexError(index)
+        rows = self.rows // self.shape[0]
+        return replace(self.row_range(index * rows, rows), shape=self.shape[1:])
+
+    def matrices(self) -> list["Tensor"]:
+        """Those of a stack; or else the tensor itself."""
+        return [self[i] for i in range(self.shape[0])] if len(self.shape) == 3 else [self]
+
+    def row_range(self, first: int, count: int) -> "Tensor":
+        """`count` rows from `first` on, as a matrix."""
+        whole = self.mapped
+        return replace(
+            self,
+            shape=(count, self.width),
+            read=lambda start, stop: self.read(first + start, first + stop),
+            mapped=(lambda: whole()[first : first + count]) if whole else None,
+        )
 
     def row_blocks(self, weights: int = 1 << 20, multiple: int = 1) -> Iterator[tuple[int, int]]:
         """(start, stop) pairs that cover the rows, about `weights` values at a time."""

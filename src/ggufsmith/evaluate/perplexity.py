@@ -130,7 +130,7 @@ def score(
 def base_memory(weights: Weights, tokens: int) -> int:
     """Bytes that a `Baseline` takes at its peak, roughly: a layer's matrices, and hidden states."""
     layers = arch.trace(weights).layers
-    matrices = (sum(m.nbytes for m, _ in layer.graph().matrices()) for layer in layers)
+    matrices = (sum(m.nbytes for m in layer.graph().matrices()) for layer in layers)
     return max(matrices) + 4 * layers[0].end.width * (tokens // 2 + 2 * min(tokens, HELD_TOKENS))
 
 
@@ -159,7 +159,8 @@ def _steps(chunk: Indices) -> Iterator[tuple[Batch, Indices]]:
     for start in range(0, len(chunk) - 1, _STEP_TOKENS):
         positions = np.arange(start, min(start + _STEP_TOKENS, len(chunk) - 1), dtype=np.int32)
         scored = np.intersect1d(positions, _scored(len(chunk)))
-        yield Batch(chunk[positions], [Run(0, start, len(positions))], scored - start), scored
+        runs, lengths = [Run(0, start, len(positions))], {0: len(chunk)}
+        yield Batch(chunk[positions], runs, scored - start, text_lengths=lengths), scored
 
 
 def _predict(backend: Backend, batch: Batch, source: str) -> Floats:

@@ -35,8 +35,8 @@ class Graph:
             start, first = end, ends[end]
         return [*layers, Layer("head", self, self.ops[first:], start, self.results[0])]
 
-    def matrices(self) -> list[tuple[Tensor, Value]]:
-        return [pair for op in self.ops for pair in op.matrices()]
+    def matrices(self) -> list[Tensor]:
+        return [matrix for op in self.ops for matrix in op.matrices()]
 
     def work(self, seen: int) -> int:
         return sum(op.work(seen) for op in self.ops)

@@ -10,7 +10,12 @@ from typing import ClassVar, Literal, dataclass_transform
 from ggufsmith.container import Floats, Tensor
 
 NormKind = Literal["rms", "layer"]
-Activation = Literal["silu", "gelu", "relu"]  # gelu is the tanh form
+# gelu is the tanh form. clamped_silu, which is only gated, is
+# g * sigmoid(CLAMPED_SLOPE * g) * (u + 1), with g = min(x, CLAMP) and u held within +-CLAMP.
+Activation = Literal["silu", "gelu", "gelu_erf", "relu", "clamped_silu"]
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
+# Positions that a window's ring keeps beyond the window: so far can a sequence go back.
+REWIND = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +48,13 @@ class Op:
         """Whether its shapes agree. Native kernels take this on trust."""
         return all(x.width == self.out.width for x in self.operands().values())
 
-    def matrices(self) -> list[tuple[Tensor, Value]]:
-        """Each matrix that it multiplies, with the value that the matrix multiplies."""
+    def matrices(self) -> list[Tensor]:
+        """Each matrix, or stack of matrices, that it multiplies."""
         return []
 
     def work(self, seen: int) -> int:
         """Multiply-adds for a token that sees this many positions, at most. Affine in `seen`."""
-        return sum(matrix.rows * matrix.width for matrix, _ in self.matrices())
+        return sum(matrix.rows * matrix.width for matrix in self.matrices())
 
     def state_shape(self, positions: int) -> tuple[int, ...] | None:
         """Of what it keeps for a sequence of this length, from one step to the next."""
@@ -76,6 +81,29 @@ class Embed(Source):
         return self.table.width == self.out.width
 
 
+class Temperature(Source):
+    """One column: 1 + beta * ln(1 + position // period)."""
+
+    beta: float
+    period: int
+
+    def fits(self) -> bool:
+        return self.out.width == 1 and self.period > 0
+
+
+class TextIs(Source):
+    """One column: 1 if the whole text's being longer than `limit` is as `longer` says, or else 0.
+
+    So what a sequence has cached no longer holds once its text has grown past the limit.
+    """
+
+    limit: int
+    longer: bool
+
+    def fits(self) -> bool:
+        return self.out.width == 1
+
+
 class Linear(Op):
     """x @ weight.T + bias, with weight [out.width, x.width]."""
 
@@ -85,13 +113,65 @@ class Linear(Op):
 
     def fits(self) -> bool:
         return (
-            (self.weight.rows, self.weight.width) == (self.out.width, self.x.width)
+            self.weight.shape == (self.out.width, self.x.width)
             and _divides(self.weight.type.block_weights, self.x.width)
             and _is_vector(self.bias, self.out.width)
         )
 
-    def matrices(self) -> list[tuple[Tensor, Value]]:
-        return [(self.weight, self.x)]
+    def matrices(self) -> list[Tensor]:
+        return [self.weight]
+
+
+class Experts(Op):
+    """Each token goes through the `chosen` gated feed-forwards that score highest for it.
+
+    Their results are mixed by the softmax of the scores: of the chosen ones alone if `normalized`,
+    and else of all. Of equal scores, the first wins.
+    """
+
+    x: Value
+    scores: Value  # the router's logits, one for each expert
+    chosen: int
+    normalized: bool
+    function: Activation
+    gate: Tensor  # [experts, hidden, x.width]
+    up: Tensor
+    down: Tensor  # [experts, out.width, hidden]
+    gate_bias: Tensor | None  # [experts, hidden]
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+
+    @property
+    def count(self) -> int:
+        return self.scores.width
+
+    def expert(self, index: int) -> tuple[Linear, Linear, "Activate", Linear]:
+        """One of them as plain ops, from `x` to `out`."""
+
+        def linear(out: Value, x: Value, stack: Tensor, biases: Tensor | None) -> Linear:
+            return Linear(out, x, stack[index], biases and biases[index])
+
+        gate, up, hidden = (Value(self.down.width) for _ in range(3))
+        return (
+            linear(gate, self.x, self.gate, self.gate_bias),
+            linear(up, self.x, self.up, self.up_bias),
+            Activate(hidden, gate, self.function, up),
+            linear(self.out, hidden, self.down, self.down_bias),
+        )
+
+    def fits(self) -> bool:
+        return (
+            0 < self.chosen <= self.count
+            and all(stack.shape[:-2] == (self.count,) for stack in self.matrices())
+            and all(t.shape[0] == self.count and t.shape[1:] for t in self.tensors().values())
+            and all(op.fits() for op in self.expert(0))
+        )
+
+    def matrices(self) -> list[Tensor]:
+        return [self.gate, self.up, self.down]
+
+    def work(self, seen: int) -> int:
+        return super().work(seen) // self.count * self.chosen
 
 
 class Columns(Op):
@@ -141,7 +221,8 @@ class Attention(Op):
     """Store k and v in this op's own cache, then attend causally within each sequence.
 
     Query head h reads KV head h // (heads / kv_heads). Scores are scaled, then capped. With a
-    window, the query at position p sees the keys at p - window < position <= p.
+    window, the query at position p sees the keys at p - window < position <= p. A sink is one more
+    score for a head, neither scaled nor capped, whose value is zero.
     """
 
     q: Value
@@ -152,6 +233,7 @@ class Attention(Op):
     scale: float
     softcap: float | None
     window: int | None
+    sinks: Tensor | None = None  # [heads]
     needs_all_rows = True
 
     @property
@@ -165,13 +247,19 @@ class Attention(Op):
             and _divides(self.kv_heads, self.heads)
             and self.k.width == self.v.width == self.kv_heads * self.head_width
             and (self.window or 0) >= 0
+            and _is_vector(self.sinks, self.heads)
         )
+
+    def oldest_seen(self, position: int) -> int:
+        """The first position that a query at this one reads."""
+        return max(0, position - self.window + 1) if self.window else 0
 
     def work(self, seen: int) -> int:
         return 2 * self.q.width * seen
 
     def state_shape(self, positions: int) -> tuple[int, ...]:
-        return 2, positions, self.k.width  # keys, then values
+        """Keys, then values, of the last positions."""
+        return 2, positions - self.oldest_seen(positions - REWIND), self.k.width
 
 
 class Activate(Op):
@@ -180,6 +268,9 @@ class Activate(Op):
     x: Value
     function: Activation
     times: Value | None
+
+    def fits(self) -> bool:
+        return super().fits() and (self.function != "clamped_silu" or self.times is not None)
 
 
 class Add(Op):
@@ -190,6 +281,16 @@ class Add(Op):
 class Scale(Op):
     x: Value
     factor: float
+
+
+class ScaleRows(Op):
+    """Each row of x times its own number."""
+
+    x: Value
+    factors: Value  # one column
+
+    def fits(self) -> bool:
+        return self.x.width == self.out.width and self.factors.width == 1
 
 
 class Softcap(Op):

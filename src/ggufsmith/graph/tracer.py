@@ -1,6 +1,6 @@
 """What a part's forward pass is written against: each call records one op."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from itertools import accumulate
 from typing import Literal
 
@@ -22,6 +22,7 @@ class Tracer:
         self.scope = ""  # what names start with, such as "blk.0."
         self._ops: list[ops.Op] = []
         self._taps: dict[str, Value] = {}
+        self._columns: dict[Hashable, Value] = {}
 
     def finish(self, logits: Value) -> Graph:
         return Graph(tuple(self._ops), (logits,), self._taps)
@@ -69,7 +70,21 @@ class Tracer:
         heads, kv_heads = q.width // head_width, k.width // head_width
         scale = head_width**-0.5 if scale is None else scale
         out = Value(q.width)
-        return self.record(ops.Attention(out, q, k, v, heads, kv_heads, scale, softcap, window))
+        sinks = self.find("attn_sinks.weight")
+        return self.record(
+            ops.Attention(out, q, k, v, heads, kv_heads, scale, softcap, window, sinks)
+        )
+
+    def experts(
+        self, x: Value, scores: Value, chosen: int, function: Activation, normalized: bool = True
+    ) -> Value:
+        names = [f"ffn_{name}_exps" for name in ("gate", "up", "down")]
+        gate, up, down = (self.tensors[f"{self.scope}{name}.weight"] for name in names)
+        biases = (self.find(f"{name}.bias") for name in names)
+        out = Value(down.shape[-2])
+        return self.record(
+            ops.Experts(out, x, scores, chosen, normalized, function, gate, up, down, *biases)
+        )
 
     def activate(self, x: Value, function: Activation, *, times: Value | None = None) -> Value:
         return self.record(ops.Activate(Value(x.width), x, function, times))
@@ -79,6 +94,12 @@ class Tracer:
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.record(ops.Scale(Value(x.width), x, factor))
+
+    def scale_rows(self, x: Value, source: Callable[..., ops.Source], *settings: float) -> Value:
+        """By the one column that `source` makes with these settings. All layers share it."""
+        if (key := (source, *settings)) not in self._columns:
+            self._columns[key] = self.record(source(Value(1), *settings))
+        return self.record(ops.ScaleRows(Value(x.width), x, self._columns[key]))
 
     def softcap(self, x: Value, cap: float | None) -> Value:
         return x if cap is None else self.record(ops.Softcap(Value(x.width), x, cap))

@@ -25,7 +25,7 @@ Holder = TypeVar("Holder", bound=_HasTokens)
 class SequenceCache:
     sequence: int  # its name in the back end
     tokens: list[int] = field(default_factory=list)
-    size: int = 0  # positions charged to the budget; rewinding gives none back
+    size: int = 0  # what it is charged, in positions; rewinding gives none back
     pinned: bool = False  # a session owns it
 
 
@@ -55,25 +55,39 @@ class CachePool:
         """Positions that are free, or would be without the idle caches."""
         return self.budget - self._busy.size - self._resting.size
 
-    def closest(self, tokens: list[int]) -> tuple[SequenceCache | None, int]:
-        """The cache that holds the longest prefix of `tokens`, and that prefix's length."""
-        sessions = itertools.islice(reversed(self._resting), _MOST_SESSIONS_COMPARED)
-        caches = *self._idle, *self._busy, *sessions
-        return longest_sharing(caches, tokens)
+    def fits(self, length: int, cache: SequenceCache | None = None) -> bool:
+        """Whether there is room for a new cache of this length, or for this one to grow to it."""
+        return charge(self._backend, length) - (cache.size if cache else 0) <= self.room
 
-    def acquire(self, size: int, source: SequenceCache | None, shared: int) -> SequenceCache:
-        """A busy cache of `size` positions, within `room`, that starts as `source` does."""
+    def closest(self, tokens: list[int], text_length: int) -> tuple[SequenceCache | None, int, int]:
+        """The cache that can give a text the longest prefix of `tokens`, and that prefix's length.
+        Then the longest that any cache has computed, which a ring may have dropped since."""
+        sessions = itertools.islice(reversed(self._resting), _MOST_SESSIONS_COMPARED)
+        caches = [*self._idle, *self._busy, *sessions]
+        source, shared = longest_sharing(caches, tokens)
+        computed = shared
+        while source and not all(self.resumes(source, shared, n) for n in (shared, text_length)):
+            caches.remove(source)
+            source, shared = longest_sharing(caches, tokens)
+        return source, shared, computed
+
+    def resumes(self, cache: SequenceCache, start: int, text_length: int) -> bool:
+        return self._backend.resumes(cache.sequence, start, text_length)
+
+    def acquire(self, length: int, source: SequenceCache | None, shared: int) -> SequenceCache:
+        """A busy cache of `length` positions, which must fit, that starts as `source` does."""
+        size = charge(self._backend, length)
         # A cache never shrinks, so a short prompt in a long one's would hold room that others need.
         if source and source in self._idle and shared and source.size <= 2 * size:
             loses_little = len(source.tokens) - shared <= shared // 2
             if loses_little or self._idle.size + size > self.room:
                 del source.tokens[shared:]
-                self.occupy(source, size)
+                self.occupy(source, length)
                 return source
         cache = self.create()  # idle until it is filled, so that an interruption leaks nothing
         if source and shared >= WORTH_SHARING:
             self.fill(cache, source.tokens[:shared], self.read(source, shared))
-        self.occupy(cache, size)
+        self.occupy(cache, length)
         return cache
 
     def create(self, pinned: bool = False) -> SequenceCache:
@@ -81,13 +95,13 @@ class CachePool:
         self._move(cache, self._resting if pinned else self._idle)
         return cache
 
-    def occupy(self, cache: SequenceCache, size: int) -> None:
+    def occupy(self, cache: SequenceCache, length: int) -> None:
         self._move(cache, self._busy)
-        self.grow(cache, size)
+        self.grow(cache, length)
 
-    def grow(self, cache: SequenceCache, size: int) -> bool:
-        """Charge a cache for `size` positions, if there is room, at the cost of idle ones."""
-        extra = max(0, size - cache.size)
+    def grow(self, cache: SequenceCache, length: int) -> bool:
+        """Charge a cache for `length` positions, if there is room, at the cost of idle ones."""
+        extra = max(0, charge(self._backend, length) - cache.size)
         if extra > self.room:
             return False
         for shelf in self._shelves_with(cache):
@@ -101,9 +115,9 @@ class CachePool:
         return self._backend.read_cache(cache.sequence, length)
 
     def fill(self, cache: SequenceCache, tokens: list[int], contents: CacheContents) -> None:
-        """Give a new cache its contents, which must be within `room`."""
+        """Give a new cache its contents, which must fit."""
         self.grow(cache, len(tokens))
-        self._backend.write_cache(cache.sequence, contents)
+        self._backend.write_cache(cache.sequence, contents, len(tokens))
         cache.tokens = tokens
 
     def retire(self, cache: SequenceCache, keep: bool) -> None:
@@ -137,6 +151,12 @@ class CachePool:
 
     def _shelves_with(self, cache: SequenceCache) -> list[_Shelf]:
         return [shelf for shelf in (self._busy, self._resting, self._idle) if cache in shelf]
+
+
+def charge(backend: Backend, length: int) -> int:
+    """A sequence's share of the budget, in positions: its length, less what rings have dropped."""
+    each = backend.cache_bytes(1)
+    return length - (length * each - backend.cache_bytes(length)) // max(1, each)
 
 
 def longest_sharing(

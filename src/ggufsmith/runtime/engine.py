@@ -133,6 +133,8 @@ class Engine:
     def _step(self) -> None:
         self._make_room()
         self._share_places()
+        for task, cache in self._running.items():
+            self._keep_what_serves(cache, task)
         runs = self._plan()
         if not runs:
             return
@@ -142,7 +144,12 @@ class Engine:
             first = len(tokens) + max(0, task.wanted - start)
             tokens += task.tokens[start : start + count]
             outputs += range(first, len(tokens))
-        batch = Batch(np.array(tokens, np.int32), list(runs.values()), np.array(outputs, np.int32))
+        batch = Batch(
+            np.array(tokens, np.int32),
+            list(runs.values()),
+            np.array(outputs, np.int32),
+            text_lengths={run.sequence: len(task.tokens) for task, run in runs.items()},
+        )
         began = time.perf_counter()
         try:
             (logits,) = self.backend.step(batch)
@@ -170,6 +177,11 @@ class Engine:
             except BaseException:
                 task.end(Error("another thread was interrupted", "try again", file=self.source))
                 raise
+
+    def _keep_what_serves(self, cache: SequenceCache, task: Task) -> None:
+        """If the back end cannot go on from there, the text is replayed."""
+        if not self.pool.resumes(cache, len(cache.tokens), len(task.tokens)):
+            cache.tokens.clear()
 
     def _make_room(self) -> None:
         """Let every running task grow, within the budget."""
@@ -271,7 +283,7 @@ class Engine:
         return bool(cache)
 
     def _fits(self, task: Task) -> bool:
-        return len(task.tokens) - (task.own_cache.size if task.own_cache else 0) <= self.pool.room
+        return self.pool.fits(len(task.tokens), task.own_cache)
 
     def _cache_for(self, task: Task) -> SequenceCache | None:
         cache, known = task.own_cache, task.tokens[: task.wanted]
@@ -281,9 +293,10 @@ class Engine:
             raise self.out_of_room()
         if cache:
             del cache.tokens[shared_prefix(cache.tokens, known) :]
+            self._keep_what_serves(cache, task)
             self.pool.occupy(cache, len(task.tokens))
             return cache
-        source, shared = self.pool.closest(known)
-        if longest_sharing(self._running, known, shared + WORTH_SHARING)[0]:
+        source, shared, computed = self.pool.closest(known, len(task.tokens))
+        if longest_sharing(self._running, known, computed + WORTH_SHARING)[0]:
             return None  # a running task is about to compute more of this prompt
         return self.pool.acquire(len(task.tokens), source, shared)

@@ -1,6 +1,7 @@
 """Runs a model a layer at a time, so that memory follows the widest layer and not the model."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -51,4 +52,5 @@ def _in_steps(whole: Iterable[tuple[slice, Batch]]) -> Iterator[tuple[slice, Bat
             part = slice(start, start + _STEP_TOKENS)
             ids, hidden = batch.tokens[part], None if batch.hidden is None else batch.hidden[part]
             first = rows.start + start
-            yield slice(first, first + len(ids)), Batch.whole(ids, start, hidden)
+            step = replace(Batch.whole(ids, start, hidden), text_lengths={0: len(batch.tokens)})
+            yield slice(first, first + len(ids)), step

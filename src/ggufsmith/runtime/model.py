@@ -2,9 +2,10 @@
 
 import math
 import random
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Unpack, overload
 
 from ggufsmith import arch
@@ -16,7 +17,7 @@ from ggufsmith.graph.ops import Embed
 from ggufsmith.machine import available_memory
 from ggufsmith.quantities import byte_count, checked
 from ggufsmith.runtime.backends import Placement, open_backend
-from ggufsmith.runtime.cache import shared_prefix
+from ggufsmith.runtime.cache import charge, shared_prefix
 from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.generation import Generation, Result, Stream
@@ -60,18 +61,18 @@ class Model(Closable):
         backend = open_backend(graph, replace(placement or Placement(), context=context))
 
         self.cache_bytes = int(cache_bytes or 0) or available_memory() // 2
-        token_bytes = max(1, backend.cache_bytes_per_token)
-        budget = self.cache_bytes // token_bytes
-        if budget < (context or 1):
+        budget = self.cache_bytes // max(1, backend.cache_bytes(1))
+        fitting = bisect(range(1, longest + 1), budget, key=partial(charge, backend))
+        if fitting < (context or 1):
             backend.close()
             raise Error(
-                f"a context of {longest:,} needs {longest * token_bytes:,} bytes of KV cache, "
-                f"over the budget of {self.cache_bytes:,}",
+                f"a context of {longest:,} needs {backend.cache_bytes(longest):,} bytes of KV "
+                f"cache, over the budget of {self.cache_bytes:,}",
                 "lower it, or allow more",
                 file=weights.source,
             )
-        if budget < longest:
-            longest, way_to_more = budget, ", or give the KV cache a larger budget"
+        if fitting < longest:
+            longest, way_to_more = fitting, ", or give the KV cache a larger budget"
         self.context = longest
         self._weights = weights
         self._defaults = file_defaults(weights.metadata)

@@ -29,7 +29,7 @@ class Session(Closable):
         self._weights = weights
         self._renew_lock()
         after_fork(self, Session._renew_lock)
-        self._tokens: list[int] = []  # the cache holds these, and perhaps more after them
+        self._tokens: list[int] = []  # the cache may hold more, or need a replay
         with engine.turn():
             self._cache = engine.pool.create(pinned=True)
         self._unpin = weakref.finalize(self, engine.pool.abandoned.append, self._cache)
@@ -46,10 +46,8 @@ class Session(Closable):
         with self._lock:
             self._refuse_if_closed()
             tokens = self._tokens + self._limits.ids(ids, len(self._tokens), "the input")
-            task = LogitsTask(tokens, len(tokens) - 1, self._limits.vocabulary, self._cache)
-            self._engine.complete([task])
+            logits = self._compute(tokens)
             self._tokens = tokens
-        logits: Floats = task.logits[0]
         return logits
 
     def rewind(self, length: int) -> None:
@@ -62,6 +60,7 @@ class Session(Closable):
         """A session of its own with the same tokens."""
         with self._lock:
             self._refuse_if_closed()
+            self._replay_if_lost()
             twin = Session(self._engine, self._limits, self._weights)
             twin._fill(self.tokens, self._contents)
         return twin
@@ -70,6 +69,7 @@ class Session(Closable):
         """Write a file that `Model.session(path)` resumes. Only a saved session is overwritten."""
         with self._lock:
             self._refuse_if_closed()
+            self._replay_if_lost()
             with self._engine.turn():
                 contents = self._contents()
             write_session(Path(path), self._weights, self._tokens, contents)
@@ -83,12 +83,27 @@ class Session(Closable):
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()
 
+    def _compute(self, tokens: list[int]) -> Floats:
+        task = LogitsTask(tokens, len(tokens) - 1, self._limits.vocabulary, self._cache)
+        self._engine.complete([task])
+        logits: Floats = task.logits[0]
+        return logits
+
+    def _replay_if_lost(self) -> None:
+        """After rewinding past a ring, or after a replay that was interrupted."""
+        length = len(self._tokens)
+        with self._engine.turn():
+            is_whole = self._cache.tokens[:length] == self._tokens
+            is_held = is_whole and self._engine.pool.resumes(self._cache, length, length)
+        if not is_held:
+            self._compute(self.tokens)
+
     def _contents(self) -> CacheContents:
         return self._engine.pool.read(self._cache, len(self._tokens)) if self._tokens else []
 
     def _fill(self, tokens: list[int], contents: Callable[[], CacheContents]) -> None:
         with self._engine.turn():
-            if len(tokens) > self._engine.pool.room:
+            if not self._engine.pool.fits(len(tokens)):
                 raise self._engine.out_of_room()
             if tokens:
                 self._engine.pool.fill(self._cache, tokens.copy(), contents())

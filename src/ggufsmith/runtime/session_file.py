@@ -11,8 +11,10 @@ from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph import Graph
 from ggufsmith.runtime.backends import CacheContents
+from ggufsmith.runtime.backends.base import contents_fit
 
-VERSION = 1
+# In version 1, every layer has every position. In 2, one with a window may have only the last.
+VERSION = 2
 _KIND = "ggufsmith-session"
 _DTYPES = {F16: np.float16, F32: np.float32}
 _SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
@@ -28,7 +30,7 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
             raise Error("exists and is no saved session", "choose another name", file=path)
     metadata = {
         "general.type": _KIND,
-        "session.version": VERSION,
+        "session.version": 1 if all(kv.shape[1] == len(tokens) for kv in contents) else VERSION,
         "session.model": _fingerprint(model),
         "session.tokens": np.array(tokens, np.int32),
         "session.checksum": _checksum(tokens, contents),
@@ -47,8 +49,8 @@ def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], C
     way_out = "feed the tokens to a new session"
     if not (saved := _open(path)):
         raise Error("is missing, cut short or no saved session", way_out, file=path)
-    if (version := scalar(saved, "session.version", int)) != VERSION:
-        raise Error(f"is a session of version {version}, not {VERSION}", way_out, file=path)
+    if (version := scalar(saved, "session.version", int)) not in range(1, VERSION + 1):
+        raise Error(f"is a session of version {version}, not 1 to {VERSION}", way_out, file=path)
     if scalar(saved, "session.model", str) != _fingerprint(model):
         raise Error(f"was saved from another model than {model.source}", way_out, file=path)
 
@@ -57,8 +59,9 @@ def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], C
     if not isinstance(ids, np.ndarray) or ids.dtype != np.int32:
         raise damaged
     tensors = saved.tensors.values()
-    shapes = graph.state_shapes(len(ids)) if len(ids) else []
-    if [t.shape for t in tensors] != shapes or any(t.type not in _DTYPES for t in tensors):
+    shapes = [tensor.shape for tensor in tensors]
+    fit = contents_fit(graph, shapes, len(ids)) if len(ids) else not shapes
+    if not fit or any(t.type not in _DTYPES for t in tensors):
         raise damaged
     contents: CacheContents = [
         t.read(0, t.rows).view(_DTYPES[t.type]).reshape(t.shape) for t in tensors

@@ -17,6 +17,9 @@ class Kernels:
     ) -> None:
         """Rows into panels. `out` has the rows of `stored`, rounded up to whole panels."""
 
+def routing_row_bytes(chosen: int) -> int:
+    """Of ROUTE's result."""
+
 def usable() -> list[Kernels]:
     """The kernels that this processor runs, best first."""
 
@@ -24,7 +27,7 @@ class Program:
     def __init__(self, kernels: Kernels, stages: Sequence[Any], threads: int) -> None: ...
     def step(
         self,
-        runs: Sequence[tuple[int, int, int, NDArray[np.uintp]]],  # start, count, capacity, caches
+        runs: Sequence[tuple[int, int, NDArray[np.uintp]]],  # start, count, each `struct cache`
         outputs: NDArray[np.int32],
         buffers: Sequence[NDArray[Any]],
     ) -> None: ...

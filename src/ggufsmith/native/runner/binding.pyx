@@ -4,7 +4,7 @@
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int32_t, uint8_t, uint16_t
+from libc.stdint cimport int32_t, uint8_t
 
 
 cdef extern from "pool.h" nogil:
@@ -15,6 +15,7 @@ cdef extern from "pool.h" nogil:
 
 cdef extern from "program.h" nogil:
     const char *OPCODE_NAMES
+    enum: VISIT_BYTES
 
     struct place:
         int buffer
@@ -26,6 +27,7 @@ cdef extern from "program.h" nogil:
         bint packed
         const float *bias
         place x
+        size_t stride
 
     struct instruction:
         int opcode, width, function
@@ -33,8 +35,8 @@ cdef extern from "program.h" nogil:
         matrix matrices[2]
         const float *weight
         const float *bias
-        bint gated, centered, interleaved
-        int first, group, pairs, type, cache, kv_heads, head_width, window
+        bint gated, centered, interleaved, normalized
+        int first, group, pairs, type, cache, kv_heads, head_width, window, chosen
         float epsilon, factor, cap
 
     struct stage:
@@ -42,9 +44,12 @@ cdef extern from "program.h" nogil:
         int count
         bint selected
 
+    struct cache:
+        pass
+
     struct run:
-        int first, start, count, capacity
-        uint16_t **caches
+        int first, start, count
+        const cache *caches
 
     struct batch:
         int tokens, run_count, output_count
@@ -94,11 +99,12 @@ cdef void translate(source, instruction *op) except *:
     op.cache, op.kv_heads, op.head_width = source.cache, source.kv_heads, source.head_width
     op.window, op.epsilon = source.window, source.epsilon
     op.factor, op.cap = source.factor, source.cap
+    op.chosen, op.normalized = source.chosen, source.normalized
     cdef matrix *target = op.matrices
     for product in source.products:
         target.data = <uint8_t *>address(product.matrix.data)
         target.type, target.width = product.matrix.type.id, product.matrix.width
-        target.packed = product.matrix.packed
+        target.packed, target.stride = product.matrix.packed, product.matrix.stride
         target.bias, target.x = <float *>address(product.bias), placed(product.x)
         target += 1
 
@@ -126,6 +132,10 @@ cdef class Kernels:
             raise ValueError("there is no room for these rows in whole panels")
         with nogil:
             self.table.pack(type_id, width, stored.shape[0], &stored[0, 0], &out[0, 0])
+
+
+def routing_row_bytes(int chosen):
+    return chosen * VISIT_BYTES
 
 
 def usable():
@@ -173,8 +183,8 @@ cdef class Program:
         cdef int done = 0, more
         try:
             work.runs = spans = <run *>zeroed(len(runs), sizeof(run))
-            for i, (start, count, capacity, caches) in enumerate(runs):
-                spans[i] = run(work.tokens, start, count, capacity, <uint16_t **>address(caches))
+            for i, (start, count, caches) in enumerate(runs):
+                spans[i] = run(work.tokens, start, count, <cache *>address(caches))
                 work.tokens += count
             work.buffers = <uint8_t **>zeroed(len(buffers), sizeof(void *))
             for i, buffer in enumerate(buffers):

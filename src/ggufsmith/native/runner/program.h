@@ -23,7 +23,30 @@ struct matrix {
     bool packed;        // in panels (see kernels/formats.h), or else in rows as a file stores them
     const float *bias;  // or NULL
     struct place x;     // the input, as PREPARE left it for `type`
+    size_t stride;      // in a stack, bytes from one expert's matrix to the next
 };
+
+// Experts work on visits: each row of a batch makes `chosen` of them, and ROUTE sorts them by expert
+// and then by row. A value of visits has `chosen` times the rows, and so lies in the arena.
+struct group {
+    int expert, first, count;  // its visits
+};
+
+struct visit {
+    int row, group;
+};
+
+struct choice {
+    int expert, visit;
+    float share;
+};
+
+// ROUTE's result: this, then for every visit a `struct group` (of which `groups` are used), a `struct
+// visit` and a `struct choice`, in three arrays. The choices are row by row, the best first.
+struct routing {
+    int groups;
+};
+enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(struct visit) + sizeof(struct choice) };
 
 // Python names an opcode by its string. Down to STORE, a row of `out` comes from the same row of x
 // and y; the others read across rows.
@@ -35,18 +58,25 @@ struct matrix {
     X(ACTIVATE) /* function(x), times y if `gated` */                               \
     X(ADD)                                                                          \
     X(SCALE)    /* by `factor` */                                                   \
+    X(SCALE_BY) /* the first float of y */                                          \
     X(SOFTCAP)  /* at `cap` */                                                      \
     X(PREPARE)  /* quantize and tile x as the input of matrices of `type` */        \
     X(STORE)    /* keys x and values y into `cache`: kv_heads, head_width */        \
     X(SELECT)   /* the rows of x that the batch's `outputs` lists */                \
-    X(MULTIPLY) /* function(matrices[0] @ x), times matrices[1] @ x if `gated` */   \
-    X(ATTEND)   /* queries x over `cache`: kv_heads, head_width, factor, cap, window */
+    X(MIX)      /* the row's visits in x, by their shares in the routing y */       \
+    X(ROUTE)    /* by the `width` scores in x: chosen, normalized */                \
+    X(GATHER)   /* for each visit of routing y, its row of x, prepared for `type` */ \
+    X(REGROUP)  /* PREPARE for the visits x of routing y, each group by itself */   \
+    X(MULTIPLY) /* function(matrices[0] @ x), times matrices[1] @ x if `gated`; */  \
+                /* with `chosen`, each group of routing y by its own expert */      \
+    X(ATTEND)   /* queries x over `cache`: kv_heads, head_width, factor, cap, window, */ \
+                /* and the sinks in `bias` */
 #define OPCODE(name) OP_##name,
 #define OPCODE_NAME(name) #name " "
 #define OPCODE_NAMES OPCODES(OPCODE_NAME)
 enum opcode { OPCODES(OPCODE) };
 
-enum function { IDENTITY, SILU, GELU, RELU };
+enum function { IDENTITY, SILU, GELU, RELU, GELU_ERF, CLAMPED_SILU };
 
 struct instruction {
     enum opcode opcode;
@@ -55,27 +85,31 @@ struct instruction {
     struct matrix matrices[2];
     const float *weight, *bias;  // or NULL
     enum function function;
-    bool gated, centered, interleaved;
+    bool gated, centered, interleaved, normalized;
     int first, group, pairs, type, cache, kv_heads, head_width;
-    int window;  // 0 for none
+    int window, chosen;  // 0 for none
     float epsilon, factor;
     float cap;  // 0 for none
 };
 
-// What runs between two barriers: some OP_MULTIPLY, one OP_ATTEND, or a chain of the others.
+// What runs between two barriers: some of one opcode from ROUTE on, or a chain of the others.
 struct stage {
     const struct instruction *instructions;
     int count;
     bool selected;  // it works on the batch's outputs, not on all of its tokens
 };
 
+// One attention op's, for one sequence: F16 keys [kv_heads][capacity / panel][head_width][panel], and
+// then values [kv_heads][ceil(head_width / panel)][capacity][panel].
+struct cache {
+    uint16_t *data;
+    size_t capacity;  // a multiple of the panel; a position lies at its remainder by this
+};
+
 // Rows [first, first + count) of the batch are a sequence's positions from `start` on.
 struct run {
     int first, start, count;
-    int capacity;  // positions that each cache has room for; a multiple of the panel
-    // For each attention op, F16 keys [kv_heads][capacity / panel][head_width][panel], and then
-    // values [kv_heads][ceil(head_width / panel)][capacity][panel].
-    uint16_t *const *caches;
+    const struct cache *caches;
 };
 
 struct batch {

@@ -13,8 +13,10 @@ def open_backend(graph: Graph, placement: Placement) -> Backend:
         raise Error(f"device cannot be {placement.device!r:.40}", "give a name such as 'cuda:0'")
     if placement.gpu_layers is not None:
         checked("--gpu-layers", placement.gpu_layers, int, 0)
+    if not isinstance(placement.cpu_experts, bool):
+        raise Error(f"cpu_experts cannot be {placement.cpu_experts!r:.40}", "give True or False")
     wants_gpu = bool(placement.gpu_layers) or (placement.device or "cpu").lower() != "cpu"
-    name = placement.backend or ("ggml" if wants_gpu else "cpu")
+    name = placement.backend or ("ggml" if wants_gpu or placement.cpu_experts else "cpu")
     if name == "ggml":
         from ggufsmith.runtime.backends.ggml import GgmlBackend
 

@@ -1,19 +1,24 @@
 """The contract between the runtime and a back end."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container import Floats
+from ggufsmith.errors import Error
 from ggufsmith.graph import Graph
+from ggufsmith.runtime.backends.history import Histories
 from ggufsmith.runtime.closable import Closable
 
 Indices = NDArray[np.int32]
-# Arrays of a graph's `state_shapes`, in the back end's `cache_dtype`.
+# For each attention, the keys and values of a sequence's last positions: [2, positions, width],
+# in the back end's `cache_dtype`. One without a window has them all.
 CacheContents = list[NDArray[np.floating]]
 
 
@@ -26,6 +31,7 @@ class Placement:
     device: str | None = None
     gpu_layers: int | None = None
     context: int | None = None  # tokens of KV cache to leave room for on a GPU
+    cpu_experts: bool = False  # they stay on the CPU, whatever device their layer has
 
 
 class Run(NamedTuple):
@@ -44,6 +50,11 @@ class Batch:
     runs: Sequence[Run]
     outputs: Indices  # ascending rows of `tokens`; only the Outputs op reads them
     hidden: Floats | None = None  # [tokens, width]; only the Input op reads it
+    # By sequence, where its text goes on past the run; only the TextIs op reads them.
+    text_lengths: Mapping[int, int] = field(default_factory=dict)
+
+    def text_length(self, run: Run) -> int:
+        return self.text_lengths.get(run.sequence, run.start + run.count)
 
     def positions(self) -> Indices:
         spans = [np.arange(run.start, run.start + run.count, dtype=np.int32) for run in self.runs]
@@ -63,7 +74,8 @@ class Backend(Closable):
 
     A sequence is any integer that the caller picks. Its cache appears with its first run and grows
     on demand. The caller keeps the books: a run starts at or before the end of what its sequence
-    holds, and whatever lay from there on is forgotten, which is all that rewinding takes.
+    holds, and whatever lay from there on is forgotten, which is all that rewinding takes. Where
+    `resumes` says no, the run must start at 0.
     """
 
     cache_dtype: type[np.floating] = np.float16
@@ -72,12 +84,22 @@ class Backend(Closable):
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._histories = Histories(graph)
+        # Each step asks for sizes, and a model's attentions are of very few kinds.
+        kinds = {(op.window, op.k.width): op for op in graph.attentions}
+        self._attention_counts = Counter(kinds[op.window, op.k.width] for op in graph.attentions)
         tensors = (tensor for op in graph.ops for tensor in op.tensors().values())
         self._file_checks = {tensor.check_mapped for tensor in tensors if tensor.check_mapped}
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return self.graph.state_bytes(1, np.dtype(self.cache_dtype).itemsize)
+    def cache_bytes(self, positions: int) -> int:
+        """Of one sequence of this length."""
+        counts = self._attention_counts.items()
+        values = sum(count * math.prod(op.state_shape(positions)) for op, count in counts)
+        return values * np.dtype(self.cache_dtype).itemsize
+
+    def resumes(self, sequence: int, start: int, text_length: int) -> bool:
+        """Whether a text of this length can go on from `start` with what the sequence holds."""
+        return self._histories.resumes(sequence, start, text_length)
 
     def check_files(self) -> None:
         """Raise if a file that the weights may be mapped from was written to."""
@@ -87,21 +109,60 @@ class Backend(Closable):
     def step(self, batch: Batch) -> list[Floats]:
         """Run the graph, and return a new array for each of its results."""
         self.check_files()  # a mapped page that was cut off would end the process
+        spans = [(r.sequence, r.start, r.start + r.count, batch.text_length(r)) for r in batch.runs]
+        for sequence, start, _, text_length in spans:
+            if not self.resumes(sequence, start, text_length):
+                raise Error(f"a sequence's cache cannot go on from position {start}", "start at 0")
+        for span in spans:
+            self._histories.begin(*span)
         results = self._step(batch)
+        for span in spans:
+            self._histories.advance(*span)
         self.check_files()
         return results
 
-    @abstractmethod
-    def _step(self, batch: Batch) -> list[Floats]: ...
-
-    @abstractmethod
     def read_cache(self, sequence: int, length: int) -> CacheContents:
-        """A copy of the first `length` positions of a sequence."""
+        """A copy of what a sequence holds of its first `length` positions."""
+        if not self.resumes(sequence, length, length):
+            raise Error(f"a sequence's cache no longer holds a text of {length} tokens")
+        earliest = min(length, self._histories.earliest(sequence))
+        firsts = [op.oldest_seen(earliest) for op in self.graph.attentions]
+        return self._read_cache(sequence, firsts, length)
 
-    @abstractmethod
-    def write_cache(self, sequence: int, contents: CacheContents) -> None:
-        """Replace a sequence with `contents`, which may have any float dtype."""
+    def write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
+        """Replace a sequence with `contents`, which end at `length` and have any float dtype."""
+        if not contents_fit(self.graph, [kv.shape for kv in contents], length):
+            raise Error("the saved KV cache is of another model", "feed the tokens again")
+        ringed = zip(contents, self.graph.state_shapes(length), strict=True)
+        kept = [kv[:, max(0, kv.shape[1] - most) :] for kv, (_, most, _) in ringed]
+        self._write_cache(sequence, kept, length)
+        self._histories.restore(sequence, length, [kv.shape[1] for kv in kept])
 
-    @abstractmethod
     def release(self, sequence: int) -> None:
         """Free a sequence's cache, if it has one."""
+        self._histories.forget(sequence)
+        self._release(sequence)
+
+    @abstractmethod
+    def _step(self, batch: Batch) -> list[Floats]:
+        """Afterwards, each attention still holds as many positions as its `state_shape` has."""
+
+    @abstractmethod
+    def _read_cache(self, sequence: int, firsts: list[int], length: int) -> CacheContents:
+        """Each attention's positions, from its own first one up to `length`."""
+
+    @abstractmethod
+    def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None: ...
+
+    @abstractmethod
+    def _release(self, sequence: int) -> None: ...
+
+
+def contents_fit(graph: Graph, shapes: list[tuple[int, ...]], length: int) -> bool:
+    """Whether a sequence of this length can go on from contents of these shapes."""
+    return len(shapes) == len(graph.attentions) and all(
+        len(shape) == 3
+        and shape[::2] == (2, op.k.width)
+        and length - op.oldest_seen(length) <= shape[1] <= length
+        for op, shape in zip(graph.attentions, shapes, strict=True)
+    )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph, ops
-from ggufsmith.runtime.backends.base import Batch, CacheContents
+from ggufsmith.runtime.backends.base import Batch
 
 MOST_COLUMNS = 1 << 24  # far below what the kernels' 32-bit counts hold
 MOST_POSITIONS = 1 << 24  # float32 tells no more apart
@@ -38,10 +38,3 @@ def check_batch(batch: Batch, length_of: Callable[[int], int] | None) -> None:
         raise Error(f"a batch of {tokens} tokens asks for a row that it does not have")
     if len(outputs) > tokens:
         raise Error(f"a batch of {tokens} tokens asks for {len(outputs)} rows")
-
-
-def check_contents(contents: CacheContents, graph: Graph) -> None:
-    shapes = [kv.shape for kv in contents]
-    length = shapes[0][1] if shapes and len(shapes[0]) == 3 else 0
-    if shapes != graph.state_shapes(length):
-        raise Error("the saved KV cache is of another model", "feed the tokens again")

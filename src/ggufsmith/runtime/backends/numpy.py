@@ -1,6 +1,7 @@
 """The reference back end: every op in plain float32 numpy, written to be read."""
 
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,6 +10,21 @@ from ggufsmith.container import Floats, Tensor
 from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices
+from ggufsmith.runtime.backends.sources import source_rows
+
+Matmul = Callable[[Floats, Floats], Floats]
+
+# erf(x) = 1 - polynomial(t) * exp(-x^2) within 1.5e-7, with t = 1 / (1 + 0.3275911 x) (Abramowitz
+# and Stegun, 7.1.26). The highest power comes first.
+_ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
+
+
+class _Cached(NamedTuple):
+    first: int  # position
+    kv: Floats  # keys and values, [2, positions, kv_heads * head_width]
+
+    def between(self, start: int, stop: int) -> Floats:
+        return self.kv[:, max(0, start - self.first) : stop - self.first]
 
 
 class NumpyBackend(Backend):
@@ -18,8 +34,7 @@ class NumpyBackend(Backend):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        # sequence -> attention op -> keys and values, [2, positions, kv_heads * head_width]
-        self._caches: dict[int, dict[ops.Attention, Floats]] = {}
+        self._caches: dict[int, dict[ops.Attention, _Cached]] = {}  # by sequence
 
     def _step(self, batch: Batch) -> list[Floats]:
         last_reader = {x: op for op in self.graph.ops for x in op.operands().values()}
@@ -31,14 +46,17 @@ class NumpyBackend(Backend):
                     del values[x]
         return [values[result].copy() for result in self.graph.results]
 
-    def read_cache(self, sequence: int, length: int) -> CacheContents:
-        return [self._caches[sequence][op][:, :length].copy() for op in self.graph.attentions]
+    def _read_cache(self, sequence: int, firsts: list[int], length: int) -> CacheContents:
+        layers = zip(self.graph.attentions, firsts, strict=True)
+        return [self._caches[sequence][op].between(first, length).copy() for op, first in layers]
 
-    def write_cache(self, sequence: int, contents: CacheContents) -> None:
+    def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
         layers = zip(self.graph.attentions, contents, strict=True)
-        self._caches[sequence] = {op: kv.astype(np.float32) for op, kv in layers}
+        self._caches[sequence] = {
+            op: _Cached(length - kv.shape[1], kv.astype(np.float32)) for op, kv in layers
+        }
 
-    def release(self, sequence: int) -> None:
+    def _release(self, sequence: int) -> None:
         self._caches.pop(sequence, None)
 
     def close(self) -> None:
@@ -46,14 +64,15 @@ class NumpyBackend(Backend):
 
     def _execute(self, op: ops.Op, values: dict[ops.Value, Floats], batch: Batch) -> ArrayLike:
         match op:
-            case ops.Input():
-                assert batch.hidden is not None
-                return batch.hidden
-            case ops.Embed():
-                rows = batch.tokens if op.by == "token" else batch.positions()
-                return np.concatenate([floats(op.table, row, row + 1) for row in rows.tolist()])
+            case ops.Source():
+                return source_rows(op, batch)
             case ops.Linear():
-                return _biased(_multiply(values[op.x], op.weight), op.bias)
+                return _linear(op, values[op.x])
+            case ops.Experts():
+                out = np.zeros((len(values[op.x]), op.out.width), values[op.x].dtype)
+                for visit in visits(op, values):
+                    out[visit.rows] += visit.shares * _linear(visit.ops[-1], visit.hidden)
+                return out
             case ops.Columns():
                 return values[op.x][:, op.start : op.start + op.out.width]
             case ops.Norm():
@@ -63,12 +82,13 @@ class NumpyBackend(Backend):
             case ops.Attention():
                 return self._attention(op, values[op.q], values[op.k], values[op.v], batch)
             case ops.Activate():
-                activated = _activate(op.function, values[op.x])
-                return activated if op.times is None else activated * values[op.times]
+                return _activate(op, values)
             case ops.Add():
                 return values[op.x] + values[op.y]
             case ops.Scale():
                 return values[op.x] * op.factor
+            case ops.ScaleRows():
+                return values[op.x] * values[op.factors]
             case ops.Softcap():
                 return op.cap * np.tanh(values[op.x] / op.cap)
             case ops.Outputs():
@@ -82,20 +102,58 @@ class NumpyBackend(Backend):
         for run in batch.runs:
             rows = slice(first, first + run.count)
             cache = self._caches.setdefault(run.sequence, {})
-            new = np.stack([k[rows], v[rows]])
-            cache[op] = np.concatenate([cache[op][:, : run.start], new], 1) if run.start else new
-            attended.append(_attend(op, q[rows], *cache[op]))
+            kv, stop = np.stack([k[rows], v[rows]]), run.start + run.count
+            if run.start:
+                oldest = op.oldest_seen(min(run.start, stop - ops.REWIND))
+                kv = np.concatenate([cache[op].between(oldest, run.start), kv], 1)
+            cache[op] = _Cached(stop - kv.shape[1], kv)
+            attended.append(_attend(op, q[rows], *kv))
             first += run.count
         return np.concatenate(attended)
 
 
-def _multiply(x: Floats, weight: Tensor) -> Floats:
+class Visit(NamedTuple):
+    """One expert, and the tokens that chose it."""
+
+    expert: int
+    rows: NDArray[np.intp]
+    shares: Floats  # [rows, 1]
+    ops: tuple[ops.Linear, ops.Linear, ops.Activate, ops.Linear]
+    values: dict[ops.Value, Floats]  # for those rows: the input, and those of all ops but the last
+
+    @property
+    def hidden(self) -> Floats:
+        return self.values[self.ops[-1].x]
+
+
+def routed(op: ops.Experts, scores: Floats) -> tuple[NDArray[np.bool_], Floats]:
+    """[tokens, experts]: which are chosen, and the softmax that gives those their shares."""
+    is_chosen = np.zeros(scores.shape, np.bool_)
+    np.put_along_axis(is_chosen, np.argsort(-scores, -1, "stable")[:, : op.chosen], True, -1)
+    return is_chosen, _softmax(np.where(is_chosen, scores, -np.inf) if op.normalized else scores)
+
+
+def visits(
+    op: ops.Experts, values: Mapping[ops.Value, Floats], matmul: Matmul = np.matmul
+) -> Iterator[Visit]:
+    is_chosen, shares = routed(op, values[op.scores])
+    for expert in np.flatnonzero(is_chosen.any(0)).tolist():
+        rows = np.flatnonzero(is_chosen[:, expert])
+        gate, up, activate, _ = own = op.expert(expert)
+        x = values[op.x][rows]
+        inner = {op.x: x, gate.out: _linear(gate, x, matmul), up.out: _linear(up, x, matmul)}
+        inner[activate.out] = _activate(activate, inner)
+        yield Visit(expert, rows, shares[rows, expert, None], own, inner)
+
+
+def _linear(op: ops.Linear, x: Floats, matmul: Matmul = np.matmul) -> Floats:
+    weight = op.weight
     stored = weight.mapped() if weight.mapped else None
-    out = np.empty((len(x), weight.rows), np.float32)
+    out = np.empty((len(x), weight.rows), x.dtype)
     for start, stop in weight.row_blocks():
         block = weight.read(start, stop) if stored is None else stored[start:stop]
-        out[:, start:stop] = x @ decode(block, weight.type).T
-    return out
+        out[:, start:stop] = matmul(x, decode(block, weight.type).T)
+    return _biased(out, op.bias)
 
 
 def _biased(x: Floats, bias: Tensor | None) -> Floats:
@@ -131,6 +189,7 @@ def _attend(op: ops.Attention, q: Floats, keys: Floats, values: Floats) -> Float
     """The queries are the last len(q) of the len(keys) positions."""
     distance = np.arange(len(keys) - len(q), len(keys))[:, None] - np.arange(len(keys))
     visible = (distance >= 0) & (distance < (op.window or len(keys)))  # [queries, keys]
+    sinks = np.full(op.heads, -np.inf, np.float32) if op.sinks is None else floats(op.sinks)[0]
     out = np.empty_like(q)
     for head in range(op.heads):
         kv_head = head // (op.heads // op.kv_heads)
@@ -139,17 +198,36 @@ def _attend(op: ops.Attention, q: Floats, keys: Floats, values: Floats) -> Float
         scores = q[:, own] @ keys[:, shared].T * op.scale
         if op.softcap is not None:
             scores = op.softcap * np.tanh(scores / op.softcap)
-        scores = np.where(visible, scores, -np.inf)
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        out[:, own] = shares / shares.sum(-1, keepdims=True) @ values[:, shared]
+        scores = np.insert(np.where(visible, scores, -np.inf), 0, sinks[head], axis=1)
+        out[:, own] = _softmax(scores)[:, 1:] @ values[:, shared]
     return out
 
 
-def _activate(function: ops.Activation, x: Floats) -> NDArray[Any]:
+def _softmax(scores: Floats) -> Floats:
+    shares: Floats = np.exp(scores - scores.max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True)
+
+
+def _activate(op: ops.Activate, values: Mapping[ops.Value, Floats]) -> Floats:
+    x, times = values[op.x], values[op.times] if op.times else 1
+    if op.function == "clamped_silu":
+        x, times = np.minimum(x, ops.CLAMP), np.clip(times, -ops.CLAMP, ops.CLAMP) + 1
+    activated: Floats = x * gate_of(op.function, x) * times
+    return activated
+
+
+def gate_of(function: ops.Activation, x: Floats) -> NDArray[Any]:
+    """Each function is x * gate(x)."""
     match function:
         case "silu":  # sigmoid(x) = (1 + tanh(x / 2)) / 2, which cannot overflow
-            return 0.5 * x * (1 + np.tanh(0.5 * x))
+            return 0.5 + 0.5 * np.tanh(0.5 * x)
+        case "clamped_silu":
+            return gate_of("silu", ops.CLAMPED_SLOPE * x)
         case "gelu":
-            return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
+            return 0.5 + 0.5 * np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))
+        case "gelu_erf":
+            t = 1 / (1 + 0.3275911 * 0.5**0.5 * np.abs(x))
+            tail = 0.5 * np.polyval(np.array(_ERF, x.dtype), t) * np.exp(-0.5 * x * x)
+            return np.where(x < 0, tail, 1 - tail)
         case "relu":
-            return np.maximum(x, 0)
+            return (x > 0).astype(x.dtype)

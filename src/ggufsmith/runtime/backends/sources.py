@@ -1,4 +1,4 @@
-"""The values that a graph starts from, which the host makes for the native back ends."""
+"""The values that a graph starts from, which the host makes for every back end."""
 
 import numpy as np
 
@@ -10,8 +10,18 @@ from ggufsmith.runtime.backends.base import Batch, Indices
 
 
 def source_rows(op: ops.Source, batch: Batch) -> Floats:
-    if isinstance(op, ops.Embed):
-        return _look_up(op.table, batch.tokens if op.by == "token" else batch.positions(), op.by)
+    match op:
+        case ops.Embed():
+            rows = batch.tokens if op.by == "token" else batch.positions()
+            return _look_up(op.table, rows, op.by)
+        case ops.Temperature():
+            periods = batch.positions()[:, None] // op.period
+            return np.asarray(1 + op.beta * np.log1p(periods), np.float32)
+        case ops.TextIs():
+            answers = [[(batch.text_length(run) > op.limit) == op.longer] for run in batch.runs]
+            return np.repeat(
+                np.array(answers, np.float32), [run.count for run in batch.runs], axis=0
+            )
     shape = len(batch.tokens), op.out.width
     if batch.hidden is None or batch.hidden.shape != shape:
         raise Error(f"this part of a model needs hidden states of shape {shape}")

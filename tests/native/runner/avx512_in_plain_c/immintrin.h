@@ -67,6 +67,7 @@ CALLED __m512i vpdpbusd(__m512i sums, __m512i unsigned_bytes, __m512i signed_byt
 }
 
 #define _mm512_cvtepu16_epi32(v) __builtin_convertvector(v, __m512i)
+#define _mm512_cvtepu8_epi32(v) (__builtin_convertvector(v, __m512i) & 0xff)
 #define _mm512_cvtepi32_epi8(v) __builtin_convertvector(v, __m128i)
 #define _mm_loadu_si128(from) (*(from))
 #define _mm_storeu_si128(to, v) (*(to) = (v))

@@ -109,7 +109,7 @@ def test_a_cache_is_read_and_written_in_the_common_layout(isa, length):
     for layer, expected in zip(saved, reference.read_cache(0, length), strict=True):
         assert layer.dtype == np.float16
         np.testing.assert_allclose(layer, expected, atol=0.01)
-    restored.write_cache(0, [layer.astype(np.float64) for layer in saved])
+    restored.write_cache(0, [layer.astype(np.float64) for layer in saved], length)
     np.testing.assert_array_equal(
         restored.step(Batch.whole(text[length:], length))[0], logits[length:]
     )

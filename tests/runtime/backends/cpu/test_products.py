@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 from ggufsmith import machine
-from ggufsmith.container.types import F16, NATIVE_TYPES, Q4_0, Q4_K, Q8_0, type_with_id
+from ggufsmith.container.types import F16, MXFP4, Q4_0, Q4_K, Q8_0, type_with_id
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from ggufsmith.runtime.backends.cpu.matrices import KERNEL_TYPES
 from support.graphs import stored_tensor
 
-every_type = pytest.mark.parametrize("type", NATIVE_TYPES, ids=str)
+every_type = pytest.mark.parametrize("type", KERNEL_TYPES, ids=str)
 
 
 def decoded(stored, type):
@@ -97,6 +98,8 @@ def test_the_largest_codes_overflow_no_sum(isa, type, sign):
         for at in range(1, type.block_bytes, 2):  # the high byte of any F16 or BF16 must be finite
             if at < 4 or at >= type.block_bytes - 4:
                 stored[..., at] = 0x3C
+        if type == MXFP4:
+            stored[..., 0] = 0x7F  # its exponent
         weight = stored_tensor("w", stored.reshape(3, -1), 256, type)
         x = np.full((25, 256), sign * 127.0)
         expected = x @ decoded(weight.stored(), type).astype(np.float64).T

@@ -93,7 +93,7 @@ def test_a_cache_of_another_shape_or_length_is_refused():
     with pytest.raises(Error, match="holds 30"):
         backend.read_cache(0, 31)
     with pytest.raises(Error, match="another model"):
-        backend.write_cache(0, backend.read_cache(0, 30)[::-1])
+        backend.write_cache(0, backend.read_cache(0, 30)[::-1], 30)
 
 
 def test_weights_that_fit_neither_memory_nor_a_mapping(monkeypatch):

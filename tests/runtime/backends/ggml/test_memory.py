@@ -102,8 +102,8 @@ def test_a_full_gpu_suggests_a_layer_count(software_gpu):
     graph = heavy_graph(2)
     with software_gpu.open(graph) as backend:
         with only_more_memory(100 * MiB), pytest.raises(Error, match=advice.format(1)):
-            backend.write_cache(0, empty_cache(graph, 2048))  # the second layer's is too much
-        backend.write_cache(0, empty_cache(graph, 512))
+            backend.write_cache(0, empty_cache(graph, 2048), 2048)  # the second layer's is too much
+        backend.write_cache(0, empty_cache(graph, 512), 512)
 
     g = Tracer({"token_embd.weight": zeros("token_embd", 1)})
     x = g.embed("token_embd")
@@ -120,7 +120,7 @@ def test_running_out_on_the_cpu_device_is_survived(without_gpu):
     graph = heavy_graph(1)
     with without_gpu.open(graph) as backend:
         with only_more_memory(100 * MiB), pytest.raises(Error, match="CPU is out of memory; use"):
-            backend.write_cache(0, empty_cache(graph, 65536))
+            backend.write_cache(0, empty_cache(graph, 65536), 65536)
         assert not backend.step(Batch.whole([0]))[0].any()
 
 
@@ -130,7 +130,7 @@ def assert_memory_comes_back(target):
     for close in (True, False):
         before = process_bytes("VmRSS")
         backend = target.open(graph)
-        backend.write_cache(0, empty_cache(graph, 1024))
+        backend.write_cache(0, empty_cache(graph, 1024), 1024)
         held = process_bytes("VmRSS") - before
         assert 2 * LAYER_BYTES + 32 * MiB < held < 4 * LAYER_BYTES, held  # still quantized
         if close:

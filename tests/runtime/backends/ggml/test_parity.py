@@ -16,7 +16,7 @@ from ggufsmith.quant.codec import decode
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Run
 from support import tiny
-from support.graphs import random_graph, random_tokens
+from support.graphs import EXPERTS, random_graph, random_tokens
 from support.measures import mean_kl
 from support.running import MOST_KL
 
@@ -129,7 +129,8 @@ def test_attention_at_the_head_widths_of_real_models(target, head_width):
 
 def assert_as_exact_as_the_cpu_back_end(target, type):
     """Both round activations to 8 bits, so each is held to the exact product of the weights."""
-    graph = random_graph(type, width=256, hidden=256, head_width=32, heads=8, kv_heads=(4, 8))
+    sizes = {"width": 256, "hidden": 256, "head_width": 32, "heads": 8, "kv_heads": (4, 8)}
+    graph = random_graph(type, **sizes, chosen=EXPERTS)
     ids = random_tokens(len(tiny.IDS))
     with open_backend(graph, Placement("numpy")) as exact, target.open(graph) as backend:
         truth, logits = prompt_then_decode(exact, ids), prompt_then_decode(backend, ids)

@@ -92,8 +92,8 @@ def test_a_cache_is_read_and_written_around_other_sequences(target):
             assert ours.dtype == backend.cache_dtype
             np.testing.assert_allclose(ours, exact, atol=TOLERANCE)
         for each in (backend, reference):
-            each.write_cache(0, reference.read_cache(1, 11))
-            each.write_cache(5, reference.read_cache(1, 0))
+            each.write_cache(0, reference.read_cache(1, 11), 11)
+            each.write_cache(5, reference.read_cache(1, 0), 0)
         assert_same_step(backend, reference, batch_of((0, 11, 2), (1, 12, 1), (5, 0, 1)))
         assert [kv.shape[1] for kv in backend.read_cache(9, 0)] == [0, 0]
 
@@ -103,7 +103,7 @@ def test_a_cache_on_the_gpu_keeps_its_contents_as_it_grows(gpu):
     contents = [random.normal(size=(2, 200, op.k.width)) for op in graph.attentions]
     with gpu.open(graph) as backend:
         for sequence in range(3):
-            backend.write_cache(sequence, [kv + sequence for kv in contents])
+            backend.write_cache(sequence, [kv + sequence for kv in contents], 200)
         for sequence in range(3):
             for held, kv in zip(backend.read_cache(sequence, 200), contents, strict=True):
                 np.testing.assert_array_equal(held, (kv + sequence).astype(np.float16))
@@ -142,7 +142,7 @@ def test_a_bad_batch_is_refused_and_harms_nothing(one_target):
             with pytest.raises(Error, match=message):
                 backend.step(batch)
         with pytest.raises(Error, match="another model"):
-            backend.write_cache(0, [np.zeros((2, 4, 16)), np.zeros((2, 4, 16))])
+            backend.write_cache(0, [np.zeros((2, 4, 16)), np.zeros((2, 4, 16))], 4)
         assert_same_step(backend, NumpyBackend(graph), good)
     backend.close()
     with pytest.raises(Error, match="closed"):

@@ -15,6 +15,7 @@ INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
 INLINE floats from_f16(halves v) { return _mm256_cvtph_ps((__m128i)v); }
 INLINE halves to_f16(floats v) { return (halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE words from_halves(halves v) { return (words)_mm256_cvtepu16_epi32((__m128i)v); }
+INLINE words from_bytes(const uint8_t *at) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)at)); }
 
 INLINE float lane_sum(floats v) {
     __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);

@@ -17,6 +17,7 @@ INLINE float lane_max(floats v) { return _mm512_reduce_max_ps(v); }
 INLINE floats from_f16(halves v) { return _mm512_cvtph_ps((__m256i)v); }
 INLINE halves to_f16(floats v) { return (halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE words from_halves(halves v) { return (words)_mm512_cvtepu16_epi32((__m256i)v); }
+INLINE words from_bytes(const uint8_t *at) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)at)); }
 
 INLINE void store_bytes(int8_t *out, ints v) {
     _mm_storeu_si128((__m128i *)out, _mm512_cvtepi32_epi8((__m512i)v));

@@ -16,6 +16,7 @@ INLINE float lane_max(floats v) { return vmaxvq_f32(v); }
 INLINE floats from_f16(halves v) { return vcvt_f32_f16((float16x4_t)v); }
 INLINE halves to_f16(floats v) { return (halves)vcvt_f16_f32(v); }
 INLINE words from_halves(halves v) { return vmovl_u16(v); }
+INLINE words from_bytes(const uint8_t *at) { return (words){at[0], at[1], at[2], at[3]}; }
 
 INLINE void store_bytes(int8_t *out, ints v) {
     int16x4_t shorts = vmovn_s32(v);

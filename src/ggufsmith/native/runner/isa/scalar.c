@@ -15,6 +15,7 @@ INLINE floats smaller(floats a, floats b) { return choose(a < b, a, b); }
 INLINE float lane_sum(floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 INLINE float lane_max(floats v) { return MAX(MAX(v[0], v[2]), MAX(v[1], v[3])); }
 INLINE words from_halves(halves v) { return __builtin_convertvector(v, words); }
+INLINE words from_bytes(const uint8_t *at) { return (words){at[0], at[1], at[2], at[3]}; }
 
 INLINE floats from_f16(halves v) {
     words bits = from_halves(v), magnitude = bits & 0x7fff;

@@ -16,11 +16,13 @@ INLINE int window_start(const struct instruction *op, int position) {
     return op->window ? MAX(0, position - op->window + 1) : 0;
 }
 
-// Turns one query's scores into unnormalised shares, and returns their sum. `scores` has a record
-// every `stride` vectors, and only [from, to) of its positions are visible. A position always
-// falls in the same lane and the others add exactly zero, so the tile's extent changes nothing.
-static float softmax_numerators(floats *scores, int stride, int records, int from, int to, float cap) {
-    floats largest = splat(-INFINITY), sum = {0};
+// Turns one query's scores into unnormalised shares, and returns their sum with the sink's.
+// `scores` has a record every `stride` vectors, and only [from, to) of its positions are visible. A
+// position always falls in the same lane and the others add exactly zero, so the tile's extent
+// changes nothing.
+static float softmax_numerators(floats *scores, int stride, int records, int from, int to, float cap,
+                                float sink) {
+    floats largest = splat(sink), sum = {0};
     for (int record = 0; record < records; record++) {
         bool edge = record * PANEL < from || (record + 1) * PANEL > to;
         EACH_STRIP {
@@ -40,7 +42,7 @@ static float softmax_numerators(floats *scores, int stride, int records, int fro
             sum += *score;
         }
     }
-    return lane_sum(sum);
+    return lane_sum(sum) + (sink > -INFINITY ? expf(sink - most) : 0);
 }
 
 static void attend(const struct launch *launch, const struct run *run, int head, int first, int rows,
@@ -62,21 +64,28 @@ static void attend(const struct launch *launch, const struct run *run, int head,
 
     int start = window_start(op, run->start + first / group) / PANEL * PANEL;
     int length = run->start + (first + rows - 1) / group + 1 - start, records = ceil_div(length, PANEL);
-    const uint16_t *keys = keys_of(op, run, head) + (size_t)start * width;
-    for (int record = 0; record < records; record++, keys += PANEL * width) {
+    struct cache cache = run->caches[op->cache];
+    size_t first_slot = start % cache.capacity;
+    for (size_t record = 0, slot = first_slot; record < (size_t)records; record++, slot += PANEL) {
+        if (slot == cache.capacity) slot = 0;
         floats *out = scores + record * stride;
         clear_sums(out, rows);
-        tile_F16(rows, (const uint8_t *)keys, (uint8_t *)queries, width, out);
+        tile_F16(rows, (const uint8_t *)(keys_of(op, cache, head) + slot * width), (uint8_t *)queries, width, out);
     }
     for (int r = 0; r < rows; r++) {
         int from = window_start(op, positions[r]) - start, to = positions[r] + 1 - start;
-        sums[r] = softmax_numerators(scores + r * STRIPS, stride, records, from, to, op->cap);
+        float sink = op->bias ? op->bias[head * group + (first + r) % group] : -INFINITY;
+        sums[r] = softmax_numerators(scores + r * STRIPS, stride, records, from, to, op->cap, sink);
     }
     for (int panel = 0; panel < panels; panel++) {
         floats mixed[FLOAT_TILE * STRIPS];
         clear_sums(mixed, rows);
-        const uint16_t *values = values_of(op, run, head, panel) + (size_t)start * PANEL;
-        tile_F16(rows, (const uint8_t *)values, (uint8_t *)scores, length, mixed);
+        // Up to the ring's end, and on from its start.
+        for (int done = 0, slot = first_slot; done < length; done += cache.capacity - slot, slot = 0) {
+            const uint16_t *values = values_of(op, cache, head, panel) + (size_t)slot * PANEL;
+            int count = MIN(length - done, (int)cache.capacity - slot);
+            tile_F16(rows, (const uint8_t *)values, (uint8_t *)(scores + done / PANEL * stride), count, mixed);
+        }
         for (int r = 0; r < rows; r++)
             for (int s = 0, i = panel * PANEL; s < STRIPS && i < width; s++, i += LANES)
                 store_first(outs[r] + i, mixed[r * STRIPS + s] / sums[r], width - i);

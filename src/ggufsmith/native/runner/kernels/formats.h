@@ -32,7 +32,8 @@
     X(Q5_K, 13, .block = 256, .bytes = 176, .group = 32, .bits = 5, .unit_bytes = 4, .has_minimum = true)   \
     X(Q6_K, 14, .block = 256, .bytes = 210, .group = 16, .bits = 6, .unit_bytes = 2, .offset = 32)          \
     X(IQ4_NL, 20, .block = 32, .bytes = 18, .group = 32, .bits = 4, .unit_bytes = 2, .offset = BYTE_BIAS)   \
-    X(IQ4_XS, 23, .block = 256, .bytes = 136, .group = 32, .bits = 4, .unit_bytes = 4, .offset = BYTE_BIAS)
+    X(IQ4_XS, 23, .block = 256, .bytes = 136, .group = 32, .bits = 4, .unit_bytes = 4, .offset = BYTE_BIAS) \
+    X(MXFP4, 39, .block = 32, .bytes = 17, .group = 32, .bits = 4, .offset = BYTE_BIAS)
 #define FLOAT_TYPES(X)                                          \
     X(F32, 0, .block = 1, .bytes = 4, .group = 1, .bits = 32)   \
     X(F16, 1, .block = 1, .bytes = 2, .group = 1, .bits = 16)   \
@@ -61,7 +62,7 @@ enum {
 INLINE bool quantized(int type) { return FORMATS[type].block > 1; }
 
 // Its codes are indices into a table of 8-bit levels.
-INLINE bool nonlinear(int type) { return type == IQ4_NL || type == IQ4_XS; }
+INLINE bool nonlinear(int type) { return type == IQ4_NL || type == IQ4_XS || type == MXFP4; }
 
 // In a block of one slice, each group of activations has its own scale. In a longer one all share it.
 INLINE bool short_blocks(int type) { return FORMATS[type].block == SLICE; }
@@ -124,12 +125,14 @@ INLINE words codes_at(int type, struct strip strip, int step) {
 #define B(level) (int8_t)(level + BYTE_BIAS)
     static const int8_t levels[16] = {B(-127), B(-104), B(-83), B(-65), B(-49), B(-35), B(-22), B(-10),
                                       B(1),    B(13),   B(25),  B(38),  B(53),  B(69),  B(89),  B(113)};
+    static const int8_t doubled_e2m1[16] = {B(0), B(1),  B(2),  B(3),  B(4),  B(6),  B(8),  B(12),
+                                            B(0), B(-1), B(-2), B(-3), B(-4), B(-6), B(-8), B(-12)};
     words codes = {0};
     EACH_PIECE {
         struct piece piece = piece_of(FORMATS[type].bits, step, index);
         if (piece.count) codes |= bits_of(word_at(strip, 4 * piece.word), piece.bit, piece.count, piece.to);
     }
-    return nonlinear(type) ? look_up(levels, codes) : codes;
+    return nonlinear(type) ? look_up(type == MXFP4 ? doubled_e2m1 : levels, codes) : codes;
 }
 
 INLINE ints byte_of(words v, int index) { return (ints)(v >> 8 * index & 0xff); }
@@ -168,6 +171,10 @@ INLINE struct factors factors_at(int type, struct strip strip, int group) {
         words high = from_halves(half_at(strip, 2)) >> 2 * group & 3;
         scale = (ints)((word_at(strip, 4) >> 4 * group & 15) | high << 4) - 32;
         break;
+    }
+    case MXFP4: {  // 2^(e - 128), and 0 for the two that no normal float holds
+        ints exponent = (ints)from_bytes(strip.start + strip.index * LANES) - 1;
+        return (struct factors){(floats)((words)(exponent & (exponent > 0)) << 23), splat(0)};
     }
     default:  // one scale to a block
         return (struct factors){from_f16(half_at(strip, 0)),

@@ -1,4 +1,5 @@
-// OP_MULTIPLY. A task is a band of neighbouring panels of one instruction, for all rows.
+// OP_MULTIPLY. A task is a band of neighbouring panels of one instruction, for all rows; or of one
+// expert, for its visits.
 #pragma once
 
 #include "pack.h"
@@ -19,6 +20,7 @@ enum {
 struct part {
     const struct launch *launch;
     const struct instruction *op;
+    struct group group;  // of a plain matrix: expert 0, and all rows
     int first, count;  // rows of the matrices, which are columns of the result
     floats *sums[2];   // for each matrix, [row][strip]
     uint8_t *wide, *packed;
@@ -28,11 +30,12 @@ struct part {
 INLINE floats biased_sum(const struct part *part, int which, int row, int i) {
     const float *bias = part->op->matrices[which].bias;
     floats sum = part->sums[which][row * STRIPS + i / LANES];
-    return bias ? sum + load_first(bias + part->first + i, part->count - i) : sum;
+    size_t first = (size_t)part->group.expert * part->op->width + part->first;
+    return bias ? sum + load_first(bias + first + i, part->count - i) : sum;
 }
 
 INLINE float *result_of(const struct part *part, int row) {
-    return (float *)row_of(part->launch, part->op->out, row) + part->first;
+    return (float *)row_of(part->launch, part->op->out, part->group.first + row) + part->first;
 }
 
 static void finish_rows(const struct part *part, int from, int to) {
@@ -40,14 +43,15 @@ static void finish_rows(const struct part *part, int from, int to) {
         float *out = result_of(part, row);
         for (int i = 0; i < part->count; i += LANES) {
             floats v = activated(part->op->function, biased_sum(part, 0, row, i));
-            if (part->op->gated) v *= biased_sum(part, 1, row, i);
+            if (part->op->gated) v *= factor_of(part->op->function, biased_sum(part, 1, row, i));
             store_first(out + i, v, part->count - i);
         }
     }
 }
 
 INLINE const uint8_t *panel_of(const struct part *part, const struct matrix *matrix) {
-    const uint8_t *stored = matrix->data + part->first * stored_bytes(matrix->type, matrix->width);
+    const uint8_t *stored = matrix->data + part->group.expert * matrix->stride +
+                            part->first * stored_bytes(matrix->type, matrix->width);
     if (matrix->packed) return stored;
     pack(matrix->type, matrix->width, part->count, stored, part->packed);
     return part->packed;
@@ -57,10 +61,10 @@ INLINE const uint8_t *panel_of(const struct part *part, const struct matrix *mat
 
 static void multiply_band(struct part *band, struct part *end, int which) {
     const struct matrix *matrix = &band->op->matrices[which];
-    int type = matrix->type, tile = tile_rows(type), all_rows = band->launch->rows;
+    int type = matrix->type, tile = tile_rows(type), all_rows = band->group.count;
     const struct tile_kernels *kernels = &TILES[type];
     bool wide = kernels->widen && all_rows >= WIDEN_FROM_TILES * tile;
-    const uint8_t *prepared = row_of(band->launch, matrix->x, 0);
+    const uint8_t *prepared = row_of(band->launch, matrix->x, band->group.first);
     size_t row_bytes = prepared_row_bytes(type, matrix->width);
     EACH_PART part->panel = panel_of(part, matrix);
     for (int column = 0; column < matrix->width; column += CHUNK) {
@@ -91,14 +95,19 @@ INLINE int bands_of(const struct launch *launch, const struct instruction *op) {
 
 static void run_multiply(const struct launch *launch, int task, void *scratch) {
     const struct instruction *op = launch->stage->instructions;
+    struct group group = {0, 0, launch->rows};
+    if (op->chosen) {
+        group = routes_of(launch, op).groups[task / bands_of(launch, op)];
+        task %= bands_of(launch, op);
+    }
     for (; task >= bands_of(launch, op); op++) task -= bands_of(launch, op);
     struct part band[MOST_PANELS], *end = band;
     int first = task * launch->grain * PANEL, stop = MIN(op->width, first + launch->grain * PANEL);
     for (; first < stop; first += PANEL, end++) {
-        *end = (struct part){.launch = launch, .op = op, .first = first, .count = MIN(PANEL, stop - first)};
+        *end = (struct part){.launch = launch, .op = op, .group = group, .first = first, .count = MIN(PANEL, stop - first)};
         end->sums[0] = (floats *)((uint8_t *)scratch + (end - band) * (launch->scratch_bytes / launch->grain));
-        end->sums[1] = end->sums[0] + launch->rows * STRIPS;
-        end->wide = (uint8_t *)(end->sums[1] + launch->rows * STRIPS);
+        end->sums[1] = end->sums[0] + group.count * STRIPS;
+        end->wide = (uint8_t *)(end->sums[1] + group.count * STRIPS);
         end->packed = end->wide + WIDE_BYTES;
     }
     for (int which = 0; which <= op->gated; which++) multiply_band(band, end, which);
@@ -107,16 +116,18 @@ static void run_multiply(const struct launch *launch, int task, void *scratch) {
 static void divide_multiply(struct launch *launch) {
     const struct instruction *ops = launch->stage->instructions, *end = ops + launch->stage->count;
     size_t packing_bytes = 0;
-    int panels = 0;
+    // The experts' product is a stage's only one.
+    int groups = ops->chosen ? routes_of(launch, ops).counts->groups : 1, panels = 0;
+    int usual_rows = launch->rows * MAX(1, ops->chosen) / groups;
     for (const struct instruction *op = ops; op < end; op++) {
-        panels += ceil_div(op->width, PANEL);
+        panels += groups * ceil_div(op->width, PANEL);
         for (const struct matrix *matrix = op->matrices; matrix <= op->matrices + op->gated; matrix++)
             if (!matrix->packed)
                 packing_bytes = MAX(packing_bytes, PANEL * stored_bytes(matrix->type, matrix->width));
     }
     // A few rows are quickest with one stream of weights, and threads need tasks to end together.
-    launch->grain = MAX(1, MIN(MOST_PANELS, MIN(launch->rows / 32, panels / (6 * launch->threads))));
-    for (const struct instruction *op = ops; op < end; op++) launch->tasks += bands_of(launch, op);
+    launch->grain = MAX(1, MIN(MOST_PANELS, MIN(usual_rows / 32, panels / (6 * launch->threads))));
+    for (const struct instruction *op = ops; op < end; op++) launch->tasks += groups * bands_of(launch, op);
     size_t part_bytes = launch->rows * sizeof(floats[2][STRIPS]) + WIDE_BYTES + packing_bytes;
     launch->scratch_bytes = launch->grain * ((part_bytes + 63) / 64 * 64);
     launch->run = run_multiply;

@@ -74,8 +74,12 @@ INLINE void pack_block(int type, const uint8_t *const rows[PANEL], size_t at, ui
     struct parts parts = parts_of(type);
     int header = header_bytes(type);
     words codes[256 / 4 * STRIPS];
-    interleave_halves(rows, at + parts.units, format.unit_bytes, out);
-    interleave_words(rows, at + parts.scales, header - format.unit_bytes, out + format.unit_bytes * PANEL);
+    if (header == 1) {
+        interleave(rows, at, 1, 1, out);
+    } else {
+        interleave_halves(rows, at + parts.units, format.unit_bytes, out);
+        interleave_words(rows, at + parts.scales, header - format.unit_bytes, out + format.unit_bytes * PANEL);
+    }
     interleave_words(rows, at + parts.codes, format.bytes - header, (uint8_t *)codes);
     LOOP (int i = 0; i < format.block / SLICE * STRIPS; i++) {
         int slice = i / STRIPS, s = i % STRIPS;

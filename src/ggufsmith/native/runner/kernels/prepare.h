@@ -71,18 +71,27 @@ INLINE void quantize(int type, const float *x, int width, uint8_t *record, int s
     }
 }
 
-// Row `row` of `rows`, into its place among them at `prepared`.
-static void prepare(int type, const float *x, int width, int row, int rows, uint8_t *prepared) {
+// One row's: the first, and the bytes from each to the next.
+struct records {
+    uint8_t *at;
+    int stride;
+};
+
+// Of row `row` among `rows` that lie at `prepared`.
+INLINE struct records records_of(int type, int width, int row, int rows, uint8_t *prepared) {
     int first = row - row % tile_rows(type);
-    uint8_t *record = prepared + first * prepared_row_bytes(type, width) + (row - first) * record_bytes(type);
-    int stride = MIN(tile_rows(type), rows - first) * record_bytes(type);
+    return (struct records){prepared + first * prepared_row_bytes(type, width) + (row - first) * record_bytes(type),
+                            MIN(tile_rows(type), rows - first) * record_bytes(type)};
+}
+
+static void prepare(int type, const float *x, int width, struct records to) {
     switch (type) {
 #define QUANTIZE(name, ...) \
     case name:              \
-        return quantize(name, x, width, record, stride);
+        return quantize(name, x, width, to.at, to.stride);
         QUANTIZED_TYPES(QUANTIZE)
     default:
         for (int i = 0; i < width; i += LANES)
-            store(record + i / PANEL * stride + i % PANEL * 4, load_first(x + i, width - i));
+            store(to.at + i / PANEL * to.stride + i % PANEL * 4, load_first(x + i, width - i));
     }
 }

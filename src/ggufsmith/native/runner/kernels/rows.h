@@ -5,7 +5,9 @@
 #include <math.h>
 
 #include "../program.h"
+#include "activations.h"
 #include "prepare.h"
+#include "routing.h"
 
 INLINE void *row_of(const struct launch *launch, struct place place, int row) {
     uint8_t *buffer = launch->batch->buffers[place.buffer];
@@ -22,28 +24,19 @@ static const struct run *run_of(const struct batch *batch, int row) {
     return &batch->runs[low];
 }
 
+INLINE struct routes routes_of(const struct launch *launch, const struct instruction *op) {
+    return routes_at(row_of(launch, op->y, 0), launch->rows * op->chosen);
+}
+
 // Both are laid out as F16 panels. A panel of keys is PANEL positions; one of values is PANEL
 // columns of the head, at every position.
-INLINE uint16_t *keys_of(const struct instruction *op, const struct run *run, int head) {
-    return run->caches[op->cache] + (size_t)head * run->capacity * op->head_width;
+INLINE uint16_t *keys_of(const struct instruction *op, struct cache cache, int head) {
+    return cache.data + head * cache.capacity * op->head_width;
 }
 
-INLINE uint16_t *values_of(const struct instruction *op, const struct run *run, int head, int panel) {
+INLINE uint16_t *values_of(const struct instruction *op, struct cache cache, int head, int panel) {
     size_t index = head * ceil_div(op->head_width, PANEL) + panel;
-    return keys_of(op, run, op->kv_heads) + index * run->capacity * PANEL;
-}
-
-INLINE floats activated(enum function function, floats x) {
-    switch (function) {
-    case SILU:
-        return x / (1 + exponential(-x));
-    case GELU:  // (1 + tanh(u)) / 2 is the sigmoid of 2u
-        return x / (1 + exponential(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
-    case RELU:
-        return larger(splat(0), x);
-    default:
-        return x;
-    }
+    return keys_of(op, cache, op->kv_heads) + index * cache.capacity * PANEL;
 }
 
 // out[i] = expression for each i below `width`, where AT(row) stands for row[i].
@@ -101,14 +94,16 @@ INLINE halves for_cache(floats v) { return to_f16(smaller(splat(65504), larger(s
 
 static void store_position(const struct instruction *op, const struct run *run, int position,
                            const float *k, const float *v) {
+    struct cache cache = run->caches[op->cache];
     int width = op->head_width;
+    position %= cache.capacity;
     for (int head = 0; head < op->kv_heads; head++, k += width, v += width) {
-        uint16_t *keys = keys_of(op, run, head) + (size_t)(position / PANEL) * PANEL * width;
+        uint16_t *keys = keys_of(op, cache, head) + (size_t)(position / PANEL) * PANEL * width;
         for (int i = 0; i < width; i += LANES) {
             halves key = for_cache(AT(k)), value = for_cache(AT(v));
             for (int lane = 0; lane < MIN(LANES, width - i); lane++)
                 keys[(i + lane) * PANEL + position % PANEL] = key[lane];
-            uint16_t *values = values_of(op, run, head, i / PANEL) + (size_t)position * PANEL;
+            uint16_t *values = values_of(op, cache, head, i / PANEL) + (size_t)position * PANEL;
             memcpy(values + i % PANEL, &value, sizeof value);
         }
     }
@@ -132,7 +127,7 @@ static void execute_row(const struct launch *launch, const struct instruction *o
         for (int i = 0; i < width; i += op->head_width) rotate(op, x + i, y, out + i);
         break;
     case OP_ACTIVATE:
-        MAP(out, activated(op->function, AT(x)) * (op->gated ? AT(y) : splat(1)));
+        MAP(out, activated(op->function, AT(x)) * (op->gated ? factor_of(op->function, AT(y)) : splat(1)));
         break;
     case OP_ADD:
         MAP(out, AT(x) + AT(y));
@@ -140,11 +135,22 @@ static void execute_row(const struct launch *launch, const struct instruction *o
     case OP_SCALE:
         MAP(out, AT(x) * op->factor);
         break;
+    case OP_SCALE_BY:
+        MAP(out, AT(x) * *y);
+        break;
+    case OP_MIX: {
+        const struct choice *choices = routes_of(launch, op).choices + row * op->chosen;
+        for (int k = 0; k < op->chosen; k++) {
+            x = row_of(launch, op->x, choices[k].visit);
+            MAP(out, multiply_add(AT(x), splat(choices[k].share), k ? AT(out) : splat(0)));
+        }
+        break;
+    }
     case OP_SOFTCAP:
         MAP(out, capped(AT(x), op->cap));
         break;
     case OP_PREPARE:
-        prepare(op->type, x, width, row, launch->rows, row_of(launch, op->out, 0));
+        prepare(op->type, x, width, records_of(op->type, width, row, launch->rows, row_of(launch, op->out, 0)));
         break;
     case OP_ANGLES:
     case OP_STORE: {
@@ -154,6 +160,9 @@ static void execute_row(const struct launch *launch, const struct instruction *o
         else store_position(op, run, position, x, y);
         break;
     }
+    case OP_ROUTE:
+    case OP_GATHER:
+    case OP_REGROUP:
     case OP_MULTIPLY:
     case OP_ATTEND:  // stages of their own; with no default, the compiler names a missing case
         break;

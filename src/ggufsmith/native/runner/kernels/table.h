@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attend.h"
+#include "experts.h"
 #include "multiply.h"
 
 static void divide(struct launch *launch) {
@@ -10,6 +11,11 @@ static void divide(struct launch *launch) {
         return divide_multiply(launch);
     case OP_ATTEND:
         return divide_attend(launch);
+    case OP_ROUTE:
+        return divide_route(launch);
+    case OP_GATHER:
+    case OP_REGROUP:
+        return divide_visits(launch);
     default:
         return divide_rows(launch);
     }

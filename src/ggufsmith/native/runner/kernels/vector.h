@@ -43,6 +43,7 @@ INLINE float lane_max(floats v);
 INLINE floats from_f16(halves v);
 INLINE halves to_f16(floats v);
 INLINE words from_halves(halves v);
+INLINE words from_bytes(const uint8_t *at);  // LANES of them
 INLINE void store_bytes(int8_t *out, ints v);  // lanes in [-127, 127]
 INLINE words look_up(const int8_t table[16], words bytes);
 

@@ -10,7 +10,7 @@ from ggufsmith.errors import Error
 from ggufsmith.graph import Graph
 from ggufsmith.native.runner.binding import Kernels, Program, usable
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents
-from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes
+from ggufsmith.runtime.backends.checks import check_batch, check_shapes
 from ggufsmith.runtime.backends.cpu.cache import PanelCache
 from ggufsmith.runtime.backends.cpu.lowering import Lowering
 from ggufsmith.runtime.backends.cpu.matrices import load_matrices
@@ -32,11 +32,10 @@ class CpuBackend(Backend):
         self.threads = machine.thread_count(threads)
         self.kernels = _chosen_kernels()
         check_shapes(graph)
-        weights = [matrix for matrix, _ in graph.matrices()]
         with needing_memory(
-            "the model's weights", "convert it to a smaller type and run that file"
+            "the model's weights", "use --backend ggml, or convert it to a smaller type"
         ):
-            matrices = load_matrices(weights, self.kernels, self.threads)
+            matrices = load_matrices(graph.matrices(), self.kernels, self.threads)
             lowering = Lowering(graph, matrices, self.kernels)
             self._arena_row_bytes = lay_out_arena(lowering.stages)
             self._program: Program | None = Program(self.kernels, lowering.stages, self.threads)
@@ -65,8 +64,8 @@ class CpuBackend(Backend):
                 cache = self._caches.get(run.sequence) or self._new_cache()
                 self._caches[run.sequence] = cache
                 cache.length = run.start
-                cache.reserve(run.start + run.count)
-                runs.append((run.start, run.count, cache.capacity, cache.addresses))
+                cache.reserve(run.count)
+                runs.append((run.start, run.count, cache.places))
             program.step(runs, outputs, [self._arena, *buffers.values()])
         for run in batch.runs:
             self._caches[run.sequence].length += run.count
@@ -75,17 +74,16 @@ class CpuBackend(Backend):
             buffers[x].copy() if x in results[:i] else buffers[x] for i, x in enumerate(results)
         ]
 
-    def read_cache(self, sequence: int, length: int) -> CacheContents:
-        return (self._caches.get(sequence) or self._new_cache()).read(length)
+    def _read_cache(self, sequence: int, firsts: list[int], length: int) -> CacheContents:
+        return (self._caches.get(sequence) or self._new_cache()).read(firsts, length)
 
-    def write_cache(self, sequence: int, contents: CacheContents) -> None:
-        check_contents(contents, self.graph)
+    def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
         cache = self._new_cache()
         with needing_memory("the saved KV cache", "use a shorter context or fewer sequences"):
-            cache.write(contents)
+            cache.write(contents, length)
         self._caches[sequence] = cache
 
-    def release(self, sequence: int) -> None:
+    def _release(self, sequence: int) -> None:
         self._caches.pop(sequence, None)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""One sequence's keys and values, in the layout of `struct run` in program.h."""
+"""One sequence's keys and values, in the layout of `struct cache` in program.h."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.errors import Error
-from ggufsmith.graph.ops import Attention
+from ggufsmith.graph.ops import REWIND, Attention
 from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.base import CacheContents
 from ggufsmith.runtime.backends.cpu.memory import allocate
@@ -16,71 +16,79 @@ _LARGEST = float(np.finfo(np.float16).max)
 
 
 class _Panels:
-    def __init__(self, op: Attention, capacity: int, panel: int) -> None:
-        self.op, self.panel = op, panel
-        key_shape = op.kv_heads, capacity // panel, op.head_width, panel
-        value_shape = op.kv_heads, round_up(op.head_width, panel) // panel, capacity, panel
-        key_count = op.kv_heads * capacity * op.head_width
-        value_count = op.kv_heads * capacity * round_up(op.head_width, panel)
-        data = allocate(2 * (key_count + value_count)).view(np.float16)
-        self.keys: Halves = data[:key_count].reshape(key_shape)
-        self.values: Halves = data[key_count:].reshape(value_shape)
+    """Position p lies at p % capacity, so the cache of a window is a ring."""
 
-    def grown(self, capacity: int, kept: int) -> "_Panels":
-        larger = _Panels(self.op, capacity, self.panel)
-        panels = round_up(kept, self.panel) // self.panel
-        larger.keys[:, :panels] = self.keys[:, :panels]
-        larger.values[:, :, :kept] = self.values[:, :, :kept]
+    def __init__(self, op: Attention, capacity: int, panel: int) -> None:
+        self.op, self.capacity, self.panel = op, capacity, panel
+        heads, panels, padded = op.kv_heads, capacity // panel, round_up(op.head_width, panel)
+        key_count = heads * capacity * op.head_width
+        data = allocate(2 * (key_count + heads * capacity * padded)).view(np.float16)
+        self.keys: Halves = data[:key_count].reshape(heads, panels, op.head_width, panel)
+        self.values: Halves = data[key_count:].reshape(heads, padded // panel, capacity, panel)
+
+    def grown(self, capacity: int, length: int) -> "_Panels":
+        """With what it holds of the first `length` positions."""
+        larger, panel = _Panels(self.op, capacity, self.panel), self.panel
+        start, stop = max(0, length - self.capacity) // panel * panel, round_up(length, panel)
+        while self.capacity and start < stop:  # as far as neither of the two wraps
+            old, new = start % self.capacity, start % capacity
+            count = min(stop - start, self.capacity - old, capacity - new)
+            keys = self.keys[:, old // panel : (old + count) // panel]
+            larger.keys[:, new // panel : (new + count) // panel] = keys
+            larger.values[:, :, new : new + count] = self.values[:, :, old : old + count]
+            start += count
         return larger
 
-    def read(self, length: int) -> Halves:
+    def read(self, first: int, length: int) -> Halves:
         heads, width = self.op.kv_heads, self.op.head_width
-        whole = round_up(length, self.panel)
-        keys = (
-            self.keys[:, : whole // self.panel].transpose(1, 3, 0, 2).reshape(whole, heads * width)
-        )
-        values = self.values[:, :, :length].transpose(2, 0, 1, 3)
-        values = values.reshape(length, heads, round_up(width, self.panel))[..., :width]
-        return np.stack([keys[:length], values.reshape(length, heads * width)])
+        slots = np.arange(first, length) % max(1, self.capacity)
+        keys = self.keys[:, slots // self.panel, :, slots % self.panel]
+        values = self.values[:, :, slots].transpose(2, 0, 1, 3)
+        values = values.reshape(len(slots), heads, round_up(width, self.panel))[..., :width]
+        return np.stack([keys, values]).reshape(2, len(slots), heads * width)
 
-    def write(self, contents: NDArray[np.floating]) -> None:
-        heads, width, length = self.op.kv_heads, self.op.head_width, contents.shape[1]
+    def write(self, contents: NDArray[np.floating], length: int) -> None:
+        heads, width, count = self.op.kv_heads, self.op.head_width, contents.shape[1]
         if contents.dtype != np.float16:
             contents = contents.clip(-_LARGEST, _LARGEST)
-        keys, values = contents.reshape(2, length, heads, width)
-        positions = np.arange(length)
-        self.keys[:, positions // self.panel, :, positions % self.panel] = keys
+        keys, values = contents.reshape(2, count, heads, width)
+        slots = np.arange(length - count, length) % max(1, self.capacity)
+        self.keys[:, slots // self.panel, :, slots % self.panel] = keys
         for index, first in enumerate(range(0, width, self.panel)):
             columns = values[..., first : first + self.panel].swapaxes(0, 1)
-            self.values[:, index, :length, : columns.shape[-1]] = columns
+            self.values[:, index][:, slots, : columns.shape[-1]] = columns
 
 
 class PanelCache:
     def __init__(self, attentions: Sequence[Attention], panel: int) -> None:
         self.length = 0
-        self.capacity = 0
-        self.addresses = np.zeros(len(attentions), np.uintp)
+        self.places = np.zeros((len(attentions), 2), np.uintp)  # each a `struct cache`
         self._layers = [_Panels(op, 0, panel) for op in attentions]
 
-    def reserve(self, positions: int) -> None:
-        """Layer by layer, so that growing needs room for only one more of them."""
-        if positions <= self.capacity:
-            return
-        capacity, self.capacity = round_up(positions + positions // 4, 128), 0
-        # If memory runs out midway, a capacity of 0 makes the next step even the layers out.
-        for index, layer in enumerate(self._layers):
-            self._layers[index] = layer = layer.grown(capacity, min(self.length, capacity))
-            self.addresses[index] = layer.keys.ctypes.data
-        self.capacity = capacity
+    def reserve(self, count: int) -> None:
+        """For a step of `count` more positions."""
+        self._make_room(self.length + count, max(count, REWIND))
 
-    def read(self, length: int) -> CacheContents:
+    def read(self, firsts: list[int], length: int) -> CacheContents:
         if not 0 <= length <= self.length:
             raise Error(f"cannot read {length} positions of a sequence that holds {self.length}")
-        return [layer.read(length) for layer in self._layers]
+        return [layer.read(at, length) for layer, at in zip(self._layers, firsts, strict=True)]
 
-    def write(self, contents: CacheContents) -> None:
-        length = contents[0].shape[1] if contents else 0
-        self.reserve(length)
+    def write(self, contents: CacheContents, length: int) -> None:
+        self._make_room(length, REWIND)
         for layer, each in zip(self._layers, contents, strict=True):
-            layer.write(each)
+            layer.write(each, length)
         self.length = length
+
+    def _make_room(self, length: int, queries: int) -> None:
+        """For all that the last `queries` of `length` positions see. Layer by layer, so that
+        growing needs room for only one more of them."""
+        for index, layer in enumerate(self._layers):
+            ring = layer.op.window - 1 + queries if layer.op.window else 2 * length
+            if layer.capacity < min(ring, length):
+                capacity = round_up(min(ring, length + length // 4), 128)
+                larger = layer.grown(capacity, self.length)
+                self.places[index], self._layers[index] = (
+                    (larger.keys.ctypes.data, capacity),
+                    larger,
+                )

@@ -6,19 +6,22 @@ its gate, is part of the product that feeds it. Whatever lies between two produc
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ggufsmith.container import Floats, Tensor
 from ggufsmith.graph import Graph, ops
-from ggufsmith.native.runner.binding import Kernels
+from ggufsmith.native.runner.binding import Kernels, routing_row_bytes
 from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.checks import MOST_POSITIONS
 from ggufsmith.runtime.backends.cpu.matrices import Matrix
 from ggufsmith.runtime.backends.cpu.program import ARENA, Instruction, Product, Slot, Stage
 
-FUNCTIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3}  # enum function
+# enum function
+FUNCTIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3, "gelu_erf": 4, "clamped_silu": 5}
+_ACROSS_ROWS = "ROUTE", "GATHER", "REGROUP", "MULTIPLY", "ATTEND"
 
 
 class Lowering:
@@ -31,6 +34,7 @@ class Lowering:
         self._matrices, self._kernels = matrices, kernels
         self._caches = {op: index for index, op in enumerate(graph.attentions)}
         self._angles: dict[tuple[bytes, bool], Slot] = {}
+        self._prepared: dict[tuple[ops.Value, int], Slot] = {}
         self._readers: defaultdict[ops.Value, list[ops.Op]] = defaultdict(list)
         for op in graph.ops:
             for x in op.operands().values():
@@ -45,6 +49,8 @@ class Lowering:
                 self._slot(op.out, selected=False)
             case ops.Linear():
                 self._multiply(op.x)
+            case ops.Experts():
+                self._mix_experts(op)
             case ops.Columns():
                 self._map("COPY", op, op.x, first=op.start)
             case ops.Norm():
@@ -63,6 +69,8 @@ class Lowering:
                 self._map("ADD", op, op.x, y=self.slots[op.y])
             case ops.Scale():
                 self._map("SCALE", op, op.x, factor=op.factor)
+            case ops.ScaleRows():
+                self._map("SCALE_BY", op, op.x, y=self.slots[op.factors])
             case ops.Softcap():
                 self._map("SOFTCAP", op, op.x, cap=op.cap)
             case ops.Outputs():
@@ -78,8 +86,7 @@ class Lowering:
     def _chain(self, instruction: Instruction) -> None:
         selected = instruction.slots()[0].selected
         last = self.stages[-1] if self.stages else None
-        across_rows = "MULTIPLY", "ATTEND"
-        if not last or last.selected != selected or last.instructions[0].opcode in across_rows:
+        if not last or last.selected != selected or last.instructions[0].opcode in _ACROSS_ROWS:
             self.stages.append(Stage(selected))
         self.stages[-1].instructions.append(instruction)
 
@@ -105,22 +112,60 @@ class Lowering:
             each.cache, each.kv_heads = self._caches[op], op.kv_heads
             each.head_width = op.head_width
         attend.factor, attend.cap = op.scale, op.softcap or 0
+        attend.bias = _vector(op.sinks)
         attend.window = min(op.window or 0, MOST_POSITIONS)
         self._chain(store)
         self.stages.append(Stage(False, [attend]))
 
+    def _prepare(self, x: ops.Value, type: int) -> Slot:
+        if (x, type) not in self._prepared:
+            source, row_bytes = self.slots[x], self._kernels.prepared_row_bytes(type, x.width)
+            prepared = self._prepared[x, type] = Slot(row_bytes, source.selected)
+            self._chain(Instruction("PREPARE", x.width, prepared, source, type=type))
+        return self._prepared[x, type]
+
+    def _mix_experts(self, op: ops.Experts) -> None:
+        selected, width = self.slots[op.x].selected, op.down.width
+        gate, up, down = (self._matrices[stack] for stack in op.matrices())
+        types = dict.fromkeys([gate.type.id, up.type.id])
+        prepared = {type: self._prepare(op.x, type) for type in types}
+        routing = Slot(routing_row_bytes(op.chosen), selected)
+        route = Instruction("ROUTE", op.count, routing, self.slots[op.scores], chosen=op.chosen)
+        self.stages.append(Stage(selected, [replace(route, normalized=op.normalized)]))
+
+        def of_visits(opcode: str, width: int, **settings: Any) -> Slot:
+            """A stage of one instruction, which has a row for each visit."""
+            type = settings.get("type")
+            row_bytes = 4 * width if type is None else self._kernels.prepared_row_bytes(type, width)
+            out = Slot(row_bytes, selected, visits=op.chosen)
+            instruction = Instruction(opcode, width, out, y=routing, chosen=op.chosen, **settings)
+            self.stages.append(Stage(selected, [instruction]))
+            return out
+
+        x = {type: of_visits("GATHER", op.x.width, x=prepared[type], type=type) for type in types}
+        both = (
+            Product(gate, _vector(op.gate_bias), x[gate.type.id]),
+            Product(up, _vector(op.up_bias), x[up.type.id]),
+        )
+        function = FUNCTIONS[op.function]
+        hidden = of_visits("MULTIPLY", width, products=both, function=function, gated=True)
+        hidden = of_visits("REGROUP", width, x=hidden, type=down.type.id)
+        last = Product(down, _vector(op.down_bias), hidden)
+        each = of_visits("MULTIPLY", op.out.width, products=(last,))
+        out = self._slot(op.out, selected)
+        self._chain(Instruction("MIX", op.out.width, out, each, routing, chosen=op.chosen))
+
     def _multiply(self, x: ops.Value) -> None:
         source = self.slots[x]
         linears = [op for op in self._readers[x] if isinstance(op, ops.Linear)]
-        prepared: dict[int, Slot] = {}
         products: dict[ops.Value, Product] = {}
         for op in linears:
             matrix = self._matrices[op.weight]
-            if (type := matrix.type.id) not in prepared:
-                row_bytes = self._kernels.prepared_row_bytes(type, x.width)
-                prepared[type] = Slot(row_bytes, source.selected)
-                self._chain(Instruction("PREPARE", x.width, prepared[type], source, type=type))
-            products[op.out] = Product(matrix, _vector(op.bias), prepared[type])
+            products[op.out] = Product(matrix, _vector(op.bias), self._prepare(x, matrix.type.id))
+        for reader in self._readers[x]:  # now, while x is in the cache
+            if isinstance(reader, ops.Experts) and reader.x is x:
+                for stack in reader.gate, reader.up:
+                    self._prepare(x, self._matrices[stack].type.id)
 
         stage = Stage(source.selected)
 

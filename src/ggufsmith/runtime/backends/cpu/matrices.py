@@ -8,6 +8,7 @@ import numpy as np
 
 from ggufsmith import machine
 from ggufsmith.container import NATIVE_TYPES, Bytes, Tensor, TensorType
+from ggufsmith.container.types import MXFP4
 from ggufsmith.errors import Error, warn
 from ggufsmith.native.runner.binding import Kernels
 from ggufsmith.quantities import round_up
@@ -16,13 +17,19 @@ from ggufsmith.runtime.backends.widening import widened
 
 # Of the available memory; the rest is for the KV cache, activations and other programs.
 _MOST_FOR_WEIGHTS = 0.9
+# The same, where the pages of the experts' file need room as well.
+_MOST_BESIDE_EXPERTS = 0.5
+KERNEL_TYPES = (*NATIVE_TYPES, MXFP4)
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """Or a stack of them."""
+
     data: Bytes
     type: TensorType
     width: int
+    stride: int  # bytes from one matrix of a stack to the next
     packed: bool  # in panels; or else the file's own rows, which are packed each time they are used
 
 
@@ -31,30 +38,40 @@ def load_matrices(
 ) -> dict[Tensor, Matrix]:
     """Packing copies by `read`, so the file's pages never become resident beside the panels."""
     sources = {tensor: tensor for tensor in tensors}
-    sources |= widened((t for t in sources if t.type not in NATIVE_TYPES), "the cpu back end")
-    sizes = {
-        tensor: round_up(round_up(source.rows, kernels.panel) * source.row_bytes, LINE_BYTES)
-        for tensor, source in sources.items()
-    }
-    matrices = {}
-    if sum(sizes.values()) > _MOST_FOR_WEIGHTS * machine.available_memory():
-        for tensor, source in sources.items():
-            if source.mapped:
-                matrices[tensor] = Matrix(source.mapped(), source.type, source.width, packed=False)
-                del sizes[tensor]
-        if sum(sizes.values()) > machine.available_memory():
-            raise MemoryError
-        warn("the model does not fit in the free memory, so it runs from its file, more slowly")
+    sources |= widened((t for t in sources if t.type not in KERNEL_TYPES), "the cpu back end")
 
-    free = allocate(sum(sizes.values()))
-    blocks = []
-    for tensor, size in sizes.items():
-        source, data, free = sources[tensor], free[:size], free[size:]
-        matrices[tensor] = Matrix(data, source.type, source.width, packed=True)
-        blocks.append((source, data))
+    def stride_of(source: Tensor) -> int:
+        return round_up(round_up(source.shape[-2], kernels.panel) * source.row_bytes, LINE_BYTES)
+
+    sizes = {source: len(source.matrices()) * stride_of(source) for source in sources.values()}
+    packed = _worth_packing(sizes)
+    free = allocate(sum(sizes[source] for source in packed))
+    matrices, blocks = {}, list[tuple[Tensor, Bytes]]()
+    for tensor, source in sources.items():
+        if source in packed:
+            data, free, stride = free[: sizes[source]], free[sizes[source] :], stride_of(source)
+            blocks += zip(source.matrices(), data.reshape(-1, stride), strict=True)
+        else:
+            data, stride = source.stored(), source.shape[-2] * source.row_bytes
+        matrices[tensor] = Matrix(data, source.type, source.width, stride, source in packed)
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda block: _pack(kernels, *block), blocks))
     return matrices
+
+
+def _worth_packing(sizes: dict[Tensor, int]) -> set[Tensor]:
+    """All, if they fit. Otherwise the experts stay in the file, since a token reads few of them;
+    and if that is not enough, so does all that a file holds."""
+    available = machine.available_memory()
+    if sum(sizes.values()) <= _MOST_FOR_WEIGHTS * available:
+        return set(sizes)
+    unmapped = {tensor for tensor in sizes if not tensor.mapped}
+    if sum(map(sizes.__getitem__, unmapped)) > available:
+        raise MemoryError
+    warn("the model does not fit in the free memory, so it runs from its file, more slowly")
+    dense = unmapped | {tensor for tensor in sizes if len(tensor.shape) == 2}
+    fits = sum(map(sizes.__getitem__, dense)) <= _MOST_BESIDE_EXPERTS * available
+    return dense if fits else unmapped
 
 
 def _pack(kernels: Kernels, tensor: Tensor, data: Bytes) -> None:

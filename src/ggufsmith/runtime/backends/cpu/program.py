@@ -18,6 +18,7 @@ class Slot:
     selected: bool  # it has a row for each of the batch's outputs, not for each token
     buffer: int = ARENA
     offset: int = 0
+    visits: int = 1  # it has this many rows for each of those
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Instruction:
     gated: bool = False
     centered: bool = False
     interleaved: bool = False
+    normalized: bool = False
     first: int = 0
     group: int = 0
     pairs: int = 0
@@ -49,6 +51,7 @@ class Instruction:
     kv_heads: int = 0
     head_width: int = 0
     window: int = 0
+    chosen: int = 0
     epsilon: float = 0
     factor: float = 0
     cap: float = 0
@@ -81,7 +84,7 @@ def lay_out_arena(stages: list[Stage]) -> int:
     for index, slots in enumerate(used):
         for slot in slots:
             if slot not in live:
-                room = round_up(slot.row_bytes, LINE_BYTES)
+                room = round_up(slot.visits * slot.row_bytes, LINE_BYTES)
                 slot.offset = _first_gap(live, room)
                 live[slot] = slot.offset + room
                 size = max(size, live[slot])

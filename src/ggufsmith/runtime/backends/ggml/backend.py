@@ -16,11 +16,16 @@ from ggufsmith.forks import after_fork, survived_a_fork
 from ggufsmith.graph import Graph
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Placement, Run
-from ggufsmith.runtime.backends.checks import check_batch, check_contents, check_shapes
-from ggufsmith.runtime.backends.ggml.cache import UnifiedCache
+from ggufsmith.runtime.backends.checks import check_batch, check_shapes
+from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
 from ggufsmith.runtime.backends.ggml.interrupt import Interrupter, Made
-from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, layers_that_fit, split_layers
+from ggufsmith.runtime.backends.ggml.layers import (
+    MOST_STEP_TOKENS,
+    layers_that_fit,
+    split_layers,
+    stays_on_cpu,
+)
 from ggufsmith.runtime.backends.ggml.library import Handle
 from ggufsmith.runtime.backends.ggml.limits import check_limits, in_known_types
 from ggufsmith.runtime.backends.ggml.lowering import LoadedGraph, Shape
@@ -46,19 +51,19 @@ class GgmlBackend(Backend):
         cpu = choose_device("cpu")
         graph = in_known_types(graph, cpu.ggml)
         self._sources = graph.sources
-        self._windows = list(dict.fromkeys(op.window for op in graph.attentions))
+        self._cpu_experts = placement.cpu_experts
         self._layers = split_layers(graph)
         self._planned_tokens = placement.context or _PLANNED_TOKENS
         self._free_at_start = self.device.memory()[0]
         self.gpu_layers = self._count_gpu_layers(asked)
         homes = {
-            op: self.device if i < self.gpu_layers else cpu
+            op: cpu if i >= self.gpu_layers or stays_on_cpu(op, self._cpu_experts) else self.device
             for i, layer in enumerate(self._layers)
             for op in layer.ops
         }
 
         self._plans = Plans()
-        self._cache = UnifiedCache({op: homes[op] for op in graph.attentions}, self._plans.clear)
+        self._cache = Cache({op: homes[op] for op in graph.attentions}, self._plans.clear)
         self._lock = threading.Lock()  # the interpreter may exit while another thread steps
         with ExitStack() as owned:
             used = [self.device, cpu] if self.gpu_layers else [cpu]
@@ -76,7 +81,7 @@ class GgmlBackend(Backend):
 
     def _step(self, batch: Batch) -> list[Floats]:
         with self._working():
-            check_batch(batch, self._cache.length if self._cache.in_use else None)
+            check_batch(batch, self._cache.length if self._cache.pools else None)
             if (np.diff(batch.outputs) < 0).any():
                 raise Error("the outputs of a batch are not in ascending order")
             sources = {op.out: source_rows(op, batch) for op in self._sources}
@@ -93,16 +98,15 @@ class GgmlBackend(Backend):
                 self._run(runs, inputs, [result[outputs if few else rows] for result, few in parts])
             return results
 
-    def read_cache(self, sequence: int, length: int) -> CacheContents:
+    def _read_cache(self, sequence: int, firsts: list[int], length: int) -> CacheContents:
         with self._working():
-            return self._cache.read(sequence, length)
+            return self._cache.read(sequence, firsts, length)
 
-    def write_cache(self, sequence: int, contents: CacheContents) -> None:
+    def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
         with self._working():
-            check_contents(contents, self.graph)
-            self._cache.write(sequence, contents)
+            self._cache.write(sequence, contents, length)
 
-    def release(self, sequence: int) -> None:
+    def _release(self, sequence: int) -> None:
         self._cache.release(sequence)
 
     def close(self) -> None:
@@ -112,10 +116,9 @@ class GgmlBackend(Backend):
         self, runs: Sequence[Run], inputs: dict[Hashable, NDArray[Any]], results: list[Floats]
     ) -> None:
         spans = {}
-        if self._cache.in_use:
-            inputs["cells"] = np.concatenate([self._cache.claim(run) for run in runs])
-        for window in self._windows:
-            spans[window], inputs["mask", window] = self._cache.mask(runs, window)
+        for window, pool in self._cache.pools.items():
+            inputs["cells", window] = np.concatenate([pool.claim(run) for run in runs])
+            spans[window], inputs["mask", window] = pool.mask(runs)
         outputs = len(inputs["outputs"]) if self._loaded.selected else 0
         shape = Shape(len(inputs["positions"]), outputs, tuple(spans.items()))
         plan = self._plans.get(self._loaded, shape, self._streams)
@@ -145,11 +148,17 @@ class GgmlBackend(Backend):
         if fitting == 0:
             raise Error(f"{room}, too little for one layer", "free some, or use --device cpu")
         if fitting < layers:
-            warn(f"{room}, enough for {fitting} of {layers} layers; the rest run on the CPU")
+            hint = "; --cpu-experts makes room for more" if self._has_gpu_experts else ""
+            warn(f"{room}, enough for {fitting} of {layers} layers; the rest run on the CPU{hint}")
         return fitting
 
+    @property
+    def _has_gpu_experts(self) -> bool:
+        return not self._cpu_experts and any(stays_on_cpu(op, True) for op in self.graph.ops)
+
     def _layers_that_fit(self, cached_tokens: int) -> int:
-        return layers_that_fit(self._layers, self.device.family, self._free_at_start, cached_tokens)
+        family, free = self.device.family, self._free_at_start
+        return layers_that_fit(self._layers, family, free, cached_tokens, self._cpu_experts)
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
-"""The KV cache: one pool of cells for all sequences, told apart by the attention mask.
+"""The KV cache: for each window, one pool of cells for all sequences, told apart by the mask.
 
 A layer's attention is then one node however many sequences a batch has, and a graph depends only
-on sizes, not on whose tokens it runs.
+on sizes, not on whose tokens it runs. A window's pool frees the cells that fall out of its ring.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container import F16
-from ggufsmith.graph.ops import Attention
+from ggufsmith.graph.ops import REWIND, Attention
 from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.base import CacheContents, Run
 from ggufsmith.runtime.backends.ggml.devices import Device
@@ -35,42 +35,91 @@ class LayerCache(NamedTuple):
     values: Handle
 
 
-class UnifiedCache:
+class _Held(NamedTuple):
+    first: int = 0  # position
+    cells: Cells = _NO_CELLS  # of each position from there on
+
+    @property
+    def length(self) -> int:
+        return self.first + len(self.cells)
+
+    def between(self, start: int, stop: int) -> "_Held":
+        start = max(start, self.first)
+        return _Held(start, self.cells[start - self.first : max(0, stop - self.first)])
+
+
+class Cache:
     def __init__(self, homes: Mapping[Attention, Device], before_moving: Callable[[], None]):
-        """`before_moving` must drop whatever points into `layers`."""
-        self.layers: dict[Attention, LayerCache] = {}
-        self.in_use = bool(homes)  # a graph without attention has no cache
-        self.cells_needed = 0  # the most that were ever asked for, granted or not
-        self._homes, self._before_moving = homes, before_moving
-        self._cells: dict[int, Cells] = {}  # for each sequence, the cell of each position
-        self._free = np.empty(0, np.bool_)
+        """`before_moving` must drop whatever points into a pool's `layers`."""
+        self._attentions = list(homes)
+        self.pools = {
+            window: Pool({op: homes[op] for op in homes if op.window == window}, before_moving)
+            for window in dict.fromkeys(op.window for op in homes)
+        }
+
+    @property
+    def cells_needed(self) -> int:
+        return max((pool.cells_needed for pool in self.pools.values()), default=0)
 
     def length(self, sequence: int) -> int:
-        return len(self._cells.get(sequence, _NO_CELLS))
+        return min(pool.held(sequence).length for pool in self.pools.values())
+
+    def read(self, sequence: int, firsts: list[int], length: int) -> CacheContents:
+        layers = zip(self._attentions, firsts, strict=True)
+        return [self.pools[op.window].read(op, sequence, first, length) for op, first in layers]
+
+    def write(self, sequence: int, contents: CacheContents, length: int) -> None:
+        by_op = dict(zip(self._attentions, contents, strict=True))
+        for pool in self.pools.values():
+            pool.write(sequence, by_op, length)
+
+    def release(self, sequence: int) -> None:
+        for pool in self.pools.values():
+            pool.release(sequence)
+
+    def close(self) -> None:
+        for pool in self.pools.values():
+            pool.close()
+
+
+class Pool:
+    """Of the attentions that have one window, or none."""
+
+    def __init__(self, homes: Mapping[Attention, Device], before_moving: Callable[[], None]):
+        self.layers: dict[Attention, LayerCache] = {}
+        self.cells_needed = 0  # the most that were ever asked for, granted or not
+        self._homes, self._before_moving = homes, before_moving
+        self._any = next(iter(homes))
+        self._held: dict[int, _Held] = {}
+        self._free = np.empty(0, np.bool_)
+
+    def held(self, sequence: int) -> _Held:
+        return self._held.get(sequence, _Held())
 
     def claim(self, run: Run) -> Cells:
         """Forget the sequence from the run's start on, and find cells for the run."""
-        held = self._cells.get(run.sequence, _NO_CELLS)
-        self._free[held[run.start :]] = True
-        kept = self._cells[run.sequence] = held[: run.start]
-        if (lacking := run.count - np.count_nonzero(self._free)) > 0:
-            self._grow(int(lacking))
-        new = np.flatnonzero(self._free)[: run.count]
-        self._free[new] = False
-        self._cells[run.sequence] = np.concatenate([kept, new])
-        return new
+        held = self.held(run.sequence)
+        oldest = self._any.oldest_seen(min(run.start, run.start + run.count - REWIND))
+        kept = held.between(oldest, run.start) if run.start else _Held()
+        self._free[held.cells] = True
+        self._free[kept.cells] = False
+        self._held[run.sequence] = kept
+        return self._extend(run.sequence, run.count)
 
     def release(self, sequence: int) -> None:
-        self._free[self._cells.pop(sequence, _NO_CELLS)] = True
+        self._free[self._held.pop(sequence, _Held()).cells] = True
 
-    def mask(self, runs: Sequence[Run], window: int | None) -> tuple[range, NDArray[np.uint16]]:
+    def mask(self, runs: Sequence[Run]) -> tuple[range, NDArray[np.uint16]]:
         """The span of cells that claimed runs can see, and F16 [tokens, span]: 0 or -inf."""
-        oldest = [max(0, run.start - window + 1) if window else 0 for run in runs]
-        seen = [self._cells[run.sequence][first:] for run, first in zip(runs, oldest, strict=True)]
-        every = np.concatenate(seen)
+        window = self._any.window
+        seen = [
+            self._held[sequence].between(self._any.oldest_seen(start), start + count)
+            for sequence, start, count in runs
+        ]
+        every = np.concatenate([cells for _, cells in seen])
         span = range(int(every.min()) // STRIDE * STRIDE, round_up(int(every.max()) + 1, STRIDE))
         hidden = []
-        for run, first, cells in zip(runs, oldest, seen, strict=True):
+        for run, (first, cells) in zip(runs, seen, strict=True):
             end = run.start + run.count
             keys = np.full(len(span), end, np.int32)  # others' cells lie in the future
             keys[cells - span.start] = np.arange(first, end)
@@ -79,19 +128,21 @@ class UnifiedCache:
             hidden.append((keys > queries) | too_old)
         return span, np.concatenate(hidden) * _HIDDEN
 
-    def read(self, sequence: int, length: int) -> CacheContents:
-        cells = self._cells.get(sequence, _NO_CELLS)[:length]
-        contents: CacheContents = []
-        for op in self._homes:
-            first, around = self._download_around(op, cells)
-            contents.append(around[:, cells - first])
-        return contents
+    def read(self, op: Attention, sequence: int, start: int, stop: int) -> NDArray[np.float16]:
+        cells = self.held(sequence).between(start, stop).cells
+        first, around = self._download_around(op, cells)
+        return around[:, cells - first]
 
-    def write(self, sequence: int, contents: CacheContents) -> None:
-        cells = self.claim(Run(sequence, 0, contents[0].shape[1] if contents else 0))
-        for op, kv in zip(self._homes, contents, strict=True) if len(cells) else ():
+    def write(
+        self, sequence: int, contents: Mapping[Attention, NDArray[np.floating]], length: int
+    ) -> None:
+        count = min(contents[op].shape[1] for op in self._homes)
+        self.release(sequence)
+        self._held[sequence] = _Held(length - count)
+        cells = self._extend(sequence, count)
+        for op in self._homes if count else ():
             first, around = self._download_around(op, cells)
-            around[:, cells - first] = kv
+            around[:, cells - first] = contents[op][:, -count:]
             layer = self.layers[op]
             for tensor, rows in zip((layer.keys, layer.values), around, strict=True):
                 upload(layer.arena.ggml, tensor, rows, first * rows[0].nbytes)
@@ -99,6 +150,14 @@ class UnifiedCache:
     def close(self) -> None:
         while self.layers:
             self.layers.popitem()[1].arena.close()
+
+    def _extend(self, sequence: int, count: int) -> Cells:
+        if (lacking := count - np.count_nonzero(self._free)) > 0:
+            self._grow(int(lacking))
+        new, (first, cells) = np.flatnonzero(self._free)[:count], self._held[sequence]
+        self._free[new] = False
+        self._held[sequence] = _Held(first, np.concatenate([cells, new]))
+        return new
 
     def _download_around(self, op: Attention, cells: Cells) -> tuple[int, NDArray[np.float16]]:
         """The lowest of these cells, and the keys and values from there to the highest."""
@@ -115,6 +174,9 @@ class UnifiedCache:
         self._before_moving()
         old = len(self._free)
         capacity = old + round_up(max(lacking, min(old, _LARGEST_GROWTH)), STRIDE)
+        if self._any.window:  # no more than the sequences' rings can fill
+            rings = len(self._held) * (self._any.window + REWIND)
+            capacity = min(capacity, round_up(max(rings, old + lacking), STRIDE))
         self.cells_needed = max(self.cells_needed, capacity)
         for op, device in self._homes.items():
             previous = self.layers.get(op)

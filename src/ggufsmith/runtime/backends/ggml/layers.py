@@ -15,6 +15,10 @@ def weights_of(op: ops.Op) -> dict[str, Tensor]:
     return {} if isinstance(op, ops.Source) else op.tensors()
 
 
+def stays_on_cpu(op: ops.Op, cpu_experts: bool) -> bool:
+    return cpu_experts and isinstance(op, ops.Experts)
+
+
 def split_layers(graph: Graph) -> list[Graph]:
     """The embedding belongs to the first block, and the head to the last."""
     blocks = [layer for layer in graph.layers if layer.name.startswith("blk.") and layer.ops]
@@ -23,19 +27,31 @@ def split_layers(graph: Graph) -> list[Graph]:
 
 
 def layers_that_fit(
-    layers: Sequence[Graph], family: str, free_bytes: int, cached_tokens: int
+    layers: Sequence[Graph],
+    family: str,
+    free_bytes: int,
+    cached_tokens: int,
+    cpu_experts: bool = False,
 ) -> int:
     """How many of the first layers fit, with their caches and the scratch memory of a prompt."""
     held = widest = copied = 0
-    for count, layer in enumerate(layers):
+    for count, whole in enumerate(layers):
+        layer = Graph(tuple(op for op in whole.ops if not stays_on_cpu(op, cpu_experts)), ())
         held += layer.state_bytes(cached_tokens)
         held += sum(tensor.nbytes for op in layer.ops for tensor in weights_of(op).values())
-        widest = max([widest, *(op.out.width for op in layer.ops)])
+        widest = max([widest, *map(_widest_value, layer.ops)])
         # Two of the widest value are alive at once, beside narrower ones and the masks.
         scratch = MOST_STEP_TOKENS * 4 * (2 * widest + cached_tokens)
         # For F32 sums, CUDA widens a 16-bit matrix into a pool, and aborts if that does not fit.
-        widened = (m for m, _ in layer.matrices() if m.type in (F16, BF16) and family == "cuda")
+        widened = (m for m in layer.matrices() if m.type in (F16, BF16) and family == "cuda")
         copied = max([copied, *(2 * matrix.nbytes for matrix in widened)])
         if held + scratch + copied + _DRIVER_BYTES > free_bytes:
             return count
     return len(layers)
+
+
+def _widest_value(op: ops.Op) -> int:
+    """For each token, inside the op too."""
+    if isinstance(op, ops.Experts):
+        return op.chosen * max(op.out.width, 2 * op.down.width)
+    return op.out.width

@@ -17,6 +17,7 @@ from ggufsmith.runtime.backends.ggml.search import VARIABLE, find_library, plugi
 Handle = int  # the address of one of ggml's structs
 
 CPU_DEVICE, GPU_DEVICE, INTEGRATED_GPU_DEVICE = range(3)  # enum ggml_backend_dev_type
+I32, I64 = 26, 27  # enum ggml_type
 _OLDEST, _TOO_NEW = (0, 12), (2, 0)
 _PRECISION_F32 = 10
 _OTHER_BUILD = f"point {VARIABLE} at a build from 0.12 to 1.x, or install the extra '.[ggml]'"
@@ -48,6 +49,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "free backend_free backend_buffer_free backend_sched_free": (None, _P),
     "tensor_overhead": (_SIZE,),
     "new_tensor_2d": (_P, _P, c_int, _I64, _I64),
+    "new_tensor_3d": (_P, _P, c_int, _I64, _I64, _I64),
     "blck_size": (_I64, c_int),
     "type_size": (_SIZE, c_int),
     "nbytes backend_buffer_get_size": (_SIZE, _P),
@@ -67,11 +69,15 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "backend_sched_new": (_P, _P, _P, c_int, _SIZE, c_bool, c_bool),
     "backend_sched_reserve backend_sched_alloc_graph": (c_bool, _P, _P),
     "backend_sched_graph_compute": (c_int, _P, _P),
+    "flash_attn_ext_add_sinks soft_max_add_sinks": (None, _P, _P),
     # Ops, which all take a context first
-    "cont transpose tanh silu gelu relu": (_P, _P, _P),
-    "add mul mul_mat get_rows swiglu_split geglu_split reglu_split": (_P, _P, _P, _P),
+    "cont transpose tanh silu gelu gelu_erf relu soft_max": (_P, _P, _P),
+    "add mul mul_mat get_rows": (_P, _P, _P, _P),
+    "swiglu_split geglu_split geglu_erf_split reglu_split": (_P, _P, _P, _P),
+    "swiglu_oai": (_P, _P, _P, _P, c_float, c_float),
+    "argsort_top_k": (_P, _P, _P, c_int),
     "scale norm rms_norm": (_P, _P, _P, c_float),
-    "set_rows": (_P, _P, _P, _P, _P),
+    "set_rows mul_mat_id add_id": (_P, _P, _P, _P, _P),
     "reshape_3d": (_P, _P, _P, _I64, _I64, _I64),
     "view_2d": (_P, _P, _P, _I64, _I64, _SIZE, _SIZE),
     "view_3d": (_P, _P, _P, _I64, _I64, _I64, _SIZE, _SIZE, _SIZE),

@@ -17,6 +17,7 @@ _MATRIX_TYPES = {
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
     *("TQ1_0", "TQ2_0", "MXFP4"),
 }
+_MOST_EXPERTS = 1024  # that a GPU sorts
 
 
 def check_limits(graph: Graph) -> None:
@@ -28,10 +29,10 @@ def check_limits(graph: Graph) -> None:
 def in_known_types(graph: Graph, ggml: Library) -> Graph:
     """With each matrix widened whose type is newer than this ggml."""
     unknown = [type for type in NEWEST_TYPES if not ggml.knows(type)]
-    wide = widened((m for m, _ in graph.matrices() if m.type in unknown), f"ggml {ggml.version}")
+    wide = widened((m for m in graph.matrices() if m.type in unknown), f"ggml {ggml.version}")
 
     def changed(op: ops.Op) -> ops.Op:
-        own = dict(op.matrices()).keys() & wide.keys()
+        own = wide.keys() & op.matrices()
         fields: dict[str, Any] = {name: wide[t] for name, t in op.tensors().items() if t in own}
         return replace(op, **fields) if fields else op
 
@@ -49,10 +50,12 @@ def lacks_product_kernel(family: str, matrix: Tensor) -> bool:
 
 
 def _obstacle(op: ops.Op) -> str | None:
-    for matrix, _ in op.matrices():
+    for matrix in op.matrices():
         if matrix.type.name not in _MATRIX_TYPES:
             return f"multiply {matrix.name}, which has the type {matrix.type}"
     match op:
+        case ops.Experts() if op.count > _MOST_EXPERTS:
+            return f"choose among {op.count} experts"
         case ops.Norm() if not op.epsilon >= 0:
             return f"normalise with an epsilon of {op.epsilon}"
         case ops.Rope() if op.head_width % 2 or not len(op.frequencies):

@@ -6,20 +6,20 @@ here use our order. The value of every op is a contiguous F32 matrix.
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import NamedTuple
 
 from ggufsmith.container import F16, F32
 from ggufsmith.graph import Graph, ops
-from ggufsmith.runtime.backends.ggml.cache import UnifiedCache
+from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device
-from ggufsmith.runtime.backends.ggml.library import Handle, Library
+from ggufsmith.runtime.backends.ggml.library import I32, I64, Handle, Library
 from ggufsmith.runtime.backends.ggml.limits import lacks_flash_kernel
 from ggufsmith.runtime.backends.ggml.memory import Arena, DeviceFull
 from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
 
-_I32, _I64 = 26, 27  # enum ggml_type
 _ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
-_GATED = {"silu": "swiglu_split", "gelu": "geglu_split", "relu": "reglu_split"}
+_GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_erf": "geglu_erf", "relu": "reglu"}
 
 
 class Shape(NamedTuple):
@@ -38,21 +38,23 @@ class LoadedGraph:
     graph: Graph
     homes: Mapping[ops.Op, Device]
     weights: LoadedWeights
-    cache: UnifiedCache
+    cache: Cache
     selected: frozenset[ops.Value]  # those with a row for each output, not for each token
 
     @property
     def most_tensors(self) -> int:
-        """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 22."""
+        """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 24, and
+        experts 24 with two more for each that is chosen."""
         graph = self.graph
-        return 8 * len(graph.ops) + 16 * len(graph.attentions) + len(graph.results) + 8
+        mixing = sum(16 + 2 * op.chosen for op in graph.ops if isinstance(op, ops.Experts))
+        return 8 * len(graph.ops) + 18 * len(graph.attentions) + mixing + len(graph.results) + 8
 
 
 class Lowered:
     """A ggml graph, not yet allocated. It lives in `arena`.
 
-    Its `inputs` are named by the value of a Source op, or "positions", "cells",
-    "outputs" or ("mask", window). A result with no rows is None.
+    Its `inputs` are named by the value of a Source op, or "positions", "outputs",
+    ("cells", window) or ("mask", window). A result with no rows is None.
     """
 
     def __init__(self, loaded: LoadedGraph, shape: Shape) -> None:
@@ -80,6 +82,8 @@ class Lowered:
             case ops.Linear():
                 product = self._multiply(self._loaded.weights[op, "weight"], values[op.x])
                 return self._biased(product, op)
+            case ops.Experts():
+                return self._experts(op)
             case ops.Columns():
                 sizes = (op.out.width, self._rows(op.out), 4 * op.x.width, 4 * op.start)
                 return node("cont", node("view_2d", values[op.x], *sizes))
@@ -92,17 +96,53 @@ class Lowered:
             case ops.Activate(times=None):
                 return node(op.function, values[op.x])
             case ops.Activate(times=ops.Value() as times):
-                return node(_GATED[op.function], values[op.x], values[times])
+                return self._gated(op.function, values[op.x], values[times])
             case ops.Add():
                 return node("add", values[op.x], values[op.y])
             case ops.Scale():
                 return node("scale", values[op.x], op.factor)
+            case ops.ScaleRows():
+                return node("mul", values[op.x], values[op.factors])
             case ops.Softcap():
                 return node("scale", node("tanh", node("scale", values[op.x], 1 / op.cap)), op.cap)
             case ops.Outputs():
-                rows = self._input("outputs", _I32, 1, self._shape.outputs)
+                rows = self._input("outputs", I32, 1, self._shape.outputs)
                 return node("get_rows", values[op.x], rows)
         raise NotImplementedError(op)
+
+    def _gated(self, function: ops.Activation, x: Handle, times: Handle) -> Handle:
+        if function == "clamped_silu":
+            return self._node("swiglu_oai", x, times, ops.CLAMPED_SLOPE, ops.CLAMP)
+        return self._node(f"{_GATED[function]}_split", x, times)
+
+    def _experts(self, op: ops.Experts) -> Handle:
+        node, weights, rows = self._node, self._loaded.weights, self._rows(op.out)
+        scores = self._values[op.scores]
+        chosen = node("argsort_top_k", scores, op.chosen)  # [rows, chosen]
+
+        def picked(x: Handle) -> Handle:
+            return node("get_rows", node("reshape_3d", x, 1, op.count, rows), chosen)
+
+        def product(name: str, x: Handle) -> Handle:
+            """[rows, chosen, outputs]"""
+            x = node("mul_mat_id", weights[op, name], x, chosen)
+            has_bias = f"{name}_bias" in op.tensors()
+            return node("add_id", x, weights[op, f"{name}_bias"], chosen) if has_bias else x
+
+        if op.normalized:
+            shares = node("soft_max", node("reshape_3d", picked(scores), op.chosen, 1, rows))
+            shares = node("reshape_3d", shares, 1, op.chosen, rows)
+        else:
+            shares = picked(node("soft_max", scores))
+        self._append(shares)  # first, so that a GPU is done with them before the CPU's experts
+        x = self._split(op.x, op.x.width)
+        hidden = self._gated(op.function, product("gate", x), product("up", x))
+        each, row_bytes = node("mul", product("down", hidden), shares), 4 * op.out.width
+        first, *others = (
+            node("view_2d", each, op.out.width, rows, op.chosen * row_bytes, i * row_bytes)
+            for i in range(op.chosen)
+        )
+        return reduce(partial(node, "add"), others, first)
 
     def _norm(self, op: ops.Norm) -> Handle:
         grouped = op.group != op.x.width
@@ -117,7 +157,7 @@ class Lowered:
         rotated = self._node(
             "rope_ext",
             self._split(op.x, op.head_width),
-            self._input("positions", _I32, 1, self._shape.tokens),
+            self._input("positions", I32, 1, self._shape.tokens),
             self._loaded.weights[op, "divisors"],
             2 * len(op.frequencies),
             _ROPE_INTERLEAVED if op.interleaved else _ROPE_HALVES,
@@ -127,9 +167,9 @@ class Lowered:
         return self._flatten(rotated, op.out)
 
     def _attention(self, op: ops.Attention) -> Handle:
-        device, layer = self._loaded.homes[op], self._loaded.cache.layers[op]
+        device, layer = self._loaded.homes[op], self._loaded.cache.pools[op.window].layers[op]
         span, tokens = dict(self._shape.spans)[op.window], self._shape.tokens
-        cells = self._input("cells", _I64, 1, tokens)
+        cells = self._input(("cells", op.window), I64, 1, tokens)
         stored = []  # [kv_heads, span, head_width]
         for cached, new in ((layer.keys, op.k), (layer.values, op.v)):
             store = self._append(self._node("set_rows", cached, self._values[new], cells))
@@ -142,6 +182,7 @@ class Lowered:
         mask = self._input(("mask", op.window), F16.id, tokens, len(span))
         out = self._node("flash_attn_ext", q, *stored, mask, op.scale, 0.0, op.softcap or 0.0)
         self._loaded.ggml.accumulate_in_f32("flash_attn_ext", out)
+        self._add_sinks("flash_attn_ext", out, op)
         if lacks_flash_kernel(device.family, op) or not device.supports(out):
             out = self._plain_attention(op, q, stored[0], stored[1], mask)
         return self._flatten(out, op.out)
@@ -155,8 +196,13 @@ class Lowered:
         if op.softcap is not None:
             scores, scale = node("tanh", node("scale", scores, scale / op.softcap)), op.softcap
         shares = node("soft_max_ext", scores, mask, scale, 0.0)
+        self._add_sinks("soft_max", shares, op)
         attended = self._multiply(node("cont", node("transpose", values)), shares)
         return node("cont", node("permute", attended, 0, 2, 1, 3))
+
+    def _add_sinks(self, kind: str, node: Handle, op: ops.Attention) -> None:
+        if op.sinks:
+            getattr(self._loaded.ggml, f"{kind}_add_sinks")(node, self._loaded.weights[op, "sinks"])
 
     def _result(self, op: ops.Op) -> Handle | None:
         if op.out not in self._values:

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ggufsmith.container import Tensor
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle, InitParams, Library
 
@@ -33,6 +34,13 @@ class Arena(ExitStack[None]):
 
     def matrix(self, type_id: int, rows: int, width: int) -> Handle:
         return Handle(self.ggml.new_tensor_2d(self.context, type_id, width, rows))
+
+    def stack(self, type_id: int, count: int, rows: int, width: int) -> Handle:
+        return Handle(self.ggml.new_tensor_3d(self.context, type_id, width, rows, count))
+
+    def like(self, tensor: Tensor) -> Handle:
+        rows = tensor.shape[-2] if len(tensor.shape) == 3 else tensor.rows
+        return self.stack(tensor.type.id, tensor.rows // rows, rows, tensor.width)
 
     def allocate(self, device: Device, buffer_type: Handle) -> Handle:
         """One buffer for all the tensors that have no bytes yet."""

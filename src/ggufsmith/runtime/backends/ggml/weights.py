@@ -8,17 +8,19 @@ from itertools import count, takewhile
 
 import numpy as np
 
+from ggufsmith import machine
 from ggufsmith.container import F32, Tensor
 from ggufsmith.errors import listed, warn
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, weights_of
-from ggufsmith.runtime.backends.ggml.library import Handle
+from ggufsmith.runtime.backends.ggml.library import I32, Handle
 from ggufsmith.runtime.backends.ggml.limits import lacks_product_kernel
 from ggufsmith.runtime.backends.ggml.memory import Arena, ask_for_huge_pages, upload
 
 _USAGE_WEIGHTS = 1  # makes the scheduler run an op where its weights are
+_MOST_REPACKED = 0.9  # of the available memory
 _ALIGNMENT = 32  # of memory that ggml's CPU device borrows
 
 
@@ -31,9 +33,12 @@ class LoadedWeights:
         self._loaded: dict[tuple[ops.Op, str], Handle] = {}
         self._stranded: list[str] = []
         groups: dict[tuple[Device, Handle], dict[tuple[ops.Op, str], Tensor]] = defaultdict(dict)
+        # Repacking copies, while a file that is larger than memory can still be mapped.
+        on_cpu = (m.nbytes for op, home in homes.items() if home == cpu for m in op.matrices())
+        self._may_repack = sum(on_cpu) <= _MOST_REPACKED * machine.available_memory()
         for op, device in homes.items():
             for field, tensor in _tensors(op).items():
-                is_matrix = tensor in dict(op.matrices())
+                is_matrix = tensor in op.matrices()
                 place = self._place(tensor, device) if is_matrix else (device, device.buffer_type)
                 groups[place][op, field] = tensor
         if self._stranded:
@@ -49,17 +54,21 @@ class LoadedWeights:
             if self._multiplies(matrix, device) and not lacks_product_kernel(device.family, matrix):
                 return device, device.buffer_type
             self._stranded.append(f"{matrix.name} ({matrix.type})")
-        for buffer_type in _repacking_buffer_types(self._cpu):
+        for buffer_type in _repacking_buffer_types(self._cpu) if self._may_repack else ():
             if self._multiplies(matrix, self._cpu, buffer_type):
                 return self._cpu, buffer_type
         return self._cpu, self._cpu.buffer_type
 
     def _multiplies(self, matrix: Tensor, device: Device, within: Handle | None = None) -> bool:
         """A repacking buffer crashes on a matrix that it has no layout for, so ask first."""
-        with Arena(self._ggml, 3) as trial:
-            weight = trial.matrix(matrix.type.id, matrix.rows, matrix.width)
+        with Arena(self._ggml, 4) as trial:
+            weight = trial.like(matrix)
             if within:
                 trial.allocate(device, within)  # never touched, so it costs no memory
+            if len(matrix.shape) == 3:
+                x = trial.stack(F32.id, MOST_STEP_TOKENS, 1, matrix.width)
+                chosen = trial.matrix(I32, MOST_STEP_TOKENS, 1)
+                return device.supports(self._ggml.mul_mat_id(trial.context, weight, x, chosen))
             x = trial.matrix(F32.id, MOST_STEP_TOKENS, matrix.width)
             return device.supports(self._ggml.mul_mat(trial.context, weight, x))
 
@@ -70,7 +79,7 @@ class LoadedWeights:
         repacks = buffer_type != device.buffer_type
         copies = {}
         for key, tensor in tensors.items():
-            handle = self._loaded[key] = arena.matrix(tensor.type.id, tensor.rows, tensor.width)
+            handle = self._loaded[key] = arena.like(tensor)
             if device.is_gpu or repacks or not self._borrow(arena, handle, tensor):
                 copies[handle] = tensor
         if copies:
@@ -101,9 +110,8 @@ def _tensors(op: ops.Op) -> dict[str, Tensor]:
         divisors = np.ones(op.head_width // 2, np.float32)
         divisors[: len(op.frequencies)] = 1 / np.maximum(op.frequencies, 1e-30)
         return {"divisors": Tensor.of("divisors", divisors)}
-    matrices = dict(op.matrices())
     return {  # ggml adds and scales only by F32 vectors
-        field: tensor if tensor in matrices else Tensor.of(tensor.name, floats(tensor))
+        field: tensor if tensor in op.matrices() else Tensor.of(tensor.name, floats(tensor))
         for field, tensor in weights_of(op).items()
     }
 
