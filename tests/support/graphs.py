@@ -54,9 +54,9 @@ def random_graph(
         vector(f"{name}.weight", group or x.width, 1)
         return t.norm(x, name, "rms", 1e-5)
 
-    def rope(x, pairs, interleaved):
+    def rope(x, pairs, interleaved, length=1):
         frequencies = (100 ** -(np.arange(pairs) / pairs)).astype(np.float32)
-        return t.rope(x, head_width, frequencies, interleaved=interleaved)
+        return t.rope(x, head_width, frequencies, interleaved=interleaved, length=length)
 
     def experts(x, name, function, normalized, gain=1, bias=False):
         scores = linear(x, f"{name}.router", EXPERTS, bias)
@@ -91,7 +91,7 @@ def random_graph(
         h = t.norm(x, f"{name}.norm", "layer", 1e-5)
         widths = heads * head_width, kv_width, kv_width, hidden, hidden
         q, k, v, gate, up = t.split(linear(h, f"{name}.fused", sum(widths), True), *widths)
-        q, k = rope(q, head_width // 4 + 1, True), rope(k, head_width // 4 + 1, True)
+        q, k = rope(q, head_width // 4 + 1, True, 1.2), rope(k, head_width // 4 + 1, True)
         k = t.add(k, t.scale_rows(rope(k, 1, False), ops.TextIs, long, True))
         x = t.add(x, experts(h, name, "gelu_erf", False))
         x = t.add(x, linear(t.attention(q, k, v, head_width), f"{name}.o", width))

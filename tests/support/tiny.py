@@ -42,6 +42,7 @@ def tiny(name="llama", **changes):
 class Tiny:
     def __init__(self, name, changes):
         self.config = fixture(name)["config"] | changes
+        self._gains = fixture(name).get("gains", {})
         self.folder = Path(tempfile.mkdtemp(dir=_scratch.name)) / name
         self.model.save_pretrained(self.folder)
         (self.folder / "config.json").write_text(json.dumps(self.config))
@@ -60,12 +61,14 @@ class Tiny:
         deci = self.config["architectures"] == ["DeciLMForCausalLM"]
         model = build_model(self.config, "deci" if deci else self.config["model_type"])
         generator = torch.Generator().manual_seed(0)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.ndim == 1:
                 parameter.data += 0.3 * noise
             else:
-                parameter.data = 1.5 * noise / parameter.shape[-1] ** 0.5
+                gain = self._gains.get(name.rpartition(".")[2], 1)  # as far as a clamp, say
+                parameter.data = 1.5 * gain * noise / parameter.shape[-1] ** 0.5
+        _settle_routers(model, generator)
         return model
 
     def logits(self, ids=IDS):
@@ -82,6 +85,26 @@ class Tiny:
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config | changes))
         return folder
+
+
+def _settle_routers(model, generator):
+    """Draw each router again until no token of IDS is near a tie, which any rounding could turn."""
+    import torch
+
+    def settle(router, inputs):
+        x, bias = inputs[0].flatten(0, -2), getattr(router, "bias", None)
+        while True:
+            scores = torch.nn.functional.linear(x, router.weight, bias).sort(descending=True).values
+            if (scores[:, router.top_k - 1] - scores[:, router.top_k]).min() > 0.03:
+                return
+            router.weight.normal_(0, 1.5 / x.shape[1] ** 0.5, generator=generator)
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    hooks = [router.register_forward_pre_hook(settle) for router in routers]
+    if hooks:
+        transformers_logits(model, IDS)
+    for hook in hooks:
+        hook.remove()
 
 
 def transformers_logits(model, ids):

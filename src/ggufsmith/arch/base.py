@@ -40,6 +40,14 @@ class Sizes(NamedTuple):
     head_width: int
 
 
+class Departure(NamedTuple):
+    """Something of the model that its file holds, and that llama.cpp passes over."""
+
+    what: str  # goes on from "llama.cpp"
+    size: str  # as measured, which the tests do again
+    keys: Mapping[str, Any]  # with these values, or None for no key, we compute what it does
+
+
 class KeyGroup(Hyperparameters):
     """Hyperparameters that several families have as one field, such as a rotation."""
 
@@ -49,6 +57,9 @@ class KeyGroup(Hyperparameters):
     def omission(self, model: "Architecture") -> str | None:
         """What the checkpoint has that no file can hold, and when that matters."""
         return None
+
+    def departures(self, model: "Architecture") -> Iterable[Departure]:
+        return ()
 
 
 class Architecture(Hyperparameters, ABC):
@@ -64,10 +75,10 @@ class Architecture(Hyperparameters, ABC):
     leftovers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # transformers', for settings left out
     config_aliases: ClassVar[Mapping[str, str]] = {}  # its `attribute_map`; an alias wins
+    has_experts: ClassVar[bool] = False
     uniform: ClassVar[bool] = True  # every layer has the same heads and feed-forward width
     neutral_keys: ClassVar[Mapping[str, float]] = {
         "attention.causal": True,
-        "expert_count": 0,
         "nextn_predict_layers": 0,
     }
 
@@ -142,9 +153,23 @@ class Architecture(Hyperparameters, ABC):
         """Why llama.cpp cannot run a file with these tensors, if it cannot."""
         return None
 
+    def wide_heads(self) -> str | None:
+        """The obstacle of a family in which llama.cpp lets the heads share the width out."""
+        if self.heads[0] * self.head_width == self.width:
+            return None
+        return f"its {self.name} needs heads that add up to the hidden size"
+
     def stock_caveat(self) -> str | None:
         """Where llama.cpp runs the file, but not quite as the model was trained."""
-        return None
+        found = [f"{what} (a KL divergence of {size})" for what, size, _ in self.departures()]
+        if not found:
+            return None
+        return (
+            "; and it ".join(found) + "; ggufsmith runs it exactly, and `verify` measures the gap"
+        )
+
+    def departures(self) -> list[Departure]:
+        return [found for group in self._groups() for found in group.departures(self)]
 
     def metadata(self) -> Metadata:
         names = {"general.architecture": self.name, TRUE_ARCHITECTURE: self.stands_for}

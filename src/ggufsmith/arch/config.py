@@ -9,12 +9,6 @@ from ggufsmith.errors import Error
 
 T = TypeVar("T", int, float, bool, str)
 
-# transformers' names for GELU. The last two are the erf form, within 5e-4 of the tanh form.
-GELUS = (
-    *("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
-    *("gelu", "gelu_python"),
-)
-
 
 class Config:
     """A null counts as absent. Defaults must be those of transformers' config class."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
-from ggufsmith.arch.config import GELUS, Config
+from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import SHORT_NAMES, plain_sizes
 from ggufsmith.arch.table import Transform
@@ -27,6 +27,7 @@ class Gpt2(Architecture):
     config_aliases = SHORT_NAMES
 
     epsilon: float = key("attention.layer_norm_epsilon")
+    gelu: p.Gelu
     # llama.cpp always divides scores by sqrt(head width) alone; Q makes up for any other rule.
     scaled_by_width: bool = True
     scaled_by_depth: bool = False
@@ -35,12 +36,12 @@ class Gpt2(Architecture):
     def from_config(cls, config: Config) -> Self:
         config.require("add_cross_attention", [False])
         config.require("pruned_heads", [{}])
-        config.require("activation_function", GELUS)
         layers, width = config.get("n_layer", int), config.get("n_embd", int)
         context, ffn = config.get("n_positions", int, 1024), config.get("n_inner", int, 4 * width)
         return cls(
             **plain_sizes(layers, context, width, ffn, config.get("n_head", int)),
             epsilon=config.not_null("layer_norm_epsilon", float, 1e-5),
+            gelu=p.Gelu.from_config(config, "activation_function"),
             tied=config.get("tie_word_embeddings", bool, True),
             scaled_by_width=config.not_null("scale_attn_weights", bool, True),
             scaled_by_depth=config.get("scale_attn_by_inverse_layer_idx", bool, False),
@@ -49,7 +50,8 @@ class Gpt2(Architecture):
     def parts(self) -> Part:
         d, sizes = self.width, self.sizes()
         norm = partial(p.LayerNorm, width=d, epsilon=self.epsilon)
-        ffn = p.FeedForward(sizes, "gelu", _FFN, dict.fromkeys(_FFN, _conv1d), bias="always")
+        conv1d = dict.fromkeys(_FFN, _conv1d)
+        ffn = p.FeedForward(sizes, self.gelu.function, _FFN, conv1d, bias="always")
 
         def layer(i: int) -> list[Part]:
             qkv: Transform = partial(self._qkv, i)

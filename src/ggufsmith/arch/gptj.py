@@ -9,7 +9,7 @@ from typing import Self
 
 from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
-from ggufsmith.arch.config import GELUS, Config
+from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import SHORT_NAMES, plain_sizes
 from ggufsmith.arch.table import VOCABULARY, Row, filled
@@ -28,16 +28,17 @@ class GptJ(Architecture):
 
     rope: p.PartialRotation
     epsilon: float = key("attention.layer_norm_epsilon")
+    gelu: p.Gelu
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        config.require("activation_function", GELUS)
         layers, width = config.get("n_layer", int), config.get("n_embd", int)
         context, ffn = config.get("n_positions", int, 2048), config.get("n_inner", int, 4 * width)
         return cls(
             **plain_sizes(layers, context, width, ffn, config.get("n_head", int)),
             epsilon=config.not_null("layer_norm_epsilon", float, 1e-5),
             rope=p.PartialRotation(width=config.not_null("rotary_dim", int, 64)),
+            gelu=p.Gelu.from_config(config, "activation_function"),
             tied=config.get("tie_word_embeddings", bool, False),
         )
 
@@ -52,7 +53,7 @@ class GptJ(Architecture):
             interleaved=not as_phi2,
             saved_interleaved=True,
         )
-        ffn = p.FeedForward(self.sizes(), "gelu", _FFN, bias="always")
+        ffn = p.FeedForward(self.sizes(), self.gelu.function, _FFN, bias="always")
         block = p.Parallel(norm("attn_norm", "ln_1"), [attention, ffn])
         zeros = [filled("attn_output.bias", (d,), 0)] if as_phi2 else []
         return p.Decoder(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ggufsmith.arch.base import Architecture
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.wrappers import WRAPPERS
 from ggufsmith.errors import Error
 
 # Saving writes the name of whatever class held the model.
@@ -26,7 +27,8 @@ def identify(
     if by_class and by_class.own_code:
         return by_class, None
     if (family := by_type or by_class) is None:
-        known = ", ".join(sorted(cls.checkpoint_classes[0] for cls in families))
+        wrappers = (name for name, _ in WRAPPERS.values())
+        known = ", ".join(sorted([*(cls.checkpoint_classes[0] for cls in families), *wrappers]))
         cause = f"unknown architecture {saved or model_type}"
         raise Error(cause, f"the known ones are {known}", file=config.source)
     usual = family.checkpoint_classes[0]

@@ -1,7 +1,7 @@
 """The settings that transformers obeys for every family: in its base config, masks and cache."""
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.settings import sliding_layers, window_within
+from ggufsmith.arch.parts.windows import sliding_layers, window_within
 from ggufsmith.errors import Error
 
 

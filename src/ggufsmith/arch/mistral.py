@@ -13,7 +13,8 @@ from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.settings import sliding_layers, usual_fields, window_within
+from ggufsmith.arch.parts.windows import sliding_layers, window_within
+from ggufsmith.arch.settings import usual_fields
 
 
 class Mistral(Architecture):
@@ -74,9 +75,8 @@ class MistralAsLlama(Mistral):
     stands_for = "mistral"
 
     def stock_caveat(self) -> str | None:
-        if self.window is None:
-            return None
-        return (
+        shortened = self.window and (
             f"has no sliding window for this model, so the file's context is the window's "
             f"{self.window:,} tokens; with --layout native, ggufsmith runs the whole context"
         )
+        return "; and it ".join(filter(None, [shortened or None, super().stock_caveat()])) or None

@@ -7,13 +7,14 @@ llama.cpp has no OPT. Its MPT has everything but ReLU, for which gelu(kx) / k st
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Self, cast
+from typing import Self
 
 from ggufsmith.arch import parts as p
 from ggufsmith.arch import transforms as t
 from ggufsmith.arch.base import Architecture, Part
-from ggufsmith.arch.config import GELUS, Config
+from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
+from ggufsmith.arch.parts.gelu import GELUS
 from ggufsmith.arch.settings import plain_sizes
 from ggufsmith.arch.table import Row, Sources, filled
 from ggufsmith.graph import Tracer
@@ -43,6 +44,7 @@ class Opt(Architecture):
     norm_first: bool = key("norm_before_residual", absent=True)
     final_norm: bool = key("final_norm", absent=True)
     token_width: int = key("token_embedding_length", absent=lambda a: a.width)
+    gelu: p.Gelu
     bias: bool = True
     affine: bool = True  # the norms have weights
 
@@ -53,7 +55,6 @@ class Opt(Architecture):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        config.require("activation_function", ["relu", *GELUS])
         layers, width = config.get("num_hidden_layers", int), config.get("hidden_size", int)
         context = config.get("max_position_embeddings", int, 2048)
         ffn, heads = config.get("ffn_dim", int), config.get("num_attention_heads", int)
@@ -61,6 +62,7 @@ class Opt(Architecture):
         return cls(
             **plain_sizes(layers, context, width, ffn, heads),
             activation="gelu" if config.values.get("activation_function") in GELUS else "relu",
+            gelu=p.Gelu.from_config(config, "activation_function", "relu"),
             norm_first=norm_first,
             final_norm=norm_first and not config.get("_remove_final_layer_norm", bool, False),
             token_width=config.get("word_embed_proj_dim", int, width),
@@ -74,7 +76,8 @@ class Opt(Architecture):
         norm = partial(p.LayerNorm, width=d, epsilon=self.epsilon, affine=self.affine)
         sources = (_FUSED if as_mpt else _APART) | {"attn_output": "self_attn.out_proj"}
         attention = p.SelfAttention(self.sizes(), sources, {"attn_qkv": t.stacked}, bias=bias)
-        ffn = p.FeedForward(self.sizes(), cast(Activation, self.activation), _FFN, bias=bias)
+        activation: Activation = "relu" if self.activation == "relu" else self.gelu.function
+        ffn = p.FeedForward(self.sizes(), activation, _FFN, bias=bias)
         if as_mpt and self.activation == "relu":
             gain = _ReluGain(self.ffn_widths[0])
             ffn = replace(ffn, transforms={"ffn_up": t.amplified(RELU_GAIN)}, inner=[gain])
@@ -121,7 +124,7 @@ class OptAsMpt(Opt):
 
     def stock_caveat(self) -> str | None:
         if self.activation != "relu":
-            return None
+            return super().stock_caveat()
         return (
             f"computes ReLU as gelu({RELU_GAIN}x)/{RELU_GAIN}, which is within "
             f"{0.17 / RELU_GAIN:.3f} of it; on a GPU that sums in f16, x must stay under "

@@ -47,6 +47,4 @@ class Qwen2(Architecture):
         )
 
     def stock_obstacle(self, tensors: Collection[str]) -> str | None:
-        if self.heads[0] * self.head_width != self.width:
-            return "its qwen2 needs heads that add up to the hidden size"
-        return None
+        return self.wide_heads()

@@ -8,11 +8,14 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from ggufsmith.arch import storage
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.identity import identify
 from ggufsmith.arch.inherited import check_cache, refuse_unimplemented
+from ggufsmith.arch.wrappers import text_config
 from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.graph import Graph, Tracer, Value
@@ -41,6 +44,7 @@ def check_layout(layout: str) -> None:
 
 def from_config(config: Config, layout: str = "stock") -> Architecture:
     check_layout(layout)
+    config = text_config(config)
     family, passed_over = identify(config, [c for c in architectures() if not c.stands_for])
     given, aliases = config.values, family.config_aliases
     renamed = {name: given[alias] for alias, name in aliases.items() if alias in given}
@@ -57,13 +61,17 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
 def from_weights(weights: Weights) -> Architecture:
     name = scalar(weights, "general.architecture", str)
     true_name = scalar(weights, TRUE_ARCHITECTURE, str)
-    for cls in architectures():
+    # Mixtral goes by Llama's name, and is told from it by its experts.
+    has_experts = not np.array_equal(weights.metadata.get(f"{name}.expert_count", 0), 0)
+    for cls in sorted(architectures(), key=lambda cls: cls.has_experts != has_experts):
         if (cls.name, cls.stands_for) == (name, true_name):
             with _refusing_nonsense(
                 weights.source, "convert the model again, or run it in llama.cpp"
             ):
                 if _HADAMARD in weights.metadata:
                     raise ValueError(f"{_HADAMARD} is not implemented")
+                if has_experts and not cls.has_experts:
+                    raise ValueError(f"{name}.expert_count is not implemented")
                 return cls.read_keys(cls.name, weights).assembled()
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
     cause = f"cannot run the architecture {true_name or name}"
@@ -73,7 +81,7 @@ def from_weights(weights: Weights) -> Architecture:
 def trace(weights: Weights) -> Graph:
     """The forward pass over these weights, once they are known to fit the table."""
     architecture = from_weights(weights)
-    if problems := list(departures(architecture, weights)):
+    if problems := list(misfits(architecture, weights)):
         way_out = "convert it again, or run it in llama.cpp"
         raise Error(listed(problems, separator="; "), way_out, file=weights.source)
     if assumed := [
@@ -89,6 +97,14 @@ def trace(weights: Weights) -> Graph:
         return tracer.finish(architecture.parts().forward(tracer, tokens))
 
 
+def as_llama_cpp_reads(weights: Weights) -> Weights:
+    """With the keys at which ggufsmith departs from the model just as llama.cpp does."""
+    architecture, metadata = from_weights(weights), dict(weights.metadata)
+    for departure in architecture.departures():
+        metadata |= {f"{architecture.name}.{k}": value for k, value in departure.keys.items()}
+    return replace(weights, metadata={k: x for k, x in metadata.items() if x is not None})
+
+
 def unfused(weights: Weights) -> Weights:
     """Under the tensor names that converting gives. A fused matrix's parts keep its type, and a
     matrix with a `.scale` becomes F32. What `trace` would refuse may come back as it is."""
@@ -98,7 +114,7 @@ def unfused(weights: Weights) -> Weights:
     return weights
 
 
-def departures(architecture: Architecture, weights: Weights) -> Iterator[str]:
+def misfits(architecture: Architecture, weights: Weights) -> Iterator[str]:
     for name, stored in weights.tensors.items():
         if not stored.type.holds_weights:
             yield f"{name} is stored as {stored.type}"

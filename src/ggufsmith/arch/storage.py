@@ -13,7 +13,7 @@ from itertools import accumulate
 import numpy as np
 
 from ggufsmith.arch.table import Row
-from ggufsmith.container import FLOAT_TYPES, Bytes, Tensor
+from ggufsmith.container import FLOAT_TYPES, Tensor
 from ggufsmith.quant.codec import floats
 
 _SCALE, _INPUT_SCALE = ".scale", ".input_scale"
@@ -99,7 +99,4 @@ def _outputs(fused: Tensor, row: Row, top: int) -> Tensor:
         own = slice(top, top + row.shape[0])
         return Tensor.computed(row.name, row.shape, lambda a, b: floats(fused, a, b)[:, own])
 
-    def read(start: int, stop: int) -> Bytes:
-        return fused.read(top + start, top + stop)
-
-    return replace(fused, name=row.name, shape=row.shape, read=read, mapped=None)
+    return replace(fused.row_range(top, row.shape[0]), name=row.name)

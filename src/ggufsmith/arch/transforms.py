@@ -1,8 +1,11 @@
 """Lazy changes to a checkpoint's tensors. Each reads only what the requested rows need."""
 
-import itertools
-from collections.abc import Callable
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -91,10 +94,7 @@ def amplified(power_of_two: int) -> Transform:
 def without_first_rows(count: int) -> Transform:
     def transform(tensor: Tensor) -> Tensor:
         _require_matrices(tensor)
-        shape = (tensor.rows - count, tensor.width)
-        return Tensor(
-            tensor.name, shape, tensor.type, lambda a, b: tensor.read(a + count, b + count)
-        )
+        return tensor.row_range(count, tensor.rows - count)
 
     return transform
 
@@ -106,17 +106,78 @@ def stacked(*parts: Tensor) -> Tensor:
         raise ValueError(f"have the shapes {[list(part.shape) for part in parts]}, which differ")
     if len(first.shape) == 1:
         return Tensor.of(first.name, np.concatenate([floats(part)[0] for part in parts]))
+    return joined(parts)
+
+
+def joined(parts: Sequence[Tensor], *leading: int) -> Tensor:
+    """The rows of one tensor after another's, as a matrix or as a stack of `leading` matrices."""
+    first = parts[0]
     if any(part.type != first.type for part in parts):
-        return stacked(*(Tensor.computed(p.name, p.shape, partial(floats, p)) for p in parts))
+        parts = list(map(in_f32, parts))
+    tops = list(accumulate((part.rows for part in parts), initial=0))
 
     def read(start: int, stop: int) -> Bytes:
-        pieces = [np.empty((0, first.row_bytes), np.uint8)]
-        for top, part in zip(itertools.count(0, first.rows), parts, strict=False):
-            if start < top + part.rows and top < stop:
-                pieces.append(part.read(max(start - top, 0), min(stop - top, part.rows)))
-        return np.concatenate(pieces)
+        pieces = [
+            parts[i].read(max(start - tops[i], 0), min(stop, tops[i + 1]) - tops[i])
+            for i in range(bisect_right(tops, start) - 1, bisect_left(tops, stop))
+        ] or [parts[0].read(0, 0)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    return Tensor(first.name, (len(parts) * first.shape[0], *first.shape[1:]), first.type, read)
+    shape = *leading, tops[-1] // math.prod(leading), first.width
+    return Tensor(first.name, shape, parts[0].type, read)
+
+
+def half(index: int) -> Transform:
+    """The first or the second half of the outputs of each matrix of a stack."""
+
+    def transform(stack: Tensor) -> Tensor:
+        _require_stack(stack)
+        count, rows, _ = stack.shape
+        starts = range(index * rows // 2, stack.rows, rows)
+        return joined([stack.row_range(start, rows // 2) for start in starts], count)
+
+    return transform
+
+
+def alternate(index: int) -> Transform:
+    """The even or the odd outputs of each matrix of a stack, or of each of its biases."""
+
+    def transform(stack: Tensor) -> Tensor:
+        if len(stack.shape) == 2:
+            shape = stack.rows, stack.width // 2
+            return Tensor.computed(
+                stack.name, shape, lambda *rows: floats(stack, *rows)[:, index::2]
+            )
+        _require_stack(stack)
+
+        def read(start: int, stop: int) -> Bytes:
+            return np.ascontiguousarray(stack.read(2 * start, 2 * stop)[index::2])
+
+        return Tensor(
+            stack.name, (stack.shape[0], stack.shape[1] // 2, stack.width), stack.type, read
+        )
+
+    return transform
+
+
+def regrouped_qkv(head_width: int) -> Transform:
+    """From outputs that run (head, q/k/v, column) to all of Q, then of K, then of V."""
+
+    def transform(tensor: Tensor) -> Tensor:
+        if tensor.shape[0] % (3 * head_width):
+            raise ValueError(f"has {tensor.shape[0]} rows, which are not whole heads")
+        if len(tensor.shape) == 1:
+            return Tensor.of(
+                tensor.name, floats(tensor).reshape(-1, 3, head_width).swapaxes(0, 1).ravel()
+            )
+        starts = np.arange(0, tensor.rows, head_width).reshape(-1, 3).T.ravel().tolist()
+        return joined([tensor.row_range(start, head_width) for start in starts])
+
+    return transform
+
+
+def in_f32(tensor: Tensor) -> Tensor:
+    return Tensor.computed(tensor.name, tensor.shape, partial(floats, tensor))
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -128,7 +189,21 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return Tensor.computed(left.name, shape, lambda *rows: floats(left, *rows) @ floats(right))
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Transposed(Tensor):
+    source: Tensor
+
+
 def transposed(tensor: Tensor) -> Tensor:
+    """A matrix, or each of a stack. Blocks become floats, but come back when transposed again."""
+    if isinstance(tensor, _Transposed):
+        return replace(tensor.source, name=tensor.name)
+    plain = in_f32(tensor) if tensor.type.block_weights > 1 else tensor
+    made = joined(list(map(_transposed, plain.matrices())), *tensor.shape[:-2])
+    return _Transposed(made.name, made.shape, made.type, made.read, source=tensor)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
     """Any row needs a pass over the whole source, so one pass makes a stripe of many rows."""
     _require_matrices(tensor)
     row_bytes = tensor.type.row_bytes(tensor.rows)
@@ -159,3 +234,8 @@ def _require_matrices(*tensors: Tensor) -> None:
     for tensor in tensors:
         if len(tensor.shape) != 2 or 0 in tensor.shape:
             raise ValueError(f"has the shape {list(tensor.shape)}, which is no matrix")
+
+
+def _require_stack(tensor: Tensor) -> None:
+    if len(tensor.shape) != 3 or tensor.shape[1] % 2:
+        raise ValueError(f"has the shape {list(tensor.shape)}, which is no stack of gates and ups")

@@ -1,7 +1,7 @@
 """Opens a checkpoint: its config, and its tensors as a plain `save_pretrained` would have them.
 
-Training wrappers are gone from the names, quantized matrices are decoded, an adapter is merged,
-and the config says truly whether the head is tied.
+Training wrappers are gone from the names, quantized matrices are decoded, experts are stacked, an
+adapter is merged, and the config is the text model's and says truly whether the head is tied.
 """
 
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from typing import Any
 
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.wrappers import WRAPPED_IN, text_config
 from ggufsmith.checkpoint.adapter.finding import is_adapter, locate_base, warn_of_unused_adapters
 from ggufsmith.checkpoint.adapter.merge import merged
 from ggufsmith.checkpoint.adapter.saved import (
@@ -21,6 +22,7 @@ from ggufsmith.checkpoint.adapter.saved import (
 )
 from ggufsmith.checkpoint.card import refuse_embedder, warn_of_other_purpose
 from ggufsmith.checkpoint.elements import same_values
+from ggufsmith.checkpoint.experts import in_stacks
 from ggufsmith.checkpoint.hub import has_weights, locate, locate_adapter, origin, repo_id
 from ggufsmith.checkpoint.names import HEAD, bare, by_bare_name, embedding_of, unwrapped
 from ggufsmith.checkpoint.packed import check_quantization, decoded, with_quantization
@@ -134,7 +136,7 @@ def _read_config(folder: Path, source: StrPath) -> Config:
             "convert the model that it was made from",
             file=source,
         )
-    return Config(str(path), with_quantization(read_json(path), folder))
+    return text_config(Config(str(path), with_quantization(read_json(path), folder)))
 
 
 def _config_in_training(base: Config, adapter: Path) -> Config:
@@ -143,7 +145,8 @@ def _config_in_training(base: Config, adapter: Path) -> Config:
     if not path.exists() or path.samefile(base.source):
         return base
     # How the base's weights are stored is the base's own to say.
-    values = read_json(path) | {"quantization_config": base.values.get("quantization_config")}
+    values = dict(text_config(Config(str(path), read_json(path))).values)
+    values["quantization_config"] = base.values.get("quantization_config")
     own = Config(str(path), values)
     theirs, ours = (arch.from_config(config, "native") for config in (base, own))
     if theirs == ours:
@@ -163,7 +166,7 @@ def _with_adapter(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> Checkpo
     """Decode the base, and merge any adapter that was saved inside it, then the one asked for."""
     folder, config, adapter = checkpoint.folder, checkpoint.config, checkpoint.adapter
     stored, inside = split_off_adapter(tensors)
-    tensors = decoded(stored, config, checkpoint.source)
+    tensors = in_stacks(decoded(stored, config, checkpoint.source), checkpoint.source)
     checkpoint = replace(checkpoint, tensors=tensors, packed=(stored, config))
     if inside:
         checkpoint = _merged(checkpoint, sorted_by_role(inside, read_settings(folder)))
@@ -200,7 +203,8 @@ def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
             cause = "config.json ties the head to the embedding, but the two differ"
             if checkpoint.unmerged:
                 cause = "the adapter changes the tied head and embedding in different ways"
-            warn(f"{checkpoint.source}: {cause}; keeping both, as they run in transformers")
+            if checkpoint.unmerged or WRAPPED_IN not in values:  # whose config need not say
+                warn(f"{checkpoint.source}: {cause}; keeping both, as they run in transformers")
     if embedding and values.get("vocab_size", embedding.rows) != embedding.rows:
         if not checkpoint.adapter:
             warn(

@@ -8,6 +8,7 @@ from ggufsmith.arch.base import Architecture
 from ggufsmith.checkpoint.elements import same_values
 from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, listed, warn
+from ggufsmith.quantities import human_bytes
 
 HEAD = "lm_head.weight"
 
@@ -17,13 +18,26 @@ _TRAINING_WRAPPERS = re.compile(
     r"|_forward_module|base_model\.model|pretrained_model)\."
 )
 # Saving a model without its head leaves these out.
-_BODY = re.compile(r"^(?:(?:model|transformer)\.)+")
+_BODY = re.compile(r"^(?:(?:model|transformer|gpt_neox|language_model)\.)+")
+# What checkpoints, or older versions of transformers, call a part; and its name in the tables.
+_RENAMED = {
+    "embed_out": "lm_head",
+    "block_sparse_moe": "mlp",
+    "router.layer": "router",
+    "input_linear.weight": "experts.gate_up_proj",
+    "output_linear.weight": "experts.down_proj",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+}
+_OLD_NAME = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, _RENAMED))})(?![^.])")
+_OTHER_SENSES = ("vision_tower", "multi_modal_projector")  # of a multimodal wrapper
 _BUFFERS = (".position_ids", ".cos_cached", ".sin_cached", "._extra_state")
 
 
 def bare(name: str) -> str:
     """What a tensor's name is compared by."""
-    return _BODY.sub("", name)
+    return _OLD_NAME.sub(lambda old: _RENAMED[old[0]], _BODY.sub("", name))
 
 
 def by_bare_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -38,7 +52,7 @@ def embedding_of(architecture: Architecture) -> tuple[str, bool]:
 
 
 def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
-    """Without what training added; no two of the new names are the same when bare."""
+    """Without what training added or images need. No two new names are the same when bare."""
     kept: dict[str, Tensor] = {}
     saved_as: dict[str, str] = {}
     for saved_name, tensor in tensors.items():
@@ -53,4 +67,14 @@ def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor
             raise Error(cause, "save the model again, into an empty folder", file=source)
     if value_head := [name for name in kept if name.startswith("v_head.")]:
         warn(f"{source}: leaving out {listed(value_head)}, which only training uses")
-    return {name: tensor for name, tensor in kept.items() if name not in value_head}
+    senses = {
+        name: part for name in kept if (part := bare(name).partition(".")[0]) in _OTHER_SENSES
+    }
+    if senses:
+        size = sum(kept[name].nbytes for name in senses)
+        warn(
+            f"{source}: leaving out its {' and '.join(dict.fromkeys(senses.values()))} "
+            f"({human_bytes(size)}), so the model takes text and no images"
+        )
+    left_out = {*value_head, *senses}
+    return {name: tensor for name, tensor in kept.items() if name not in left_out}

@@ -10,10 +10,12 @@ from ggufsmith.arch.table import Row
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.general import general_keys, generation_config, sampling_keys
 from ggufsmith.checkpoint.names import bare, by_bare_name
+from ggufsmith.checkpoint.packed.settings import method_of
 from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS
 from ggufsmith.checkpoint.tokenizer.source import read_source
 from ggufsmith.checkpoint.tokenizer.vocabulary import configured_ids, read_vocabulary
 from ggufsmith.container import BF16, F16, F32, FLOAT_TYPES, Bytes, Metadata, Tensor, Weights
+from ggufsmith.container.types import MXFP4
 from ggufsmith.errors import Error, Problems, listed
 from ggufsmith.quantities import checked
 from ggufsmith.text.keys import TOKENS
@@ -120,7 +122,10 @@ def expected_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict
     def outlined(row: Row) -> Tensor:
         if row.transform and not row.sources:  # it follows from the config, and tracing reads it
             return replace(row.transform(), name=row.name)
-        return Tensor(row.name, row.shape_for(vocabulary), type, read)
+        is_packed = (
+            len(row.shape) == 3 and method_of(config.section("quantization_config")) == "mxfp4"
+        )
+        return Tensor(row.name, row.shape_for(vocabulary), MXFP4 if is_packed else type, read)
 
     return {name: outlined(row) for name, row in architecture.written_rows().items()}
 

@@ -64,17 +64,21 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
     size = human_bytes(report["tensor_bytes"])
     borrowed = report["stored_as"] != report["architecture"]
     stored_as = f", stored as {report['stored_as']}" if borrowed else ""
+    total, active = report["parameters"], report["active_parameters"]
     rows: list[tuple[str, object]] = [
         ("architecture", f"{report['architecture']}{stored_as}"),
         ("layout", report["layout"] or "unknown"),
-        ("parameters", f"{report['parameters']:,}"),
+        (
+            "parameters",
+            f"{total:,}" + (f", {active:,} active" if active not in (None, total) else ""),
+        ),
         ("weights", f"{size}, {report['bits_per_weight']:.2f} bits each ({', '.join(by_type)})"),
     ]
     if context := report["context"]:
-        token = report["cache_bytes_per_token"]
-        cache = (
-            f"{human_bytes(token)} a token, {human_bytes(token * context)} at {context:,} tokens"
-        )
+        token, whole = (human_bytes(report[k]) for k in ("cache_bytes_per_token", "cache_bytes"))
+        cache = f"{token} a token, {whole} at {context:,} tokens"
+        if report["cache_bytes"] < report["cache_bytes_per_token"] * context:
+            cache += ", since windows keep only their last"
         rows.append(("KV cache", cache))
     for runtime, verdict in report["runtimes"].items():
         answer, joint = _ANSWERS[verdict["runs"]]

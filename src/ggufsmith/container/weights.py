@@ -72,11 +72,13 @@ class Tensor:
     def row_range(self, first: int, count: int) -> "Tensor":
         """`count` rows from `first` on, as a matrix."""
         whole = self.mapped
-        return replace(
-            self,
-            shape=(count, self.width),
-            read=lambda start, stop: self.read(first + start, first + stop),
-            mapped=(lambda: whole()[first : first + count]) if whole else None,
+        return Tensor(
+            self.name,
+            (count, self.width),
+            self.type,
+            lambda start, stop: self.read(first + start, first + stop),
+            (lambda: whole()[first : first + count]) if whole else None,
+            self.check_mapped,
         )
 
     def row_blocks(self, weights: int = 1 << 20, multiple: int = 1) -> Iterator[tuple[int, int]]:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from ggufsmith.calibrate.allocation import guess_losses
 from ggufsmith.calibrate.imatrix import Importance, check_importance, read_imatrix
 from ggufsmith.container import Metadata, Weights
+from ggufsmith.container.types import MXFP4
 from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.output import Output, lossless_types
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath, name_as_text, refusing_os_errors
 from ggufsmith.progress import unwatched
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT, fingerprint_keys
-from ggufsmith.quant.mixes import MIXES, Mix, choose_types, overridden, quantizable
+from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, overridden, quantizable
 
 if TYPE_CHECKING:
     from ggufsmith.calibrate.calibration import Calibration
@@ -41,10 +42,10 @@ def plan(
         is_folder = target.is_dir() or len(recipes) > 1 or str(output).endswith("/")
     if is_folder and target.is_file():
         raise Error("is a file", "name a folder to write into", file=target)
-    pinned = overridden(weights, overrides)
     outputs = []
     for mix, choices in recipes:
         path = target / f"{stem}-{mix.name}.gguf" if is_folder else target
+        pinned = _kept(weights, mix, options) | overridden(weights, overrides)
         planned = Output(path, weights, mix, choices | pinned, importance, keys, shard_bytes)
         if sizes:
             planned = replace(planned, most_bytes=sizes[mix.name], pinned=frozenset(pinned))
@@ -95,6 +96,14 @@ def _importance(
         "quantize.imatrix.file": name_as_text(Path(path).name),
         "quantize.imatrix.entries_count": len(importance),
     }
+
+
+def _kept(weights: Weights, mix: Mix, options: ConvertOptions) -> dict[str, TypeChoice]:
+    """Experts in MXFP4 were trained in it, so another block type could only lose."""
+    if not mix.base.quantized or options.get("allow_requantize"):
+        return {}
+    stacks = (t for t in weights.tensors.values() if t.type == MXFP4 and len(t.shape) == 3)
+    return {stack.name: TypeChoice(MXFP4, MXFP4) for stack in stacks}
 
 
 def _check_row_lengths(output: Output, strict: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith import arch
-from ggufsmith.arch.registry import departures
+from ggufsmith.arch.registry import misfits
 from ggufsmith.checkpoint.hub import locate
 from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container import (
@@ -78,7 +78,7 @@ def upgrade(
 
 def _runs(weights: Weights) -> bool:
     architecture = known_architecture(weights)
-    return architecture is not None and not any(departures(architecture, weights))
+    return architecture is not None and not any(misfits(architecture, weights))
 
 
 def _from_old_format(

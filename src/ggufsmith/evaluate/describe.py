@@ -10,6 +10,7 @@ from ggufsmith import arch
 from ggufsmith.arch.base import TRUE_ARCHITECTURE
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error, error_line
+from ggufsmith.graph import Graph, ops
 
 _MOST_ITEMS = 128  # a per-layer array is shown whole, a vocabulary is not
 
@@ -29,7 +30,7 @@ def describe(weights: Weights) -> dict[str, Any]:
         "tensor_bytes": bytes_by_type.total(),
         "bits_per_weight": round(8 * bytes_by_type.total() / max(1, parameters), 3),
         "bytes_by_type": dict(bytes_by_type.most_common()),
-        **_running(weights),
+        **_running(weights, parameters),
         "metadata": {key: _plain(value) for key, value in weights.metadata.items()},
         "tensors": [
             {"name": t.name, "shape": list(t.shape), "type": t.type.name, "bytes": t.nbytes}
@@ -38,8 +39,8 @@ def describe(weights: Weights) -> dict[str, Any]:
     }
 
 
-def _running(weights: Weights) -> dict[str, Any]:
-    """The layout, the context, the F16 KV cache, and whether each runtime runs the file."""
+def _running(weights: Weights, parameters: int) -> dict[str, Any]:
+    """The layout, the context, what a token uses, the F16 KV cache, and what runs the file."""
     try:
         architecture, graph = arch.from_weights(weights), arch.trace(weights)
     except Error as error:
@@ -48,19 +49,33 @@ def _running(weights: Weights) -> dict[str, Any]:
         return {
             "layout": None,
             "context": None,
+            "active_parameters": None,
             "cache_bytes_per_token": None,
+            "cache_bytes": None,
             "runtimes": {"ggufsmith": _runtime(False, reason), "llama.cpp": unknown},
         }
     obstacle = architecture.stock_obstacle(weights.tensors)
     return {
         "layout": "native" if obstacle else "stock",
         "context": architecture.context,
+        "active_parameters": parameters - _unchosen(graph),
         "cache_bytes_per_token": graph.state_bytes(1),
+        "cache_bytes": graph.state_bytes(architecture.context),
         "runtimes": {
             "ggufsmith": _runtime(True, None),
             "llama.cpp": _runtime(not obstacle, obstacle or architecture.stock_caveat()),
         },
     }
+
+
+def _unchosen(graph: Graph) -> int:
+    """The parameters of the experts that a token passes by."""
+    return sum(
+        math.prod(tensor.shape[1:]) * (op.count - op.chosen)
+        for op in graph.ops
+        if isinstance(op, ops.Experts)
+        for tensor in op.tensors().values()
+    )
 
 
 def _runtime(runs: bool | None, note: str | None) -> dict[str, Any]:

@@ -203,13 +203,14 @@ class Rope(Op):
     """In each head, rotate pair i by the float32 product position * frequencies[i].
 
     With n frequencies, pair i is columns (2i, 2i + 1) if `interleaved`, else (i, i + n).
-    Columns from 2n on pass through.
+    The pairs are also multiplied by `length`. Columns from 2n on pass through.
     """
 
     x: Value
     head_width: int
     frequencies: Floats
     interleaved: bool
+    length: float = 1
     needs_all_rows = True
 
     def fits(self) -> bool:

@@ -54,8 +54,18 @@ class Tracer:
         group = weight.width if weight else x.width  # a narrower weight normalises each head
         return self.record(ops.Norm(Value(x.width), x, kind, epsilon, group, weight, bias))
 
-    def rope(self, x: Value, head_width: int, frequencies: Floats, *, interleaved: bool) -> Value:
-        return self.record(ops.Rope(Value(x.width), x, head_width, frequencies, interleaved))
+    def rope(
+        self,
+        x: Value,
+        head_width: int,
+        frequencies: Floats,
+        *,
+        interleaved: bool,
+        length: float = 1,
+    ) -> Value:
+        return self.record(
+            ops.Rope(Value(x.width), x, head_width, frequencies, interleaved, length)
+        )
 
     def attention(
         self,

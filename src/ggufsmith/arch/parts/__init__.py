@@ -1,12 +1,19 @@
 """What families are assembled from. A part gives both its table rows and its forward pass."""
 
 from ggufsmith.arch.parts.attention import SelfAttention
+from ggufsmith.arch.parts.experts import Experts, Mixture
 from ggufsmith.arch.parts.feed_forward import FeedForward
+from ggufsmith.arch.parts.gelu import Gelu
 from ggufsmith.arch.parts.leaves import Embedding, Head, LayerNorm, Positions, Projection, RmsNorm
+from ggufsmith.arch.parts.long_rotation import LongRotation
+from ggufsmith.arch.parts.multipliers import Multipliers
 from ggufsmith.arch.parts.rotation import PartialRotation, Rotation
 from ggufsmith.arch.parts.structure import Chain, Decoder, Parallel, Residual, Scaled
+from ggufsmith.arch.parts.windows import AlternatingWindows, Window, Windows
 
 __all__ = [
-    "Chain", "Decoder", "Embedding", "FeedForward", "Head", "LayerNorm", "Parallel", "Positions",
-    "PartialRotation", "Projection", "Residual", "RmsNorm", "Rotation", "Scaled", "SelfAttention",
+    "AlternatingWindows", "Chain", "Decoder", "Embedding", "Experts", "FeedForward", "Gelu", "Head",
+    "LayerNorm", "LongRotation", "Mixture", "Multipliers", "Parallel", "PartialRotation",
+    "Positions", "Projection", "Residual", "RmsNorm", "Rotation", "Scaled", "SelfAttention",
+    "Window", "Windows",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from ggufsmith.arch.parts.rotation import Rotation
 from ggufsmith.arch.parts.structure import Chain
 from ggufsmith.arch.table import Row, Sources, Transform
 from ggufsmith.arch.transforms import interleave_halves, separate_pairs
-from ggufsmith.graph import Tracer, Value
+from ggufsmith.graph import Tracer, Value, ops
 
 _USUAL = {f"attn_{name}": f"self_attn.{name[0]}_proj" for name in ("q", "k", "v", "output")}
 
@@ -30,6 +30,8 @@ class SelfAttention(Part):
     scale: float | None = None  # of the scores; by default, 1 / sqrt(head width)
     softcap: float | None = None
     window: int | None = None
+    sinks: str | None = None  # their source
+    temperature: tuple[float, int] | None = None  # beta and period, for Q after the rotation
 
     def rows(self) -> Iterator[Row]:
         d, (q, k, v) = self.sizes.width, self._widths
@@ -40,6 +42,8 @@ class SelfAttention(Part):
             bias = output_bias if name == "attn_output" else self.bias
             yield from Projection(name, source, shape, self._transform(name), bias).rows()
         yield from Chain(self.qk_norms).rows()
+        if self.sinks:
+            yield Row("attn_sinks.weight", self.sinks, (self.sizes.heads,))
 
     def forward(self, g: Tracer, x: Value) -> Value:
         if g.find("attn_qkv.weight"):  # which another converter may have fused
@@ -50,6 +54,8 @@ class SelfAttention(Part):
             q, k = self.qk_norms[0].forward(g, q), self.qk_norms[1].forward(g, k)
         if self.rotation:
             q, k = self.rotation.rotate(g, q, k, self.sizes, self.interleaved)
+        if self.temperature:
+            q = g.scale_rows(q, ops.Temperature, *self.temperature)
         attended = g.attention(
             q, k, v, self.sizes.head_width, self.scale, self.softcap, self.window
         )

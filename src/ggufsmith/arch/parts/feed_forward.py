@@ -21,17 +21,21 @@ class FeedForward(Part):
     transforms: Mapping[str, Transform] = field(default_factory=dict)
     bias: Bias = False
     inner: Sequence[Part] = ()  # between the activation and ffn_down
+    fused: bool = False  # ffn_up has the gate's outputs, and then its own
 
     def rows(self) -> Iterator[Row]:
-        shape = self.sizes.ffn_width, self.sizes.width
+        width, hidden = self.sizes.width, self.sizes.ffn_width
         for name, source in self.sources.items():
             if name == "ffn_down":
                 yield from Chain(self.inner).rows()
-            own = shape[::-1] if name == "ffn_down" else shape
+            own = (width, hidden) if name == "ffn_down" else (hidden * (1 + self.fused), width)
             yield from Projection(name, source, own, self.transforms.get(name), self.bias).rows()
 
     def forward(self, g: Tracer, x: Value) -> Value:
-        if "ffn_gate" in self.sources:
+        if self.fused:
+            gate, up = g.split(g.linear(x, "ffn_up"), *[self.sizes.ffn_width] * 2)
+            x = g.activate(gate, self.activation, times=up)
+        elif "ffn_gate" in self.sources:
             gate, up = g.linear(x, "ffn_gate"), g.linear(x, "ffn_up")
             x = g.activate(gate, self.activation, times=up)
         else:

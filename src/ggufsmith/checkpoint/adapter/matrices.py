@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from ggufsmith.arch.transforms import joined
 from ggufsmith.checkpoint.elements import whole
 from ggufsmith.container import Floats, Tensor
 from ggufsmith.quant.codec import floats
@@ -22,6 +23,22 @@ def plus_product(
         return change
 
     return Tensor.computed(weight.name, weight.shape, rows)
+
+
+def plus_products(
+    stack: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool
+) -> Tensor:
+    """PEFT's `down` has one expert's rows after another's; in `up`, their columns take turns."""
+    count = stack.shape[0]
+    rank = down.rows // count
+
+    def merged(index: int) -> Tensor:
+        own = Tensor.computed(up.name, (up.rows, rank), lambda a, b: whole(up)[a:b, index::count])
+        return plus_product(
+            stack[index], down.row_range(index * rank, rank), own, scale, transposed
+        )
+
+    return joined(list(map(merged, range(count))), count)
 
 
 def with_lengths(weight: Tensor, lengths: Tensor, transposed: bool) -> Tensor:

@@ -5,6 +5,7 @@ from that where the head is tied. Where loading gives another function than the 
 trained, or a random one, the adapter is refused.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,10 +13,16 @@ import numpy as np
 
 from ggufsmith.arch.base import Architecture
 from ggufsmith.arch.transforms import transposed
-from ggufsmith.checkpoint.adapter.matrices import plus_product, with_lengths, with_rows
+from ggufsmith.checkpoint.adapter.matrices import (
+    plus_product,
+    plus_products,
+    with_lengths,
+    with_rows,
+)
 from ggufsmith.checkpoint.adapter.saved import TOKEN_ROWS, Adapter
 from ggufsmith.checkpoint.adapter.settings import MERGE_WITH_PEFT, AdapterSettings
 from ggufsmith.checkpoint.elements import same_values
+from ggufsmith.checkpoint.experts import ONE_EXPERT, apart, in_stacks
 from ggufsmith.checkpoint.names import HEAD, bare, embedding_of
 from ggufsmith.container import FLOAT_TYPES, Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
@@ -23,6 +30,7 @@ from ggufsmith.quant.codec import floats
 
 _HEAD_MODULE = HEAD.removesuffix(".weight")
 _CONV1D = ("c_attn", "c_proj", "c_fc")  # GPT-2 stores these as [in, out]
+_EXPERTS = re.compile(r".*\.experts(?:\.base_layer)*")
 _POSITIONS = ("wpe", "embed_positions")
 
 
@@ -41,6 +49,8 @@ def merged(
     if tied:
         merge.share_head()
     merge.tensors |= adapter.copies
+    if any(ONE_EXPERT.fullmatch(module) for module in adapter.parts):
+        merge.tensors = apart(merge.tensors)
     merge.check_coverage(list(dict.fromkeys([*names, HEAD])), tied)
     problems = Problems()
     for step in (merge.replace_rows, merge.add_factors):  # a tied head's LoRA sees the new rows
@@ -53,7 +63,8 @@ def merged(
         warn(f"{adapter.settings.folder}: every lora_B is zero, as before any training")
     usual = {bare(name): name for name in (embedding, HEAD, *base)}
     renamed = {usual.get(key, tensor.name): tensor for key, tensor in merge.tensors.items()}
-    return {name: replace(tensor, name=name) for name, tensor in renamed.items()}
+    tensors = {name: replace(tensor, name=name) for name, tensor in renamed.items()}
+    return in_stacks(tensors, adapter.settings.folder)
 
 
 class _Merge:
@@ -62,6 +73,7 @@ class _Merge:
         self.settings: AdapterSettings = adapter.settings
         self.tensors = {bare(name): tensor for name, tensor in base.items()} | adapter.overwrites
         self.parts = {module: dict(parts) for module, parts in adapter.parts.items()}
+        self._by_bare_name = {bare(module): parts for module, parts in self.parts.items()}
         self.head_shares_rows = self.head_shares_factors = False
 
     def share_head(self) -> None:
@@ -88,7 +100,8 @@ class _Merge:
             for theirs, ours in (("lora_embedding_B", "lora_A"), ("lora_embedding_A", "lora_B")):
                 if theirs in own_parts and len(own_parts[theirs].shape) == 2:
                     for_head[ours] = transposed(own_parts[theirs])
-        head_parts = self.parts.setdefault(_HEAD_MODULE, {})
+        if (head_parts := self._by_bare_name.get(_HEAD_MODULE)) is None:
+            head_parts = self.parts[_HEAD_MODULE] = self._by_bare_name[_HEAD_MODULE] = {}
         for part, tensor in for_head.items():
             if not same_values(tensor, head_parts.setdefault(part, tensor)):
                 raise Error(
@@ -118,7 +131,7 @@ class _Merge:
             way_out = "save it again, gathered from all the processes that trained it"
             raise Error(cause, way_out, file=settings.folder)
         factored = [module for module, parts in self.parts.items() if parts.keys() - {TOKEN_ROWS}]
-        if not settings.values.get("target_modules"):
+        if not (settings.values.get("target_modules") or settings.values.get("target_parameters")):
             warn(f"{settings.source}: names no target_modules; merging all that the adapter holds")
         elif unused := [module for module in factored if not self._targets(module)]:
             raise Error(
@@ -136,7 +149,7 @@ class _Merge:
     def replace_rows(self, module: str) -> None:
         if not (new_rows := self.parts[module].get(TOKEN_ROWS)):
             return
-        shared = module == _HEAD_MODULE and self.head_shares_rows
+        shared = bare(module) == _HEAD_MODULE and self.head_shares_rows
         weight, ids = self._matrix(module), self._ids(self.embedding if shared else module)
         if new_rows.shape != (len(ids), weight.width) or not all(0 <= i < weight.rows for i in ids):
             raise self._misfit(module, f"has trained tokens that do not fit its {weight.rows} rows")
@@ -145,6 +158,9 @@ class _Merge:
     def add_factors(self, module: str) -> None:
         parts, settings = self.parts[module], self.settings
         if not parts.keys() - {TOKEN_ROWS}:
+            return
+        if _EXPERTS.fullmatch(module):
+            self._add_to_stack(module)
             return
         weight, kind = (
             self._matrix(module),
@@ -160,8 +176,9 @@ class _Merge:
             raise self._misfit(module, "disagrees with lora_bias")
         flipped = kind == "lora_embedding" or module.endswith(_CONV1D)
         outputs, inputs = weight.shape[::-1] if flipped else weight.shape
-        shared = module == _HEAD_MODULE and self.head_shares_factors  # its scale stays its own
-        rank = settings.rank(self.embedding if shared else module)
+        shared = bare(module) == _HEAD_MODULE and self.head_shares_factors  # but not its scale
+        named = f"{module}.weight" if settings.targets_parameter(f"{module}.weight") else module
+        rank = settings.rank(self.embedding if shared else named)
         shapes: list[tuple[Tensor, tuple[int, ...]]] = [
             (down, (rank, inputs)),
             (up, (outputs, rank)),
@@ -171,13 +188,34 @@ class _Merge:
             if part.shape != shape:
                 cause = f"has a part of the shape {list(part.shape)}, not {list(shape)}"
                 raise self._misfit(module, cause)
-        scale = settings.scale(module)
+        scale = settings.scale(named)
         weight = plus_product(weight, down, up, scale, flipped)
         self.tensors[_weight(module)] = (
             with_lengths(weight, magnitude, flipped) if magnitude else weight
         )
         if bias_change and floats(bias_change).any():
             self._add_bias(module, bias_change, scale)
+
+    def _add_to_stack(self, module: str) -> None:
+        parts, name = self.parts[module], self._stack_of(module)
+        stack, down, up = self.tensors.get(bare(name)), parts.get("lora_A"), parts.get("lora_B")
+        if not (stack and len(stack.shape) == 3 and stack.type in FLOAT_TYPES):
+            raise self._misfit(module, "is no stack of the base model's")
+        if not (down and up and len(parts) == 2):
+            raise self._misfit(module, "has other parts than lora_A and lora_B")
+        flipped = f"{bare(name)}_bias" in self.tensors  # gpt-oss's are [inputs, outputs]
+        outputs, inputs = stack.shape[:0:-1] if flipped else stack.shape[1:]
+        ranks = stack.shape[0] * self.settings.rank(name)
+        if (down.shape, up.shape) != ((ranks, inputs), (outputs, ranks)):
+            raise self._misfit(module, f"has the shapes {list(down.shape)} and {list(up.shape)}")
+        scale = self.settings.scale(name)
+        self.tensors[bare(name)] = plus_products(stack, down, up, scale, flipped)
+
+    def _stack_of(self, module: str) -> str:
+        """The outermost wrapper is the last targeted stack's. Empty if there is none for it."""
+        experts, depth = module.replace(".base_layer", ""), module.count(".base_layer")
+        stacks = (f"{experts}.{name}" for name in ("down_proj", "gate_up_proj"))
+        return [*filter(self.settings.targets_parameter, stacks), *[""] * (depth + 1)][depth]
 
     def _add_bias(self, module: str, change: Tensor, scale: float) -> None:
         key = f"{bare(module)}.bias"
@@ -192,6 +230,10 @@ class _Merge:
         self.tensors[key] = Tensor.of(bias.name, (floats(bias) + scale * floats(change))[0])
 
     def _targets(self, module: str) -> bool:
+        if _EXPERTS.fullmatch(module):
+            return bool(self._stack_of(module))
+        if self.settings.targets_parameter(f"{module}.weight"):
+            return True
         is_end = bare(module) in (bare(self.embedding), _HEAD_MODULE)
         if is_end and self.head_shares_factors:
             return True
@@ -201,8 +243,7 @@ class _Merge:
         return self.settings.trained_tokens(module, bare(module) == bare(self.embedding))
 
     def _parts_of(self, module: str) -> dict[str, Tensor]:
-        """An adapter of a model without its head has shorter names."""
-        return self.parts.get(module) or self.parts.get(bare(module)) or {}
+        return self._by_bare_name.get(bare(module), {})
 
     def _matrix(self, module: str) -> Tensor:
         weight = self.tensors.get(_weight(module))
@@ -216,4 +257,4 @@ class _Merge:
 
 
 def _weight(module: str) -> str:
-    return f"{bare(module)}.weight"
+    return bare(f"{module}.weight")

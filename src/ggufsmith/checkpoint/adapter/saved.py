@@ -23,6 +23,8 @@ _PART = re.compile(
     r"(?P<module>.+?)\.(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector"
     r"|token_adapter\.trainable_tokens_delta)(?:\.(?P<adapter>[^.]+?))??(?:\.weight|(?P<bias>\.bias))?"
 )
+# PEFT wraps a layer's experts once for each of their stacks, so there the nesting tells them apart.
+_OF_EXPERTS = re.compile(r"\.experts(?:\.base_layer)+\.lora_")
 _ORIGINAL = re.compile(r"\.(?:token_adapter\.)?(?:base_layer|original_module)(?=\.)")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.default|\.[^.]+(?=\.[^.]+$))?(?=\.)")
 _FOR_TRAINING = re.compile(
@@ -95,7 +97,7 @@ def sorted_by_role(tensors: Mapping[str, Tensor], settings: AdapterSettings) -> 
             raise Error(f"{name} is empty or no float", way_out, file=settings.folder)
         plain = _TRAINED_COPY.sub("", _ORIGINAL.sub("", name))
         is_copy = _TRAINED_COPY.search(name) or settings.saves(plain.rpartition(".")[0])
-        if found := _PART.fullmatch(_ORIGINAL.sub("", name)):
+        if found := _PART.fullmatch(name if _OF_EXPERTS.search(name) else _ORIGINAL.sub("", name)):
             parts[found["module"]][found["part"] + (found["bias"] or "")] = tensor
             adapter_names.add(found["adapter"])
             continue

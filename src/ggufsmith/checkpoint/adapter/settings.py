@@ -16,8 +16,8 @@ MERGE_WITH_PEFT = "merge it with PEFT's merge_and_unload(), and convert what tha
 HONOURED = frozenset({
     "alpha_pattern", "base_model_name_or_path", "ensure_weight_tying", "exclude_modules",
     "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha", "lora_bias",
-    "modules_to_save", "peft_type", "r", "rank_pattern", "revision", "target_modules", "task_type",
-    "trainable_token_indices", "use_dora", "use_rslora",
+    "modules_to_save", "peft_type", "r", "rank_pattern", "revision", "target_modules",
+    "target_parameters", "task_type", "trainable_token_indices", "use_dora", "use_rslora",
 })  # fmt: skip
 # These shape the training, or say what the saved tensors show anyway. The last two lines are
 # from early PEFT releases, ms-swift and Unsloth.
@@ -29,7 +29,7 @@ HARMLESS = frozenset({
     "merge_weights", "modules_to_tie", "target_modules_to_tie",
     "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "swift_type", "unsloth_fixed",
 })  # fmt: skip
-PEFT_MERGES = ("kasa_config", "target_parameters", "use_bdlora", "use_qalora")
+PEFT_MERGES = ("kasa_config", "use_bdlora", "use_qalora")
 # These depend on the prompt or add layers, so they amount to no change of the base's weights.
 NOTHING_MERGES = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 _TYPES_THAT_NOTHING_MERGES = (
@@ -46,6 +46,7 @@ SCHEMA = {
     **dict.fromkeys(_SWITCHES, (bool, None)),
     **dict.fromkeys(_NAMES, (str, [str], None)),
     **dict.fromkeys(("base_model_name_or_path", "revision"), (str, None)),
+    "target_parameters": ([str], None),
     "r": int,
     "lora_alpha": (int, float),
     "rank_pattern": ({"*": int}, None),
@@ -121,6 +122,9 @@ class AdapterSettings(Config):
         if not self._names("target_modules", module):
             return False
         return isinstance(wanted, str) or module in (wanted or ()) or self._in_chosen_layer(module)
+
+    def targets_parameter(self, name: str) -> bool:
+        return self._names("target_parameters", name)
 
     def saves(self, module: str) -> bool:
         """Whether the adapter has a trained copy of it, or of a module that holds it."""

@@ -9,7 +9,16 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.transforms import transposed
 from ggufsmith.checkpoint.elements import numbers
-from ggufsmith.checkpoint.packed import awq, bitsandbytes, compressed, fp8, gptq, mlx, modelopt
+from ggufsmith.checkpoint.packed import (
+    awq,
+    bitsandbytes,
+    compressed,
+    fp8,
+    gptq,
+    mlx,
+    modelopt,
+    mxfp4,
+)
 from ggufsmith.checkpoint.packed.levels import FP8, Decoded, Rows, Shape
 from ggufsmith.checkpoint.packed.parts import WAY_OUT, Parts, Undecodable
 from ggufsmith.checkpoint.packed.settings import (
@@ -43,6 +52,12 @@ def decoded(tensors: Mapping[str, Tensor], config: Config, source: object) -> di
             continue
         if tensor.type.name == "F64" and 0 not in tensor.shape:
             result[name] = _computed(name, tensor.shape, partial(numbers, tensor))
+        elif module.endswith(".experts") and part.endswith(mxfp4.BLOCKS):  # which is the original
+            try:
+                stack = mxfp4.repacked(parts, part.removesuffix(mxfp4.BLOCKS))
+            except Undecodable as error:
+                raise _refusal(module, "MXFP4", str(error), source, error.way_out) from error
+            result[stack.name] = stack
         elif found := _decoder(part, parts, settings):
             methods[weight], decode = found
             try:

@@ -9,7 +9,7 @@ from ggufsmith.errors import Error
 GPTQ_BITS = (2, 3, 4, 8)
 # Method -> the forms that are decoded, or None where the tensors tell.
 _FORMS = {
-    **dict.fromkeys(["", "bitsandbytes", "mlx", "modelopt", "modelopt_mixed"]),
+    **dict.fromkeys(["", "bitsandbytes", "mlx", "modelopt", "modelopt_mixed", "mxfp4"]),
     **dict.fromkeys(["fp8", "fbgemm_fp8", "mxfp8"]),
     "gptq": ("", "gptq", "gptq_v2"),
     "awq": ("", "gemm", "gemv", "exllama", "ipex"),  # the last two repack gemm when they load it

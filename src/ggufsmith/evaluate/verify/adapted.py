@@ -10,7 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from ggufsmith.checkpoint.adapter.saved import Adapter
-from ggufsmith.checkpoint.names import HEAD, bare
+from ggufsmith.checkpoint.names import bare
 from ggufsmith.evaluate.verify.streaming import StreamedModel, as_torch
 
 _PROBES = 4  # random inputs of a module: a weight that is wrong anywhere shows in each
@@ -25,15 +25,21 @@ def apply_adapter(streamed: StreamedModel, adapter: Adapter) -> None:
     streamed.make_room_for({*adapter.overwrites, *adapter.copies})
     known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - _LEFT_OUT
     settings = {k: copy.deepcopy(v) for k, v in adapter.settings.values.items() if k in known}
-    settings["target_modules"] = settings.get("target_modules") or list(adapter.parts)
+    if not settings.get("target_parameters"):
+        settings["target_modules"] = settings.get("target_modules") or list(adapter.parts)
     tensors = dict(adapter.whole)
     for module, parts in adapter.parts.items():
         for part, tensor in parts.items():
             tensors[f"{module}.{part}" + ".weight" * (part in ("lora_A", "lora_B"))] = tensor
 
+    modules = {bare(name): name for name, _ in model.named_modules()}
+
     def expected_name(name: str) -> str:
-        in_body = not name.startswith(HEAD.removesuffix("weight"))
-        return f"base_model.model.{f'{model.base_model_prefix}.' * in_body}{bare(name)}"
+        module, rest = bare(name), ""
+        while module and module not in modules:
+            module, dot, last = module.rpartition(".")
+            rest = dot + last + rest
+        return f"base_model.model.{modules.get(module, '')}{rest}"
 
     wrapped = peft.PeftModel(model, peft.LoraConfig(**settings)).eval()
     state = {expected_name(name): as_torch(tensor) for name, tensor in tensors.items()}
@@ -45,15 +51,27 @@ def departures(theirs: StreamedModel, ours: StreamedModel) -> Iterator[tuple[str
     generator = torch.Generator().manual_seed(0)
     for name in ours.names:
         plain, wrapped = (streamed.model.get_submodule(name) for streamed in (ours, theirs))
-        for x in _inputs(plain, generator):
+        for x in _inputs(plain, ours.model.config.hidden_size, generator):
             with torch.no_grad():
-                wanted = wrapped(x)
-                yield name, float((plain(x) - wanted).abs().max() / (wanted.abs().max() + 1e-30))
+                wanted, found = (_first(module(*x)) for module in (wrapped, plain))
+                yield name, float((found - wanted).abs().max() / (wanted.abs().max() + 1e-30))
 
 
-def _inputs(module: Any, generator: Any) -> list[Any]:
+def _first(result: Any) -> Any:
+    """A router gives its choices too."""
+    return next(x for x in result if x.is_floating_point()) if isinstance(result, tuple) else result
+
+
+def _inputs(module: Any, model_width: int, generator: Any) -> list[tuple[Any, ...]]:
+    """The arguments of each call. OPT's positions and gpt-oss's sinks are left to the layers."""
     if isinstance(module, torch.nn.Embedding):
-        takes_ids = not hasattr(module, "offset")  # OPT's positions are left to the layers' check
-        return list(torch.arange(module.num_embeddings)[None].split(_IDS_AT_ONCE, 1)) * takes_ids
+        pieces = torch.arange(module.num_embeddings)[None].split(_IDS_AT_ONCE, 1)
+        return [(ids,) for ids in pieces if not hasattr(module, "offset")]
+    if hasattr(module, "gate_up_proj"):  # one token for each expert
+        count = module.num_experts
+        x = torch.randn((count, model_width), generator=generator)
+        return [(x, torch.arange(count)[:, None], torch.ones(count, 1))]
+    if not hasattr(module, "weight"):
+        return []
     width = module.weight.shape[0 if isinstance(module, Conv1D) else -1]
-    return [torch.randn((1, _PROBES, width), generator=generator)]
+    return [(torch.randn((_PROBES, width), generator=generator),)]

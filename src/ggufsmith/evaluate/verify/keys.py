@@ -1,13 +1,17 @@
 """Compares a file's hyperparameters with those that converting its checkpoint gives."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ggufsmith import arch
 from ggufsmith.arch.base import TRUE_ARCHITECTURE
-from ggufsmith.container import Weights
+from ggufsmith.arch.parts.gelu import GELU_KEY
+from ggufsmith.container import Tensor, Weights
 from ggufsmith.errors import Error, error_line
+from ggufsmith.graph import Value
 
 _NAME = "general.architecture"
 
@@ -22,15 +26,37 @@ def key_problems(file: Weights, expected: Weights) -> list[str]:
         problems = [error_line(error.cause, error.way_out)]
     if found.get(_NAME) != wanted[_NAME]:
         return [f"{_NAME} is {_shown(found.get(_NAME))}, not {wanted[_NAME]}"]
-    idle = {TRUE_ARCHITECTURE, f"{wanted[_NAME]}.rope.freq_base_swa"}  # the second only repeats
-    if wanted.get(f"{wanted[_NAME]}.rope.scaling.type") != "yarn":
-        idle.add(f"{wanted[_NAME]}.rope.scaling.original_context_length")
-    differing = (
-        f"{name} is {_shown(found.get(name))}, not {_shown(wanted.get(name))}"
+    differing = {
+        name: found.get(name)
         for name in wanted | found
-        if _shown(found.get(name)) != _shown(wanted.get(name)) and name not in idle
+        if _shown(found.get(name)) != _shown(wanted.get(name))
+        if name != TRUE_ARCHITECTURE and not name.endswith(GELU_KEY)  # which no other converter has
+    }
+    lines = (
+        f"{name} is {_shown(value)}, not {_shown(wanted.get(name))}"
+        for name, value in differing.items()
+        if name.endswith(".context_length") or _changes_the_model(expected, {name: value})
     )
-    return [*differing, *problems]
+    return [*lines, *problems]
+
+
+def _changes_the_model(weights: Weights, keys: Mapping[str, Any]) -> bool:
+    changed = {name: x for name, x in (weights.metadata | dict(keys)).items() if x is not None}
+    try:
+        return _settings(weights) != _settings(replace(weights, metadata=changed))
+    except Error:
+        return True
+
+
+def _settings(weights: Weights) -> list[object]:
+    """All that the ops compute by, beside their operands and their weights."""
+    context = arch.from_weights(weights).context
+    return [
+        _shown(None if name == "window" and (value or 0) >= context else value)
+        for op in arch.trace(weights).ops
+        for name, value in {"": type(op), **vars(op)}.items()
+        if not isinstance(value, Value | Tensor)
+    ]
 
 
 def _shown(value: Any) -> str:

@@ -14,7 +14,7 @@ from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.tensors import source_of
 from ggufsmith.graph import Graph
 from ggufsmith.progress import PhaseProgress
-from ggufsmith.runtime.backends import Placement
+from ggufsmith.runtime.backends import Indices, Placement
 from ggufsmith.runtime.layerwise import run_layer
 
 _MOST_LOGIT_ROWS = 256  # a row can be a megabyte
@@ -32,7 +32,8 @@ def check_layers(
     second stream, in which each layer gets the file's own output of the layer before."""
     # Pages of a mapping would stay resident from layer to layer.
     tensors = {name: replace(tensor, mapped=None) for name, tensor in file.tensors.items()}
-    graph = arch.trace(replace(file, tensors=tensors))
+    file = replace(file, tensors=tensors)
+    architecture, graph = arch.from_weights(file), arch.trace(file)
     (*layers, head), tokens = graph.layers, np.array(ids, np.int32)
     checks: list[Check] = []
     theirs = ours = np.zeros((len(ids), 1), np.float32)  # at the next layer's start
@@ -59,7 +60,22 @@ def check_layers(
     detail = f"{check.detail}, after {len(ids):,} tokens"
     if (window := max((op.window or 0 for op in graph.attentions), default=0)) >= len(ids):
         detail += f" (too few to reach the edge of the {window:,}-token window)"
-    return [*checks, replace(check, detail=detail)]
+    checks.append(replace(check, detail=detail))
+    if architecture.departures() and not architecture.stock_obstacle(file.tensors):
+        stock = _logits(arch.trace(arch.as_llama_cpp_reads(file)), tokens, rows, placement)
+        gap = f"departs from this file's own logits by a mean KL of {_mean_kl(logits, stock):.1e}"
+        checks.append(
+            Check("llama.cpp", True, f"{gap}, with the settings that it ignores left out")
+        )
+    return checks
+
+
+def _logits(graph: Graph, tokens: Indices, rows: Indices, placement: Placement) -> Floats:
+    (*layers, head), hidden = graph.layers, np.zeros((len(tokens), 1), np.float32)
+    with np.errstate(all="ignore"):
+        for layer in layers:
+            hidden = run_layer(layer, tokens[None], hidden, placement)
+        return run_layer(head, tokens[None, rows], hidden[rows], placement)
 
 
 def _noise(graph: Graph, expected: Weights, placement: Placement) -> float:

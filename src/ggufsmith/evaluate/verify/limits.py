@@ -26,7 +26,7 @@ def row_limit(noise: float) -> float:
 
 
 def layer_limit(noise: float) -> float:
-    """The floor leaves room for the erf form of GELU, which runs as the tanh form."""
+    """The floor leaves room for the erf form of GELU, which others' files run with tanh."""
     return max(1e-3, 10 * noise)
 
 

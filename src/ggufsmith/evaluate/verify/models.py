@@ -23,6 +23,7 @@ def build_model(config: Mapping[str, Any], model_type: str) -> Any:
     model = transformers.AutoModelForCausalLM.from_config(
         build_config(config, model_type),
         attn_implementation="eager",
+        experts_implementation="eager",  # which reads one expert at a time
         dtype=torch.float32,
         trust_remote_code=False,
     )
@@ -45,7 +46,10 @@ def build_config(config: Mapping[str, Any], model_type: str) -> Any:
             model_type = "ministral"
             width, heads = settings["hidden_size"], settings["num_attention_heads"]
             settings["head_dim"] = settings.get("head_dim") or width // heads
-    if model_type in ("ministral", "gemma2") and settings.get("sliding_window", 1) is None:
+    if (
+        model_type in ("ministral", "gemma2", "gemma3_text", "olmo3", "gpt_oss")
+        and settings.get("sliding_window", 1) is None
+    ):
         settings["sliding_window"] = 1 << 30  # they make a mask of it in any case
     return transformers.AutoConfig.for_model(model_type, **settings)
 

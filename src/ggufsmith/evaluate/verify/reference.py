@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from ggufsmith.arch.config import Config
+from ggufsmith.checkpoint.experts import ONE_EXPERT, in_stacks
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.container import Floats, Tensor
 from ggufsmith.evaluate.verify import limits
@@ -20,6 +22,8 @@ from ggufsmith.evaluate.verify.streaming import StreamedModel
 from ggufsmith.evaluate.verify.unpacking import library_matrices
 from ggufsmith.quant.codec import floats
 
+_ROUTER = re.compile(r"\.(?:gate|router|router\.layer)$")
+
 
 class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -27,6 +31,7 @@ class Reference:
         while self._base.unmerged:
             self._base = self._base.unmerged[0]
         matrices, decoder = library_matrices(*checkpoint.packed) if checkpoint.packed else ({}, "")
+        matrices = in_stacks(matrices, checkpoint.source)
         self._decoded = {name: t for name, t in matrices.items() if name in self._base.tensors}
         obstacle = _obstacle_to_peft(checkpoint)
         self._uses_peft = bool(checkpoint.unmerged) and not obstacle
@@ -95,6 +100,12 @@ def _obstacle_to_peft(checkpoint: Checkpoint) -> str | None:
         return "it is MLX's"
     if base.unmerged:
         return "the base holds another"
+    routers = [module for module in adapter.parts if _ROUTER.search(module)]
+    as_modules = any(not adapter.settings.targets_parameter(f"{x}.weight") for x in routers)
+    if as_modules or any(map(ONE_EXPERT.fullmatch, adapter.parts)):
+        return "it was made for the experts of transformers 4"
+    if "language_model" in str(adapter.settings.values):
+        return "its settings name the multimodal model's modules"
     return None if importlib.util.find_spec("peft") else "PEFT is not installed"
 
 

@@ -63,8 +63,22 @@ class StreamedModel:
             elif is_plain and module is self.model.get_input_embeddings():
                 module.padding_idx = None
                 module.forward = partial(_lookup, module.forward, module.weight, *own.values())
+            elif is_plain and any(len(tensor.shape) == 3 for tensor in own.values()):
+                for key, parameter in list(module.named_parameters()):
+                    delattr(module, key)
+                    setattr(module, key, _Stack(own[parameter]))
             elif own:
                 module.forward = partial(_with_weights, module.forward, own)
+
+
+class _Stack:
+    """In the place of a parameter that is only indexed, by expert."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.shape = tensor, tensor.shape
+
+    def __getitem__(self, expert: Any) -> Any:
+        return as_torch(self._tensor[int(expert)])
 
 
 def as_torch(tensor: Tensor) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.transforms import joined
 from ggufsmith.checkpoint.elements import TORCH_TYPES
 from ggufsmith.container import FLOAT_TYPES, Floats, Tensor, remembering
 from ggufsmith.errors import Error
@@ -53,7 +54,32 @@ def library_matrices(stored: Mapping[str, Tensor], config: Config) -> tuple[dict
         matrices[name] = Tensor.computed(name, shapes[kind], partial(_rows, matrix, False))
         if _made_linear(module, unpack, modules, config):
             matrices[name] = Tensor.computed(name, shapes[kind][::-1], partial(_rows, matrix, True))
+    if stacks := _mxfp4_stacks(stored):
+        return matrices | stacks, f"decoded by {names + ' and ' * bool(names)}transformers"
     return matrices, names and f"decoded by {names}"
+
+
+def _mxfp4_stacks(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """gpt-oss's, [experts, inputs, outputs]."""
+
+    def unpack(module: str, parts: dict[str, Any], settings: Mapping[str, Any]) -> Any:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        blocks, scales = parts["blocks"][None], parts["scales"][None].view(torch.uint8)
+        return convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[0]
+
+    def stack(name: str) -> Tensor:
+        blocks, scales = stored[f"{name}_blocks"], stored[f"{name}_scales"]
+        count, outputs, groups = scales.shape
+        parts = ({"blocks": blocks[i], "scales": scales[i]} for i in range(count))
+        experts = (_LibraryMatrix(name, own, {}, unpack, "transformers") for own in parts)
+        shape = 32 * groups, outputs
+        return joined(
+            [Tensor.computed(name, shape, partial(_rows, x, False)) for x in experts], count
+        )
+
+    packed = (name.removesuffix("_blocks") for name in stored if name.endswith("_proj_blocks"))
+    return {name: stack(name) for name in packed}
 
 
 def _library(parts: Mapping[str, Tensor], settings: Mapping[str, Any]) -> tuple[str, Unpack] | None:

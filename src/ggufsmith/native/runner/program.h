@@ -53,7 +53,7 @@ enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(stru
 #define OPCODES(X)                                                                  \
     X(COPY)     /* from column `first` of x on */                                   \
     X(NORM)     /* group, centered, epsilon, weight, bias */                        \
-    X(ANGLES)   /* the cosines and then the sines of position * weight[i] */        \
+    X(ANGLES)   /* `factor` times the cosines and sines of position * weight[i] */  \
     X(ROPE)     /* by the angles in y: head_width, pairs, interleaved */            \
     X(ACTIVATE) /* function(x), times y if `gated` */                               \
     X(ADD)                                                                          \

@@ -173,7 +173,7 @@ def _norm(op: ops.Norm, x: Floats) -> Floats:
 def rope(op: ops.Rope, x: Floats, positions: Indices) -> Floats:
     pairs = len(op.frequencies)
     angles = positions.astype(np.float32)[:, None, None] * op.frequencies  # [tokens, 1, pairs]
-    cos, sin = np.cos(angles), np.sin(angles)
+    cos, sin = op.length * np.cos(angles), op.length * np.sin(angles)
     if op.interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:

@@ -65,8 +65,8 @@ static void find_angles(const struct instruction *op, int position, float *out) 
     for (int i = 0; i < op->pairs; i++) {
         int first = op->interleaved ? 2 * i : i, second = first + (op->interleaved ? 1 : op->pairs);
         float angle = position * op->weight[i];
-        cosines[first] = cosines[second] = cosf(angle);
-        sines[second] = sinf(angle);
+        cosines[first] = cosines[second] = op->factor * cosf(angle);
+        sines[second] = op->factor * sinf(angle);
         sines[first] = -sines[second];
     }
 }

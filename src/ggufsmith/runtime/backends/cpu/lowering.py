@@ -33,7 +33,7 @@ class Lowering:
         self.external = list(dict.fromkeys([*(op.out for op in graph.sources), *graph.results]))
         self._matrices, self._kernels = matrices, kernels
         self._caches = {op: index for index, op in enumerate(graph.attentions)}
-        self._angles: dict[tuple[bytes, bool], Slot] = {}
+        self._angles: dict[tuple[bytes, bool, float], Slot] = {}
         self._prepared: dict[tuple[ops.Value, int], Slot] = {}
         self._readers: defaultdict[ops.Value, list[ops.Op]] = defaultdict(list)
         for op in graph.ops:
@@ -97,11 +97,15 @@ class Lowering:
     def _rotate(self, op: ops.Rope) -> None:
         frequencies = np.ascontiguousarray(op.frequencies, np.float32)
         pairing: dict[str, Any] = {"pairs": len(frequencies), "interleaved": op.interleaved}
-        key = frequencies.tobytes(), op.interleaved
+        key = frequencies.tobytes(), op.interleaved, op.length
         if key not in self._angles:
             width = 4 * len(frequencies)
             angles = self._angles[key] = Slot(4 * width, selected=False)
-            self._chain(Instruction("ANGLES", width, angles, weight=frequencies, **pairing))
+            self._chain(
+                Instruction(
+                    "ANGLES", width, angles, weight=frequencies, factor=op.length, **pairing
+                )
+            )
         self._map("ROPE", op, op.x, y=self._angles[key], head_width=op.head_width, **pairing)
 
     def _attend(self, op: ops.Attention) -> None:

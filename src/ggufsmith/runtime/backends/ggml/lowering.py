@@ -162,7 +162,7 @@ class Lowered:
             2 * len(op.frequencies),
             _ROPE_INTERLEAVED if op.interleaved else _ROPE_HALVES,
             *(0, 1.0, 1.0),  # no original context, a base of 1, no scale
-            *(0.0, 1.0, 0.0, 0.0),  # no YaRN
+            *(0.0, op.length, 0.0, 0.0),  # no ramp of YaRN's
         )
         return self._flatten(rotated, op.out)
 
