@@ -11,7 +11,7 @@ from ggufsmith.checkpoint.tokenizer.pieces import (
     read_pieces,
     vocabulary_files,
 )
-from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer
+from ggufsmith.checkpoint.tokenizer.source import BYTE_LEVEL_CLASSES, FIX_SPLIT, SourceTokenizer
 from ggufsmith.errors import Error, listed
 from ggufsmith.files import read_json
 from ggufsmith.text import keys
@@ -49,6 +49,7 @@ def better_file(source: SourceTokenizer, rows: int) -> str:
 
 def _about_steps(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterator[str]:
     path = source.pieces.path
+    has_class = source.class_name or source.declared_class in BYTE_LEVEL_CLASSES
     # SmolLM's class drops its cut before digits, which shows only after a run of whitespace.
     if saved.pre != rules.pre and (saved.pre, rules.pre) != ("smollm", "gpt-2"):
         yield (
@@ -56,7 +57,7 @@ def _about_steps(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterato
             f"tokenizer class and split as {rules.pre}; to use the file's rule, set "
             "tokenizer_class to PreTrainedTokenizerFast in tokenizer_config.json"
         )
-    elif source.class_name and (share := _unreachable(source, saved.pre)) > _MOST_UNREACHABLE:
+    elif has_class and (share := _unreachable(source, saved.pre)) > _MOST_UNREACHABLE:
         yield (
             f"splits text as {saved.pre} does, which cuts through {share:.0%} of its tokens; if "
             "saving it through the wrong tokenizer class has dropped its own split, copy "
@@ -64,6 +65,12 @@ def _about_steps(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterato
         )
     if source.picked_class == "Qwen2" and not source.class_name:
         yield "is followed as it stands, where transformers would put Qwen2's steps in its place"
+    if source.mends_split and not source.settings.get(FIX_SPLIT):
+        yield (
+            "has Llama 3's split for a Mistral vocabulary, a known mistake, so the converted file "
+            f"gets Mistral's own, as transformers does with {FIX_SPLIT}=True; to keep the other, "
+            "set that to false in tokenizer_config.json"
+        )
     is_tekken = rules.pre.startswith("tekken")
     if rules.pre and not is_tekken and path.name == PIPELINE and path.with_name(TEKKEN).exists():
         yield (

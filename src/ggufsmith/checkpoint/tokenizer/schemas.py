@@ -14,7 +14,7 @@ _TOKEN = {
 _SPELLED = (str, _TOKEN)
 _ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask", "prefix", "middle", "suffix", "eot")
 _LISTINGS = ("additional_special_tokens", "extra_special_tokens")
-_SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy")
+_SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "fix_mistral_regex")
 
 _SETTINGS = {
     **{f"{role}_token": (*_SPELLED, None) for role in _ROLES},

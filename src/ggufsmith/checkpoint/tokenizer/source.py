@@ -5,7 +5,7 @@ when the tokenizer has a class of its own; the class supplies the other steps.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.registry import architectures
+from ggufsmith.arch.wrappers import WRAPPED_IN
 from ggufsmith.checkpoint.tokenizer.added import AddedTokens, read_added_tokens
 from ggufsmith.checkpoint.tokenizer.pieces import (
     FROM_THE_BASE,
     PIPELINE,
     TEKKEN,
+    VOCAB,
     Merges,
     Pieces,
     every_merge,
@@ -26,23 +28,39 @@ from ggufsmith.checkpoint.tokenizer.pieces import (
     vocabulary_files,
 )
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
-from ggufsmith.checkpoint.tokenizer.steps import Steps, class_steps, flattened, sentencepiece_steps
+from ggufsmith.checkpoint.tokenizer.steps import (
+    Steps,
+    byte_level_steps,
+    class_steps,
+    flattened,
+    sentencepiece_steps,
+)
 from ggufsmith.errors import Error, warn
 from ggufsmith.files import read_text
 from ggufsmith.text.keys import TokenType
+from ggufsmith.text.splits import SPLITS
 
 _END_OF_TEXT = "<|endoftext|>"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT)
 # The classes that bring their own steps, with the tokens that they name unless told otherwise.
 _CLASS_TOKENS = {
     "Llama": _LLAMA_TOKENS,
     "CodeLlama": _LLAMA_TOKENS,
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
-    "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
+    "GPT2": _GPT2_TOKENS,
+    "GPTNeoX": _GPT2_TOKENS | {"pad_token": "<|padding|>"},
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
 }
-_BYTE_LEVEL_CLASSES = ("GPT2", "Qwen2")
+BYTE_LEVEL_CLASSES = ("GPT2", "GPTNeoX", "Qwen2")
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")  # which take the files as they are
+# For these model types AutoTokenizer takes the files as they are, whatever class they declare.
+_PLAIN_TYPES = (
+    *("granite", "granitemoe", "olmo2", "olmo3", "phi3"),
+    *("ministral", "ministral3", "mistral", "mistral3", "mixtral"),
+)
+_TEKKEN_MARKERS = ["<s>", "</s>", "[INST]", "[/INST]"]  # ids 1 to 4 in each of its versions
+FIX_SPLIT = "fix_mistral_regex"
 _INFILLING_TOKENS = {
     "prefix_token": "▁<PRE>",
     "middle_token": "▁<MID>",
@@ -63,6 +81,8 @@ class SourceTokenizer:
     settings: Mapping[str, Any]  # tokenizer_config.json
     class_name: str  # a key of _CLASS_TOKENS, or empty where the files are taken as they are
     picked_class: str  # the key that AutoTokenizer would pick, if any
+    declared_class: str  # the one that the settings name, without "Tokenizer"
+    mends_split: bool  # the file has Llama 3's split in the place of tekken's
 
     @property
     def overrules_transformers(self) -> bool:
@@ -77,11 +97,17 @@ def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
     model_config = Config(str(folder / "config.json"), config)
     declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class", str, "")
     declared = declared.removesuffix("Fast").removesuffix("Tokenizer")
-    picked = _picked_class(model_config.get("model_type", str, ""), declared)
-    pieces = read_pieces(vocabulary_files(folder, picked in _BYTE_LEVEL_CLASSES)[0])
+    model_type = model_config.get("model_type", str, "")
+    picked = _picked_class(model_config.get(WRAPPED_IN, str, model_type), model_type, declared)
+    pieces = read_pieces(vocabulary_files(folder, (picked or declared) in BYTE_LEVEL_CLASSES)[0])
     with parsing(pieces.path):
         saved = Steps.of(pieces.pipeline) if pieces.pipeline else None
         name, saved = _fitting_class(pieces, saved, picked, declared)
+        mends_split = not name and _has_wrong_tekken_split(pieces, saved, settings)
+        if saved and mends_split:
+            saved = replace(
+                saved, pre_tokenizers=byte_level_steps(SPLITS["tekken"].patterns, False)
+            )
     with parsing(folder):
         defaults, merges = _CLASS_TOKENS.get(name, {}), pieces.merges
         if name:
@@ -103,8 +129,9 @@ def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
         added = read_added_tokens(pieces, settings, defaults, rebuilt=bool(name))
         before, after = _surrounding_ids(pieces, settings, added.named, name)
     return SourceTokenizer(
-        pieces, merges, steps, saved or steps, added, before, after, settings, name, picked
-    )
+        pieces, merges, steps, saved or steps, added, before, after, settings,
+        name, picked, declared, mends_split,
+    )  # fmt: skip
 
 
 def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -129,11 +156,14 @@ def read_chat_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, 
         return {name.encode().decode(): text.encode().decode() for name, text in named.items()}
 
 
-def _picked_class(model_type: str, declared: str) -> str:
-    """The class that AutoTokenizer picks, as a key of _CLASS_TOKENS; or else nothing."""
-    if model_type in ("mistral", "ministral", "ministral3", "mistral3"):
+def _picked_class(outer_type: str, model_type: str, declared: str) -> str:
+    """The class that AutoTokenizer picks, as a key of _CLASS_TOKENS; or else nothing.
+
+    `outer_type` is that of the wrapper, or else `model_type` again.
+    """
+    if outer_type in _PLAIN_TYPES:
         return ""
-    if declared and model_type != "qwen2":
+    if declared and outer_type != "qwen2":
         return declared if declared in _CLASS_TOKENS else ""
     classes = {type: cls.tokenizer_class for cls in architectures() for type in cls.model_types}
     return (classes | {"gemma": "Gemma"}).get(model_type, "")
@@ -143,10 +173,12 @@ def _fitting_class(
     pieces: Pieces, saved: Steps | None, picked: str, declared: str
 ) -> tuple[str, Steps | None]:
     """The class to follow, and the file's steps unless they are those of another tokenizer."""
+    if pieces.path.name == VOCAB and not picked and declared in BYTE_LEVEL_CLASSES:
+        picked = declared  # without a class, transformers would run these files with no steps
     by_file = saved.byte_level if saved else not pieces.sentencepiece
     byte_level = by_file if pieces.byte_level is None else pieces.byte_level
     # A class of the other kind cannot be what the model was trained with.
-    fits = picked and (picked in _BYTE_LEVEL_CLASSES) == byte_level
+    fits = picked and (picked in BYTE_LEVEL_CLASSES) == byte_level
     if byte_level != by_file and (not saved or saved.spells_spaces):
         if fits:
             return picked, None
@@ -162,6 +194,15 @@ def _fitting_class(
     return picked if fits and not insists and pieces.path.name != TEKKEN else "", saved
 
 
+def _has_wrong_tekken_split(
+    pieces: Pieces, saved: Steps | None, settings: Mapping[str, Any]
+) -> bool:
+    """transformers once wrote Llama 3's pattern when it made a tokenizer.json of a tekken.json."""
+    is_tekken = pieces.path.name == PIPELINE and pieces.tokens[1:5] == _TEKKEN_MARKERS
+    wanted = settings.get(FIX_SPLIT) is not False
+    return bool(is_tekken and wanted and saved and saved.splits_as("llama-bpe"))
+
+
 def _present(tokens: Mapping[str, str], pieces: Pieces) -> dict[str, str]:
     return {role: token for role, token in tokens.items() if token in pieces.tokens}
 
@@ -169,9 +210,12 @@ def _present(tokens: Mapping[str, str], pieces: Pieces) -> dict[str, str]:
 def _surrounding_ids(
     pieces: Pieces, settings: Mapping[str, Any], named: Mapping[str, int], class_name: str
 ) -> tuple[list[int], list[int]]:
-    """Where there is a tokenizer.json, its post-processor decides, and never the settings."""
+    """Where there is a tokenizer.json, its post-processor decides, and never the settings.
+
+    Two classes put their own in its place.
+    """
     has_file = pieces.path.name == PIPELINE
-    if not (pieces.pipeline and has_file) or class_name == "CodeLlama":
+    if not (pieces.pipeline and has_file) or class_name in ("CodeLlama", "GPTNeoX"):
         # Mistral's library starts every text with a BOS, though tekken.json does not say so.
         usual = {"add_bos_token": class_name == "CodeLlama" or pieces.path.name == TEKKEN}
         switches = usual if has_file else {**usual, **settings}

@@ -108,8 +108,10 @@ def byte_level_steps(patterns: Sequence[str], add_prefix_space: bool) -> list[di
 
 def class_steps(name: str, settings: Mapping[str, Any]) -> Steps:
     prefix = settings.get("add_prefix_space")
-    if name == "GPT2":
-        return Steps([], byte_level_steps([GPT2_WORDS], bool(prefix)))
+    if name in ("GPT2", "GPTNeoX"):
+        return Steps(
+            [_NFC] if name == "GPTNeoX" else [], byte_level_steps([GPT2_WORDS], bool(prefix))
+        )
     if name == "Qwen2":
         return Steps([_NFC], byte_level_steps(SPLITS["qwen2"].patterns, bool(prefix)))
     if name == "Gemma":

@@ -6,15 +6,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
 
+from ggufsmith.arch.wrappers import WRAPPED_IN
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.tokenizer.pieces import PIPELINE, TEKKEN, VOCAB
-from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_source
+from ggufsmith.checkpoint.tokenizer.source import FIX_SPLIT, SourceTokenizer, read_source
 from ggufsmith.checkpoint.tokenizer.tekken import listed_special_tokens
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.blame import blaming
 from ggufsmith.files import read_json
+from ggufsmith.text.splits import SPLITS
 
 # A prompt's control tokens are parsed, whatever was set for training.
 _OPTIONS = {"trust_remote_code": False, "local_files_only": True, "split_special_tokens": False}
@@ -24,8 +27,18 @@ _FOLLOWED = (5, 27)
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """AutoTokenizer's, except where its pick is known to be wrong or depends on the machine."""
+    source = read_source(checkpoint.tokenizer_folder, checkpoint.config.values)
+    tokenizer = _load(checkpoint, source)
+    if source.mends_split:  # fix_mistral_regex does this only where config.json is older than 5.0
+        steps, (pattern,) = tokenizers.pre_tokenizers, SPLITS["tekken"].patterns
+        split = steps.Split(tokenizers.Regex(pattern), "isolated")
+        as_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.backend_tokenizer.pre_tokenizer = steps.Sequence([split, as_bytes])
+    return tokenizer
+
+
+def _load(checkpoint: Checkpoint, source: SourceTokenizer) -> Any:
     folder, settings = checkpoint.tokenizer_folder, checkpoint.config.values
-    source = read_source(folder, settings)
     path, name = source.pieces.path, source.class_name
     is_old = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < _FOLLOWED
     if is_old and not name and path.name not in (PIPELINE, VOCAB):
@@ -34,6 +47,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise Error(cause, f"run pip install '{needed}'", file=path)
     # Of several files without a tokenizer.json, transformers takes the first that the disk lists.
     options = _OPTIONS if path.name == PIPELINE else _OPTIONS | {"vocab_file": str(path)}
+    if source.mends_split:
+        options = options | {FIX_SPLIT: True}  # or it warns of what we mend
     with blaming(checkpoint, "tokenizer"):
         if path.name == TEKKEN:
             return _load_tekken(source)
@@ -42,11 +57,10 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             chosen = getattr(transformers, f"{name}Tokenizer" if name else "TokenizersBackend")
             return chosen.from_pretrained(folder, **options)
         # The config has a say in the class. An adapter's folder lacks it, and DeciLM's is code.
-        known = settings.get("model_type") in transformers.CONFIG_MAPPING
+        model_type = settings.get(WRAPPED_IN) or settings.get("model_type")
+        known = model_type in transformers.CONFIG_MAPPING
         config = (
-            transformers.CONFIG_MAPPING[settings["model_type"]]
-            if known
-            else transformers.PreTrainedConfig
+            transformers.CONFIG_MAPPING[model_type] if known else transformers.PreTrainedConfig
         )()
         config.tokenizer_class = settings.get("tokenizer_class")
         return transformers.AutoTokenizer.from_pretrained(folder, config=config, **options)
