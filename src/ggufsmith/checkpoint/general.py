@@ -13,16 +13,16 @@ from ggufsmith.arch.schema import conformed
 from ggufsmith.checkpoint.card import card_fields
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.hub import origin
+from ggufsmith.checkpoint.tokenizer.source import read_chat_templates, read_source
 from ggufsmith.container import Metadata, Tensor
-from ggufsmith.errors import Error, warn
+from ggufsmith.errors import Error, notices, warn
 from ggufsmith.files import name_as_text, read_json
 from ggufsmith.quantities import checked
-from ggufsmith.text.keys import SAMPLING_KEYS
+from ggufsmith.text.keys import PHI3_NAME, PHI3_UNSTRIPPED, SAMPLING_KEYS, Flag, has_phi3_tokens
 
 # Model card field -> key.
 _CARD_LISTS = {"tags": "general.tags", "language": "general.languages"}
 _NOTHING = ("", "~", "null", "none", "false")  # a card's values all come as text
-_PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
 
 
 def general_keys(
@@ -31,7 +31,7 @@ def general_keys(
     parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
     metadata: Metadata = {
         "general.type": "model",
-        "general.name": _harmless(name_as_text(checkpoint.name), tokens),
+        "general.name": _name(checkpoint, tokens),
         "general.size_label": size_label(parameters),
     }
     if found := origin(checkpoint.adapter or checkpoint.folder):
@@ -117,14 +117,28 @@ def _licence_keys(cards: list[dict[str, Any]]) -> Metadata:
     return {key: text for key, text in joined.items() if text}
 
 
-def _harmless(name: str, tokens: list[str]) -> str:
-    """llama.cpp applies Phi-3's tokenizer rules by the model's name, and fails on other tokens."""
-    if (found := _PHI3.search(name)) and not {"<s>", "</s>", "<unk>", "<|endoftext|>"} <= {*tokens}:
+def _name(checkpoint: Checkpoint, tokens: list[str]) -> str:
+    """llama.cpp applies Phi-3's tokenizer rule by the name, which must say so only if it holds."""
+    name = name_as_text(checkpoint.name)
+    found = PHI3_NAME.search(name)
+    if has_phi3_tokens(tokens) and _strips_as_phi3(checkpoint):
+        return name if found else f"{name} (Phi-3)"
+    if found:
         warn(
             f"{name}: llama.cpp would take it for a {found[0]}, so general.name gets a space there"
         )
-        return _PHI3.sub(r"\1 3", name)
-    return name
+    return PHI3_NAME.sub(r"\1 3", name)
+
+
+def _strips_as_phi3(checkpoint: Checkpoint) -> bool:
+    """Whether most markers swallow the whitespace after them; those that a chat uses, if any."""
+    folder = checkpoint.tokenizer_folder
+    with notices():  # they were given when the vocabulary was read
+        source = read_source(folder, checkpoint.config.values)
+        template = read_chat_templates(folder, source.settings).get("default", "")
+    markers = [t for t in source.added.by_id.values() if t.content not in PHI3_UNSTRIPPED]
+    markers = [token for token in markers if token.content in template] or markers
+    return 2 * sum(Flag.RSTRIP in token.flags for token in markers) > len(markers)
 
 
 def _texts(value: Any) -> list[str]:

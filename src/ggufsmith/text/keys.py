@@ -1,5 +1,7 @@
 """The GGUF keys that hold a tokenizer, and a model's defaults for sampling."""
 
+import re
+from collections.abc import Container
 from enum import IntEnum, IntFlag
 from typing import Any
 
@@ -43,12 +45,22 @@ SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # where no
 # The standard keys have no list of stop tokens, so llama.cpp knows these by their spelling.
 WELL_KNOWN_STOPS = frozenset({
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<EOT>", "<eos>", "</s>",
-    "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
+    "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>",
     "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
 })  # fmt: skip
 # It makes control tokens of these, whatever a file says. For Qwen and Gemma, </s> is plain HTML.
 _INFILLING = {"<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"}
 ALWAYS_CONTROL = WELL_KNOWN_STOPS - {"</s>"} | _INFILLING
+
+# In a model with such a general.name, it lets every added token but three swallow the whitespace
+# after it. It fails to load the file unless those three are there, and </s>.
+PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE | re.ASCII)
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def has_phi3_tokens(tokens: Container[str]) -> bool:
+    return all(token in tokens for token in (*PHI3_UNSTRIPPED, "</s>"))
+
 
 # Our own keys hold what transformers does and the standard ones cannot say; llama.cpp ignores
 # them. Besides those below, each field of `Rules` may have one.

@@ -1,7 +1,7 @@
 """Which tokens end an answer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ggufsmith.errors import Error, warn
 from ggufsmith.text.keys import ADDED_TYPES, WELL_KNOWN_STOPS, TokenType
@@ -18,16 +18,23 @@ def stop_ids_of(table: TokenTable) -> frozenset[int]:
     recorded = table.recorded_stop_ids
     if recorded is not None:
         ids.update(recorded.tolist())
-    for id in table.ids_of_type(*ADDED_TYPES):
-        token = table.tokens[id]
+    added = {table.tokens[id]: id for id in table.ids_of_type(*ADDED_TYPES)}
+    for token, id in added.items():
         is_html = token == "</s>" and table.types[id] == TokenType.USER_DEFINED  # Gemma's
-        if (
+        if _ends_only_a_part(token, added):
+            ids -= {id} if recorded is None else set()
+        elif (
             token in WELL_KNOWN_STOPS
             and not is_html
             and (recorded is None or token in table.chat_template)
         ):
             ids.add(id)
     return frozenset(ids)
+
+
+def _ends_only_a_part(token: str, added: Container[str]) -> bool:
+    """Phi ends its answer with <|end|>. gpt-oss ends its reasoning with it, and goes on."""
+    return token == "<|end|>" and "<|return|>" in added and "<|call|>" in added
 
 
 def turn_end_id(
@@ -44,7 +51,8 @@ def turn_end_id(
     rest = rest.lstrip() if answer else ""
     following = [token for token in added if rest.startswith(token)]
     if following:
-        return added[max(following, key=len)]
+        token = max(following, key=len)
+        return added["<|return|>" if _ends_only_a_part(token, added) else token]
     if marker := MARKER.match(rest):
         warn(
             f"{source}: the chat template ends a turn with {marker[0]!r}, which is not a token of "

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error, warn
 from ggufsmith.text import keys
-from ggufsmith.text.keys import TokenType
+from ggufsmith.text.keys import Flag, TokenType
 from ggufsmith.text.rules import SPACE_PREFIXES, Rules
 from ggufsmith.text.splits import ALIASES, SPLITS
 
@@ -40,6 +40,11 @@ class TokenTable:
             self.types = self.types.copy()
             self.types[ids] = TokenType.CONTROL
         self.flags = self._per_token(keys.OWN_FLAGS, "iu", 0)
+        if keys.OWN_VERSION not in weights.metadata and self._is_named_phi3():
+            ids = self.ids_of_type(*keys.ADDED_TYPES)
+            ids = [id for id in ids if self.tokens[id] not in keys.PHI3_UNSTRIPPED]
+            self.flags = self.flags.copy()
+            self.flags[ids] |= Flag.RSTRIP.value
         self.scores = self._per_token(keys.SCORES, "iuf", 0)
         self.merges = self._strings(keys.MERGES)
         if self.byte_level and keys.MERGES not in weights.metadata:
@@ -62,6 +67,11 @@ class TokenTable:
 
     def ids_of_type(self, *types: TokenType) -> list[int]:
         return np.flatnonzero(np.isin(self.types, types)).tolist()
+
+    def _is_named_phi3(self) -> bool:
+        name = self._weights.metadata.get("general.name")
+        named = isinstance(name, str) and keys.PHI3_NAME.search(name)
+        return bool(named) and keys.has_phi3_tokens(self.tokens)
 
     def _rules(self) -> Rules:
         pre = self._pre() if self.byte_level else ""

@@ -45,12 +45,20 @@ def check_text(file: Weights, expected: Weights, reference: Any, text: str) -> I
         table, ours = TokenTable(file), Tokenizer(file)
         converted = Tokenizer(expected)
         problems = list(_vocabulary_problems(table, TokenTable(expected)))
-        if lost := sorted(converted.stop_ids - ours.stop_ids):
-            problems.append(f"it does not stop at token {lost[0]}")
+        lost = sorted(converted.stop_ids - ours.stop_ids)
+        # llama.cpp's converter keeps one of the configured ids, and Phi-3 has three.
+        needed = {converted.eos_id, expected.metadata.get(keys.EOT_ID)}
+        if missed := [id for id in lost if id in needed or keys.OWN_VERSION in file.metadata]:
+            problems.append(f"it does not stop at token {missed[0]}")
         for name in (keys.SCORES, keys.OWN_MERGES) if keys.OWN_VERSION in file.metadata else ():
             if not np.array_equal(file.metadata.get(name, []), expected.metadata.get(name, [])):
                 problems.append(f"{name} differs")
-        yield Check.of("vocabulary", problems, f"{len(ours):,} tokens and their types agree")
+        detail = f"{len(ours):,} tokens and their types agree"
+        if lost and not problems:
+            detail += f", but it does not stop at token {lost[0]}"
+            yield Check("vocabulary", True, detail, warning=True)
+        else:
+            yield Check.of("vocabulary", problems, detail)
 
         yield _check_ids(file, expected, reference, text, right_vocabulary=not problems)
     except Error as error:
