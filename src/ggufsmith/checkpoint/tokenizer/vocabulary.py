@@ -30,6 +30,9 @@ from ggufsmith.text.splits import SPLITS
 from ggufsmith.text.stops import MARKER, turn_end_id
 
 _BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+# Publishers round an embedding's rows up to a multiple of this or more, which adds few of them.
+_ROW_STEP, _MOST_PADDING = 32, 0.01
+_MEDIA_ROLES = ("image_token", "audio_token", "video_token")
 # transformers takes the space out of "a , b" only with both. llama.cpp does unless a key forbids.
 _CLEANING = (
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
@@ -105,10 +108,12 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
     lost = {id: token for id, token in enumerate(source.pieces.tokens[rows:], rows) if token}
     needed = set(BYTE_ALPHABET) if source.steps.byte_level else _BYTE_PIECES | {SPACE}
     loses_alphabet = not needed.isdisjoint(lost.values())
+    # A text model often shares its tokenizer with a sibling that sees, and has no row for these.
+    media = {source.added.named.get(role) for role in _MEDIA_ROLES}
     for id, token in added.items():
         if id < rows:
             tokens[id] = token.content
-        else:
+        elif id not in media:
             lost[id] = token.content
     names = listed([repr(token[:40]) for token in lost.values()])
     unnamed = tokens.count("")
@@ -126,7 +131,8 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
             f"are left out ({names}); their text will be split into other tokens"
             + (cure and f"; {cure}")
         )
-    if unnamed:
+    is_padding = rows % _ROW_STEP == 0 and unnamed <= rows * _MOST_PADDING and not cure
+    if unnamed and not is_padding:
         warn(
             f"{folder}: no tokenizer file names {unnamed} of the embedding's {rows} rows; "
             "they become placeholders that are never printed" + (cure and f"; {cure}")
@@ -175,6 +181,11 @@ def _stop_ids(
         turn_end = turn_end_id(template, spelled, added, str(folder))
     found = [id for id in (turn_end, named.get("eos_token")) if id is not None]
     ids = list(dict.fromkeys(found + configured))
+    if unnamed := [str(id) for id in configured if not tokens[id]]:
+        warn(
+            f"{folder}: the model's settings stop at id {listed(unnamed)}, which no tokenizer file "
+            "names; if tokens were added in training, use the tokenizer that was saved with them"
+        )
     expected = configured or found[-1:]
     if missing := [id for id in found if id not in expected]:
         origin = "chat template" if missing[0] == turn_end else "tokenizer"
