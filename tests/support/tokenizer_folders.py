@@ -31,6 +31,10 @@ TEKKEN_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -120,6 +124,14 @@ class Folder:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self.path)
+
+
+def split_by(pattern, behavior="Isolated"):
+    """A byte-level pre-tokenizer. OLMo's and Phi-4's remove what does not match."""
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    steps = [split | {"invert": behavior == "Removed"}, to_bytes | {"use_regex": False}]
+    return {"type": "Sequence", "pretokenizers": steps}
 
 
 def write_tekken(folder, pattern=TEKKEN_PATTERN, markers=("[INST]", "[/INST]"), version="v7"):

@@ -59,6 +59,10 @@ def test_real_templates_render_as_in_transformers(with_template, tmp_path):
         "mistralai",
         "microsoft",
         "NousResearch",
+        "HuggingFaceTB",
+        "ibm-granite",
+        "Mistral-Small",
+        "openai",
     )
     paths = [path for path in paths if path.name.startswith(families)]
     compared = 0
@@ -72,7 +76,7 @@ def test_real_templates_render_as_in_transformers(with_template, tmp_path):
             continue
         assert with_template(template).render_chat(TALK) == expected, path.name
         compared += 1
-    assert compared >= 8
+    assert compared >= 14
 
 
 def test_a_chat_has_exactly_one_bos(tmp_path):

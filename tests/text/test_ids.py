@@ -12,20 +12,17 @@ from support import peers
 from support.tokenizer_folders import (
     CORPUS,
     FIXTURES,
+    LLAMA3_PATTERN,
     TEKKEN_PATTERN,
     Folder,
     published,
+    split_by,
     standard_keys,
     stock_ids,
     tokenizer_of,
 )
 
 GENERIC = "PreTrainedTokenizerFast"
-BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
-    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def with_added_tokens(folder):
@@ -45,9 +42,7 @@ def metaspace(folder, scheme, split):
 
 
 def llama3(path, pattern=LLAMA3_PATTERN):
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    steps = {"type": "Sequence", "pretokenizers": [split | {"invert": False}, BYTES]}
-    folder = as_saved(Folder(path, peers.GPT2), pre_tokenizer=steps)
+    folder = as_saved(Folder(path, peers.GPT2), pre_tokenizer=split_by(pattern))
     with folder.editing("tokenizer.json") as saved:
         saved["model"] |= {"type": "BPE", "ignore_merges": True}
         del saved["model"]["merges"][30_000:]  # so that only whole words reach the later tokens
@@ -201,7 +196,7 @@ def test_stock_llama_cpp_tokenizes_our_keys_as_transformers_does(name, tmp_path)
     "name",
     [
         *("llama-spm", "gpt-2", "llama-bpe", "qwen2", "starcoder", "refact", "command-r", "mpt"),
-        *("deepseek-coder", "deepseek-llm", "falcon", "qwen35"),
+        *("deepseek-coder", "deepseek-llm", "falcon", "qwen35", "phi-3"),
     ],
 )
 def test_published_vectors(name):
