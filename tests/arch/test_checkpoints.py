@@ -44,7 +44,10 @@ def halved(tensors):
     [
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"rope_scaling": YARN | {"beta_fast": 16}}, "beta_fast"),
-        ("llama", {"rope_scaling": YARN | {"attention_factor": 1}}, "attention_factor"),
+        ("llama", {"rope_scaling": YARN | {"attention_factor": 0}}, "attention_factor"),
+        ("gemma3", {"rope_scaling": YARN | {"rope_type": "yarn"}}, "rope_scaling"),
+        ("gemma3", {"rope_scaling": {"type": "linear", "factor": 8.0}}, "call it rope_type"),
+        ("mixtral", {"num_experts_per_tok": 5}, "cannot choose 5 of 4 experts"),
         ("llama", {"rope_scaling": YARN, "rope_theta": 1}, "unusable hyperparameters"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"partial_rotary_factor": 0.5, "rope_scaling": YARN}, "partial_rotary_factor"),

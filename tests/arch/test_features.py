@@ -45,6 +45,20 @@ CHANGES = {
     "ReLU": ("opt-350m", ops.Activate, lambda op: {"function": "gelu"}),
     "ReLU's gain": ("opt", ops.Scale, lambda op: {"factor": 1.0}),
     "centring norm": ("gpt2", ops.Norm, lambda op: {"kind": "rms"}),
+    "Gemma 3's window": ("gemma3", ops.Attention, lambda op: {"window": None}),
+    "Gemma 3's logit cap": ("gemma3", ops.Softcap, lambda op: {"cap": 1e4}),
+    "OLMo 3's window": ("olmo3", ops.Attention, lambda op: {"window": None}),
+    "YaRN's length": ("olmo3", ops.Rope, lambda op: {"length": 1}),
+    "LongRoPE's length": ("phi3", ops.Rope, lambda op: {"length": 1}),
+    "LongRoPE's switch": ("phi3", ops.TextIs, lambda op: {"limit": len(IDS)}),
+    "temperature": ("ministral3", ops.Temperature, lambda op: {"beta": 0}),
+    "temperature's period": ("ministral3", ops.Temperature, lambda op: {"period": op.period + 1}),
+    "sinks": ("gpt-oss", ops.Attention, lambda op: {"sinks": None}),
+    "gpt-oss's window": ("gpt-oss", ops.Attention, lambda op: {"window": None}),
+    "gpt-oss's activation": ("gpt-oss", ops.Experts, lambda op: {"function": "silu"}),
+    "one expert fewer": ("granitemoe", ops.Experts, lambda op: {"chosen": op.chosen - 1}),
+    "shares that add up": ("qwen3moe", ops.Experts, lambda op: {"normalized": False}),
+    "gate before up": ("mixtral", ops.Experts, lambda op: {"gate": op.up, "up": op.gate}),
     "partial rotation": (
         "gptj",
         ops.Rope,
@@ -77,7 +91,10 @@ def test_every_tensor_counts(name):
         if not fails(tiny(name), arch.trace(altered(weights, tensors={tensor.name: wiped}))):
             idle.append(tensor.name)
     # Without rotation, a bias on K adds the same to each of a query's scores.
-    assert idle == [n for n in weights.tensors if name.startswith("opt") and "attn_k.bias" in n]
+    assert idle == {
+        "opt": [n for n in weights.tensors if "attn_k.bias" in n],
+        "phi3": ["rope_factors_short.weight"],  # which has a variant of its own
+    }.get(name.removesuffix("-350m"), [])
 
 
 @pytest.mark.parametrize(
@@ -88,6 +105,9 @@ def test_every_tensor_counts(name):
         ("opt", "position_embd.weight", "model.decoder.embed_positions.weight"),  # the offset
         ("gptj", "blk.0.attn_k.weight", "transformer.h.0.attn.k_proj.weight"),  # the pairs
         ("deci", "blk.2.attn_k.weight", "model.layers.2.self_attn.k_proj.weight"),
+        ("gemma3", "blk.0.attn_k_norm.weight", "model.layers.0.self_attn.k_norm.weight"),
+        ("granite", "blk.0.attn_q.weight", "model.layers.0.self_attn.q_proj.weight"),
+        ("gptneox", "blk.0.attn_qkv.bias", "gpt_neox.layers.0.attention.query_key_value.bias"),
         ("gpt2", "blk.0.attn_output.weight", "transformer.h.0.attn.c_proj.weight"),  # transposed
     ],
 )
@@ -105,11 +125,41 @@ def test_a_skipped_transform_fails(name, tensor, unconverted):
         ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}, "llama.rope.scaling.factor"),
         ("llama", {}, "llama.rope.freq_base"),
         ("mistral", {"sliding_window": 8}, "llama.attention.sliding_window"),
+        ("gemma3", {}, "gemma3.rope.freq_base_swa"),
+        ("gemma3", {}, "gemma3.rope.scaling.factor"),
+        ("gemma3", {}, "gemma3.attention.sliding_window_pattern"),
+        ("granite", {}, "granite.embedding_scale"),
+        ("granite", {}, "granite.residual_scale"),
+        ("granitemoe", {}, "granitemoe.attention.scale"),
+        ("ministral3", {}, "mistral3.rope.scaling.yarn_log_multiplier"),
+        ("gptneox", {}, "gptneox.rope.freq_base"),
     ],
 )
 def test_a_dropped_key_fails(name, settings, key):
     model = tiny(name, **settings)
     assert fails(model, arch.trace(altered(read_gguf(model.gguf()), {key: None})))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [("granite", "granite.logit_scale", 1.0), ("gptneox", "gptneox.use_parallel_residual", False)],
+)
+def test_a_changed_key_fails(name, key, value):
+    assert fails(tiny(name), arch.trace(altered(read_gguf(tiny(name).gguf()), {key: value})))
+
+
+@pytest.mark.parametrize(
+    ("name", "constant", "value"),
+    [
+        ("gpt-oss", "ggufsmith.graph.ops.CLAMP", 1e9),
+        ("gpt-oss", "ggufsmith.graph.ops.CLAMPED_SLOPE", 1),
+        ("smollm3", "ggufsmith.arch.smollm3._PERIOD", 5),
+    ],
+)
+def test_a_changed_constant_fails(name, constant, value, monkeypatch):
+    weights = read_gguf(tiny(name).gguf())
+    monkeypatch.setattr(constant, value)
+    assert fails(tiny(name), arch.trace(weights))
 
 
 def test_each_layer_of_a_decilm_keeps_its_own_kv_heads():

@@ -54,7 +54,9 @@ def test_a_real_file_of_the_borrowed_architecture_is_refused(name, host):
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("llama", "llama.rope.scaling.attn_factor", 1.5),
+        ("granite", "granite.rope.scaling.finetuned", False),
+        ("ministral3", "mistral3.rope.scaling.yarn_beta_fast", 16.0),
+        ("qwen3", "qwen3.expert_count", 8),
         ("llama", "llama.attention.causal", False),
         ("opt", "mpt.attention.causal", False),
         ("opt", "mpt.attention.max_alibi_bias", 8.0),
@@ -128,6 +130,12 @@ def fits(op):
                 and (op.window is None or 0 < op.window < 1 << 31)
                 and (op.softcap is None or 0 < op.softcap < np.inf)
             )
+        case ops.Experts():
+            return (
+                0 < op.chosen <= op.count == op.gate.shape[0] == op.up.shape[0] == op.down.shape[0]
+            )
+        case ops.Temperature():
+            return 0 < op.period < 1 << 31
         case ops.Add() | ops.Activate():
             return {x.width for x in op.operands().values()} == {op.out.width}
     return op.out.width > 0

@@ -89,7 +89,7 @@ def test_what_transformers_passes_over_is_said_once(changes, said, tmp_path):
         ({"architectures": ["LlamaRewardModel"], "auto_map": CODE}, "LlamaRewardModel has a head"),
         ({"architectures": ["MyLlamaForCausalLM"], "auto_map": CODE}, "own code"),
         ({"architectures": ["LlamaBiModel"], "auto_map": {"AutoModel": "a.B"}}, "own code"),
-        ({"model_type": "granite"}, "model_type is 'granite'"),
+        ({"model_type": "helium"}, "model_type is 'helium'"),
     ],
 )
 def test_another_model_is_refused_and_the_way_out_works(changes, cause):

@@ -10,7 +10,7 @@ from ggufsmith.container.reader import read_gguf
 from support import peers
 from support.measures import mean_kl
 from support.running import MOST_KL, file_logits
-from support.tiny import FIXTURES, IDS, LLAMA3, NAMES, STOCK_NAMES, YARN, tiny
+from support.tiny import FIXTURES, IDS, LLAMA3, NAMES, STOCK_NAMES, YARN, fixture, tiny
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 ATTENTION, FFN, NOTHING = {"n_heads_in_group": 2}, {"ffn_mult": 1.0}, {"no_op": True}
@@ -77,6 +77,48 @@ VARIANTS = {
     "nemotron/no-first-attention": blocks((NOTHING, FFN), (ATTENTION, FFN)),
     "qwen2/wide-heads": {"head_dim": 32},
     "mistral/window": {"sliding_window": 8},
+    "llama/yarn-of-another-length": {"rope_scaling": YARN | {"attention_factor": 1.4}},
+    "gemma3/new-dialect": {
+        "rope_scaling": None,
+        "layer_types": [SLIDING, FULL, SLIDING],
+        "rope_parameters": {
+            FULL: {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0},
+            SLIDING: {"rope_type": "default", "rope_theta": 20.0},
+        },
+    },
+    "gemma3/62-layers": {"num_hidden_layers": 62, "sliding_window_pattern": 6},
+    "gemma3/all-full-and-untied": {"layer_types": [FULL] * 3, "tie_word_embeddings": False},
+    "phi3/phi-4": {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": 256},
+    "phi3/within-the-original": {
+        "original_max_position_embeddings": 256,
+        "tie_word_embeddings": True,
+    },
+    "phi3/wide-heads": {"rope_scaling": None, "head_dim": 32},
+    "granite/tied-with-biases": {
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "olmo2/tied-and-scaled": {"tie_word_embeddings": True, "rope_scaling": YARN},
+    "olmo3/new-dialect": {
+        "rope_scaling": None,
+        "rope_parameters": {
+            FULL: YARN | {"rope_type": "yarn", "rope_theta": 300.0},
+            SLIDING: {"rope_type": "default", "rope_theta": 300.0},
+        },
+    },
+    "ministral3/other-mscales": {
+        "rope_parameters": fixture("ministral3")["config"]["rope_parameters"] | {"mscale": 0.5}
+    },
+    "gptneox/in-sequence-and-tied": {"use_parallel_residual": False, "tie_word_embeddings": True},
+    "gptneox/new-dialect": {
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 50.0,
+            "partial_rotary_factor": 1.0,
+        }
+    },
+    "mixtral/one-of-eight": {"num_local_experts": 8, "num_experts_per_tok": 1},
 }
 NO_STOCK_FORM = {
     *(name for name in NAMES if name not in STOCK_NAMES),
@@ -85,6 +127,7 @@ NO_STOCK_FORM = {
     "gemma2/untied",
     "nemotron/no-first-attention",
     "qwen2/wide-heads",
+    "phi3/wide-heads",
 }
 CASES = [*NAMES, *VARIANTS]
 
@@ -104,12 +147,13 @@ def test_our_back_ends_match_transformers(case, layout, backend):
         assert mean_kl(wanted, file_logits(path, IDS, backend, step)) <= MOST_KL
 
 
+@pytest.mark.parametrize("build", ["stock", "llama"])
 @pytest.mark.parametrize("case", [case for case in CASES if case not in NO_STOCK_FORM])
-def test_llama_cpp_matches_transformers(case):
+def test_llama_cpp_matches_transformers(case, build):
     model = model_of(case)
     path = model.gguf(layout="stock")
     ids = IDS[: arch.from_weights(read_gguf(path)).context]
-    assert mean_kl(model.logits(ids), peers.stock_logits(path, ids)) <= MOST_KL
+    assert mean_kl(model.logits(ids), peers.stock_logits(path, ids, build=build)) <= MOST_KL
 
 
 @pytest.mark.parametrize("layout", ["stock", "native"])

@@ -27,11 +27,16 @@ from ggufsmith.container import Tensor, Weights
 from ggufsmith.errors import Error
 from support.measures import mean_kl
 from support.running import MOST_KL, graph_logits
-from support.tiny import LLAMA3, YARN, fixture
+from support.tiny import LLAMA3, NAMES, YARN, fixture
 
-FAMILIES = [c.name for c in architectures() if not (c.stands_for or c.own_code)]
+FAMILIES = [c.model_types[0] for c in architectures() if not (c.stands_for or c.own_code)]
+CONFIGS = {
+    fixture(name)["config"]["model_type"]: fixture(name)["config"]
+    for name in sorted(NAMES, key=len, reverse=True)
+}
 IDS = [(7 * i * i + 3) % 32 for i in range(14)]
 SLIDING, FULL = "sliding_attention", "full_attention"
+ALWAYS_SLIDING = ("gemma2", "gemma3_text", "olmo3", "gpt_oss")
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 
 # Where a setting's type does not suggest values, or not the ones that matter.
@@ -43,6 +48,15 @@ VALUES = {
     **dict.fromkeys(["max_position_embeddings", "n_positions", "vocab_size"], (40,)),
     **dict.fromkeys(["rope_parameters", "rope_scaling"], (LINEAR, {FULL: LINEAR, SLIDING: LINEAR})),
     **dict.fromkeys(["is_causal", "use_bidirectional_attention"], (True, False, None)),
+    **dict.fromkeys(["num_experts", "num_local_experts"], (5,)),
+    "num_experts_per_tok": (1,),
+    "mlp_only_layers": ([1],),
+    "no_rope_layers": ([1, 1], [0, 1]),
+    "no_rope_layer_interval": (2,),
+    "sliding_window_pattern": (1, 2),
+    "rope_local_base_freq": (20.0,),
+    "rotary_pct": (1.0,),
+    "rotary_emb_base": (20.0,),
     "head_dim": (8,),
     "sliding_window": (4, None),
     "attention_chunk_size": (4,),
@@ -54,11 +68,12 @@ VALUES = {
     "partial_rotary_factor": (0.5,),
     "original_max_position_embeddings": (8,),
 }
-# Labels, storage, training, other heads, and masks that no family of ours asks for.
+# Labels, storage, training, other heads, images, and masks that no family of ours asks for.
 UNTRIED = re.compile(
     r"_.*implementation|transformers_version|architectures|dtype|return_dict|id2label|label2id"
     r"|num_labels|problem_type|summary_.*|(classifier|hidden)_dropout|index_group_size"
-    r"|number_of_conv_states|get_text_config"
+    r"|number_of_conv_states|get_text_config|output_router_logits"
+    r"|(text|vision)_config|image_token_id|mm_tokens_per_image"
 )
 ROPE_VALUES = {
     "rope_theta": (20.0,),
@@ -76,13 +91,14 @@ ROPE_VALUES = {
 def settings_of(family):
     """By name, the values to try: the config's fields and aliases, and all that code asks of it."""
     config_class = transformers.CONFIG_MAPPING[family]
-    modeling = import_module(f"transformers.models.{family}.modeling_{family}")
+    modeling = import_module(config_class.__module__.replace("configuration_", "modeling_"))
     readers = modeling, masking_utils, cache_utils.get_layer_types_and_kwargs
     code = "".join(map(inspect.getsource, readers))
     code = re.sub(r'""".*?"""', "", code, flags=re.DOTALL)
     declared = {field.name: field for field in fields(config_class)}
     names = {*declared, *config_class.attribute_map, "rope_scaling", "rope_theta"}
     names |= set(re.findall(r'config(?:\.|, ")(\w+)', code))
+    names |= set(re.findall(r'kwargs\.(?:get|pop)\("(\w+)', inspect.getsource(config_class)))
     if "rope_parameters" in declared:
         names |= {"partial_rotary_factor"}
     return {
@@ -102,10 +118,12 @@ def suggested(name, field):
 
 
 def small(family):
-    config = fixture(family)["config"]
+    config = CONFIGS[family]
     config = {k: v for k, v in config.items() if not k.endswith("_token_id")} | {"vocab_size": 32}
+    config["pad_token_id"] = None
     known = {field.name for field in fields(transformers.CONFIG_MAPPING[family])}
     telling = {"num_hidden_layers": 2, "sliding_window": 6, "max_window_layers": 1}
+    config |= {"sliding_window_pattern": 2} if "sliding_window_pattern" in config else {}
     return config | {name: value for name, value in telling.items() if name in known}
 
 
@@ -113,7 +131,7 @@ def theirs(config, folder):
     """The model's tensors, its logits, and the last of them again by way of the cache."""
     (folder / "config.json").write_text(json.dumps(config))
     loaded = transformers.AutoConfig.from_pretrained(folder)
-    if config["model_type"] == "gemma2" and not loaded.sliding_window:  # which it fails on
+    if config["model_type"] in ALWAYS_SLIDING and not loaded.sliding_window:  # which it fails on
         loaded.sliding_window = len(IDS)
     model = transformers.AutoModelForCausalLM.from_config(loaded, attn_implementation="eager")
     generator, ids = torch.Generator().manual_seed(0), torch.tensor([IDS])
@@ -175,7 +193,7 @@ def faults(changes, config_with, folder):
 def test_each_setting_is_obeyed_or_refused_by_name(family, tmp_path):
     config = small(family)
     changes = [(name, value) for name, values in settings_of(family).items() for value in values]
-    assert not faults(changes, lambda settings: config | settings, tmp_path)
+    assert not (found := faults(changes, lambda settings: config | settings, tmp_path)), str(found)
 
 
 @pytest.mark.parametrize("scaling", [YARN, LLAMA3], ids=["yarn", "llama3"])

@@ -101,7 +101,7 @@ def test_gemma2s_pattern_may_be_a_flag_for_each_layer():
         ("qwen2", {}, vector("output.scale", [2]), "output.scale is no part"),  # it is tied
         ("qwen2", {}, vector("token_embd.scale", [2]), "token_embd.scale is no part"),
         ("qwen3", {}, vector("cls.output.weight", np.ones((2, 64))), "reranker's"),
-        ("llama", {"llama.expert_count": 8}, {}, "expert_count"),
+        ("qwen2", {"qwen2.expert_count": 8}, {}, "expert_count"),
         ("gemma2", {"gemma2.rope.dimension_count_swa": 16}, {}, "dimension_count_swa"),
         ("gemma2", {"gemma2.attention.sliding_window_pattern": np.arange(3)}, {}, "irregular"),
     ],

@@ -50,7 +50,7 @@ def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
 
     (lookup,) = (op for op in graph.ops if isinstance(op, Embed) and op.by == "token")
     ours, expected = gradients[lookup.out], torch_gradient(tiny(name).model, chunks, probe)
-    if name == "gemma2":  # its embedding module scales what it looks up
+    if name.startswith("gemma"):  # its embedding module scales what it looks up
         expected = expected * lookup.out.width**0.5
     assert np.linalg.norm(ours - expected) < 2e-5 * np.linalg.norm(expected)
 

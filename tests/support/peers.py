@@ -57,30 +57,23 @@ def run(*command, **options):
     return done.stdout
 
 
-def stock_logits(model, ids, step=512):
-    """[len(ids), vocabulary]. From 32 tokens a step, this build multiplies in float32 with BLAS."""
+def stock_logits(model, ids, step=512, build="stock"):
+    """[len(ids), vocabulary]. From 32 tokens a step, conda's build multiplies in float32 with BLAS.
+    The build "llama" is the newer version, and only for tiny models."""
     with tempfile.NamedTemporaryFile() as logits:
-        run(_logits_program(), model, logits.name, step, *ids)
+        run(_logits_program(build), model, logits.name, step, *ids)
         return np.fromfile(logits.name, np.float32).reshape(len(ids), -1)
 
 
 @cache
-def _logits_program():
-    stock, code = folder("stock"), Path(__file__).with_name("stock_logits.c")
-    program = FOLDER / "stock_logits"
+def _logits_program(build):
+    code, program = Path(__file__).with_name("stock_logits.c"), FOLDER / f"{build}_logits"
+    roots = [folder(build)] if build == "stock" else [source(), source() / "ggml"]
+    lib = folder(build) / ("lib" if build == "stock" else "bin")
     if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:
         if not shutil.which("cc"):
             missing("needs a C compiler")
-        built, lib = f"{program}.{os.getpid()}", stock / "lib"
-        run(
-            "cc",
-            code,
-            "-o",
-            built,
-            f"-I{stock}/include",
-            f"-L{lib}",
-            f"-Wl,-rpath,{lib}",
-            "-lllama",
-        )
+        built, includes = f"{program}.{os.getpid()}", (f"-I{root}/include" for root in roots)
+        run("cc", code, "-o", built, *includes, f"-L{lib}", f"-Wl,-rpath,{lib}", "-lllama")
         Path(built).replace(program)
     return program

@@ -17,7 +17,8 @@ def graph_logits(graph, ids, backend="numpy", step=None):
     """[len(ids), vocabulary], `step` tokens at a time."""
     step = step or len(ids)
     with open_backend(graph, Placement(backend, threads=1)) as opened:
-        batches = (Batch.whole(ids[at : at + step], at) for at in range(0, len(ids), step))
+        pieces = (Batch.whole(ids[at : at + step], at) for at in range(0, len(ids), step))
+        batches = (replace(piece, text_lengths={0: len(ids)}) for piece in pieces)
         return np.concatenate([opened.step(batch)[0] for batch in batches])
 
 

@@ -62,7 +62,8 @@ class Gemma3(Architecture):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         config.require("attention_bias", [False])
-        config.require("use_bidirectional_attention", [False])
+        if config.not_null("use_bidirectional_attention", bool, False):
+            raise config.unsupported("use_bidirectional_attention", "causal attention")
         fields = usual_fields(for_layers(config, FULL, "rope_theta", 1e6))
         layers, context, head_width = fields["layers"], fields["context"], fields["head_width"]
         sliding = for_layers(config, SLIDING, "rope_local_base_freq", 10000.0)

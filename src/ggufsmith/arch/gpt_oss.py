@@ -30,6 +30,7 @@ class GptOss(Architecture):
         "num_experts_per_tok": 4,
         "sliding_window": 128,
     }
+    config_aliases = {"num_experts": "num_local_experts"}
     has_experts = True
 
     rope: p.Rotation

@@ -70,7 +70,11 @@ class Mistral3(Architecture):
             what = "a rope_scaling or rope_parameters without llama_4_scaling_beta"
             raise config.unsupported(what, "one in it")
         fields["rope"] = replace(fields["rope"], yarn_context=rope.get(ORIGINAL, int))
-        return cls(**fields, beta=beta, window=p.Window.from_config(config, fields["context"]))
+        return cls(
+            **fields,
+            beta=beta,
+            window=p.Window.from_config(config, fields["layers"], fields["context"]),
+        )
 
     def parts(self) -> Part:
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)

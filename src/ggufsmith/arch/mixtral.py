@@ -35,7 +35,7 @@ class Mixtral(Architecture):
     def from_config(cls, config: Config) -> Self:
         config.require("hidden_act", ["silu", "swish"])
         fields = usual_fields(config)
-        window = p.Window.from_config(config, fields["context"])
+        window = p.Window.from_config(config, fields["layers"], fields["context"])
         return cls(**fields, mixture=p.Mixture.from_config(config), window=window)
 
     def parts(self) -> Part:

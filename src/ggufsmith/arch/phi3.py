@@ -34,7 +34,9 @@ class Phi3(Architecture):
     def from_config(cls, config: Config) -> Self:
         config.require("hidden_act", ["silu", "swish"])
         fields = usual_fields(config, p.LongRotation)
-        return cls(**fields, window=p.Window.from_config(config, fields["context"]))
+        return cls(
+            **fields, window=p.Window.from_config(config, fields["layers"], fields["context"])
+        )
 
     def parts(self) -> Part:
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)

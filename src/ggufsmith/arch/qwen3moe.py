@@ -7,7 +7,7 @@ from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
-from ggufsmith.arch.parts.windows import window_within
+from ggufsmith.arch.parts.windows import sliding_layers, window_within
 from ggufsmith.arch.settings import usual_fields
 
 
@@ -20,11 +20,11 @@ class Qwen3Moe(Architecture):
         "intermediate_size": 6144,
         "num_key_value_heads": 4,
         "max_position_embeddings": 32768,
-        "num_local_experts": 128,
+        "num_experts": 128,
         "num_experts_per_tok": 8,
         "sliding_window": 4096,
     }
-    config_aliases = {"num_experts": "num_local_experts"}
+    config_aliases = {"num_local_experts": "num_experts"}
     has_experts = True
 
     rope: p.Rotation
@@ -41,9 +41,12 @@ class Qwen3Moe(Architecture):
         fields = usual_fields(config)
         if window_within(config, fields["context"]) is not None:
             config.require("use_sliding_window", [False])
+            if any(sliding_layers(config, fields["layers"], lambda _: False)):
+                raise config.unsupported("a window in layer_types", "full attention")
+        normalized = config.get("norm_topk_prob", bool, False)
         return cls(
             **fields,
-            mixture=p.Mixture.from_config(config, config.get("norm_topk_prob", bool, False)),
+            mixture=p.Mixture.from_config(config, "num_experts", normalized),
             expert_width=config.not_null("moe_intermediate_size", int, 768),
         )
 

@@ -22,8 +22,11 @@ class Mixture(KeyGroup):
     normalized: bool = key(_NORMALIZED, absent=True)  # the chosen experts' shares add up to 1
 
     @classmethod
-    def from_config(cls, config: Config, normalized: bool = True) -> Self:
-        count, chosen = config.get("num_local_experts", int), config.get("num_experts_per_tok", int)
+    def from_config(
+        cls, config: Config, name: str = "num_local_experts", normalized: bool = True
+    ) -> Self:
+        """`name` is that of the count."""
+        count, chosen = config.get(name, int), config.get("num_experts_per_tok", int)
         return cls(count=count, chosen=chosen, normalized=normalized)
 
     def check(self, model: Architecture) -> None:

@@ -71,5 +71,8 @@ class LongRotation(PartialRotation):
     def _divisors(self, rope: Config, name: str) -> tuple[float, ...]:
         values = rope.typed(name, [float]) or ()
         if len(values) != self.width // 2 or not all(value > 1e-30 for value in values):
-            raise ValueError(f"{name} is not {self.width // 2} numbers above 0")
+            raise ValueError(
+                f"{name} is not {self.width // 2} numbers above 0, one for each pair that head_dim, "
+                "or hidden_size over num_attention_heads, and partial_rotary_factor make"
+            )
         return tuple(values)

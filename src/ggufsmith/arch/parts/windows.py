@@ -22,7 +22,9 @@ class Window(KeyGroup):
     size: int | None = key(SIZE, absent=None)  # 0 is none too
 
     @classmethod
-    def from_config(cls, config: Config, context: int) -> Self:
+    def from_config(cls, config: Config, layers: int, context: int) -> Self:
+        if len(set(sliding_layers(config, layers, lambda _: False))) > 1:
+            raise config.unsupported("a mixed layer_types", "the window in all layers or in none")
         if (size := window_within(config, context)) == 0:
             raise ValueError("sliding_window is 0")
         return cls(size=size)
