@@ -23,6 +23,13 @@ def save(folder, repo, config, tensors):
     return folder
 
 
+def linked(folder, repo):
+    folder.mkdir()
+    for file in peers.checkpoint(repo).iterdir():
+        (folder / file.name).symlink_to(file)
+    return folder
+
+
 def check(folder, ids, wanted):
     (path,) = convert(folder, folder / "model.gguf", type="F32")
     assert mean_kl(wanted, file_logits(path, ids, "numpy")) <= MOST_KL
@@ -33,11 +40,12 @@ def check(folder, ids, wanted):
 
 def test_gpt2(tmp_path):
     ids, wanted = (part[:TOKENS] for part in trained.reference(peers.GPT2))
-    folder = tmp_path / "gpt2"
-    folder.mkdir()
-    for file in peers.checkpoint(peers.GPT2).iterdir():
-        (folder / file.name).symlink_to(file)
-    check(folder, ids, wanted)
+    check(linked(tmp_path / "gpt2", peers.GPT2), ids, wanted)
+
+
+def test_pythia(tmp_path):
+    ids, wanted = (part[:TOKENS] for part in trained.reference(peers.PYTHIA))
+    check(linked(tmp_path / "pythia", peers.PYTHIA), ids, wanted)  # whose keys have a huge bias
 
 
 def test_smollm2_regrouped_as_a_decilm(tmp_path):

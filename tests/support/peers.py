@@ -15,6 +15,7 @@ from ggufsmith.errors import Error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-160m"
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 FOLDER = Path(os.environ.get("GGUFSMITH_PEERS") or _CACHE / "ggufsmith-peers")

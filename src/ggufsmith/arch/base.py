@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import MOST_LAYERS, Hyperparameters, PerLayer, key
 from ggufsmith.arch.table import Row
-from ggufsmith.container import Metadata
+from ggufsmith.container import Metadata, Tensor
 from ggufsmith.graph import Tracer, Value
 
 TRUE_ARCHITECTURE = "ggufsmith.architecture"  # the key of a file that goes by another's name
@@ -136,6 +136,11 @@ class Architecture(Hyperparameters, ABC):
     def written_rows(self) -> dict[str, Row]:
         """Those that converting this model writes, by name."""
         return {row.name: row for row in self.table() if row.when is not False}
+
+    def settled(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Where several values of a tensor give one function: with those that round best.
+        For a checkpoint's tensors and a file's alike, under their GGUF names."""
+        return tensors
 
     def sizes(self, layer: int = 0) -> Sizes:
         own = self.ffn_widths[layer], self.heads[layer], self.kv_heads[layer]

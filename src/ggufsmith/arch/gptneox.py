@@ -1,15 +1,19 @@
 """GPT-NeoX, as in Pythia: layer norms, a partly rotated head, and branches that usually run side
 by side."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Self
+
+import numpy as np
 
 from ggufsmith.arch import parts as p
 from ggufsmith.arch.base import Architecture, Part
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import plain_sizes
-from ggufsmith.arch.transforms import regrouped_qkv
+from ggufsmith.arch.transforms import regrouped_qkv, scale_outputs
+from ggufsmith.container import Tensor
 
 _ATTENTION = {"attn_qkv": "attention.query_key_value", "attn_output": "attention.dense"}
 _FFN = {"ffn_up": "mlp.dense_h_to_4h", "ffn_down": "mlp.dense_4h_to_h"}
@@ -72,3 +76,17 @@ class GptNeoX(Architecture):
             head=[norm("output_norm", "gpt_neox.final_layer_norm"), head],
             source="gpt_neox.layers",
         )
+
+    def settled(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """K's bias in the unrotated columns adds the same to all of a query's scores, so it is
+        dropped. Pythia's is 30 times its keys, which in an F16 cache costs a KL of 1.6e-3."""
+        biases = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if name.endswith("attn_qkv.bias") and tensor.shape == (3 * self.width,)
+        }
+        if not biases:  # nothing has bounded the width yet
+            return tensors
+        kept = np.ones((3, self.width), np.float32)
+        kept[1] = np.arange(self.width) % self.head_width < self.rope.width
+        return {**tensors, **{name: scale_outputs(x, kept.ravel()) for name, x in biases.items()}}

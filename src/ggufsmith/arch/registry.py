@@ -91,7 +91,8 @@ def trace(weights: Weights) -> Graph:
             f"{weights.source} is outdated and lacks keys; assuming {', '.join(assumed)}, "
             "as in the published models"
         )
-    tracer = Tracer(storage.as_run(weights.tensors), storage.factors(weights.tensors))
+    tensors = architecture.settled(storage.as_run(weights.tensors))
+    tracer = Tracer(tensors, storage.factors(weights.tensors))
     with _refusing_nonsense(weights.source, "convert the model again"):
         tokens = Value(0)  # a stand-in: the embedding reads the batch
         return tracer.finish(architecture.parts().forward(tracer, tokens))
@@ -109,8 +110,10 @@ def unfused(weights: Weights) -> Weights:
     """Under the tensor names that converting gives. A fused matrix's parts keep its type, and a
     matrix with a `.scale` becomes F32. What `trace` would refuse may come back as it is."""
     with suppress(Error, ValueError):
-        rows = {row.name: row for row in from_weights(weights).table()}
-        return replace(weights, tensors=storage.as_in_table(rows, weights.tensors))
+        architecture = from_weights(weights)
+        rows = {row.name: row for row in architecture.table()}
+        tensors = architecture.settled(storage.as_in_table(rows, weights.tensors))
+        return replace(weights, tensors=dict(tensors))
     return weights
 
 

@@ -105,7 +105,7 @@ def map_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str,
             "use the config that they were saved with",
             file=checkpoint.source,
         )
-    return tensors
+    return dict(architecture.settled(tensors))
 
 
 def expected_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str, Tensor]:
