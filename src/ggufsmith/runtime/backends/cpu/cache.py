@@ -83,12 +83,12 @@ class PanelCache:
     def _make_room(self, length: int, queries: int) -> None:
         """For all that the last `queries` of `length` positions see. Layer by layer, so that
         growing needs room for only one more of them."""
+        # Contexts are mostly powers of two, and room past one would never be used.
+        roomy = min(length + length // 4, 1 << (length - 1).bit_length())
         for index, layer in enumerate(self._layers):
-            ring = layer.op.window - 1 + queries if layer.op.window else 2 * length
+            ring = layer.op.window - 1 + queries if layer.op.window else roomy
             if layer.capacity < min(ring, length):
-                capacity = round_up(min(ring, length + length // 4), 128)
+                capacity = round_up(min(ring, roomy), 128)
                 larger = layer.grown(capacity, self.length)
-                self.places[index], self._layers[index] = (
-                    (larger.keys.ctypes.data, capacity),
-                    larger,
-                )
+                self.places[index] = larger.keys.ctypes.data, capacity
+                self._layers[index] = larger
