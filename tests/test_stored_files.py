@@ -43,6 +43,17 @@ def test_a_session_of_version_1(tmp_path):
         np.testing.assert_allclose(session.feed([5]), model.logits([*IDS, 5])[-1], atol=5e-3)
 
 
+def test_a_session_of_version_2(tmp_path):
+    """Its rings have only the positions that the next token sees."""
+    keys = {"llama.attention.sliding_window": 8, "llama.context_length": 1024}
+    keys["ggufsmith.architecture"] = "mistral"
+    with ggufsmith.load(altered_file(tmp_path / "m.gguf", STORED / "model.gguf", keys)) as model:
+        session = model.session(STORED / "v2.session")
+        assert session.tokens == 2 * IDS
+        wanted = model.logits([*IDS, *IDS, 5])[-1]
+        np.testing.assert_allclose(session.feed([5]), wanted, atol=5e-3)
+
+
 def test_an_importance_matrix():
     stored = {t.name: t.data for t in gguf.GGUFReader(STORED / "imatrix.gguf").tensors}
     importance = read_imatrix(STORED / "imatrix.gguf")

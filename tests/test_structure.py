@@ -39,7 +39,7 @@ def test_no_two_classes_share_a_name():
 def test_a_family_stands_alone():
     families = {cls.__module__ for cls in architectures()}
     for cls in architectures():
-        assert cls.stands_for or cls.__bases__ == (Architecture,)
+        assert all(x is Architecture or x.__module__ == cls.__module__ for x in cls.__bases__)
         assert families.isdisjoint(imported_by(cls.__module__))
 
 

@@ -176,6 +176,21 @@ def test_inspect_counts_each_layers_own_cache():
     assert report["runtimes"]["llama.cpp"] == {"runs": True, "note": None}
 
 
+@pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss"])
+def test_inspect_counts_the_parameters_that_a_token_uses(name):
+    config, sizes = tiny(name).model.config, dict(tiny(name).model.named_parameters())
+    total = sum(x.numel() for x in sizes.values())
+    stacked = sum(x.numel() for name, x in sizes.items() if ".experts." in name)
+    unchosen = stacked - stacked * config.num_experts_per_tok // config.num_local_experts
+    assert summary(tiny(name).gguf())["parameters"] == f"{total:,}, {total - unchosen:,} active"
+
+
+def test_inspect_counts_only_a_ring_for_a_window():
+    path = tiny("gemma3", max_position_embeddings=2048).gguf()
+    positions = 2048 + 2 * (8 - 1 + ops.REWIND)  # one full layer, and two with a window of 8
+    assert json.loads(succeed("inspect", path, "--json"))["cache_bytes"] == positions * 2 * 64 * 2
+
+
 def test_the_example_of_adding_an_architecture_is_the_real_code():
     page = (FIXTURES.parent / "docs" / "adding-an-architecture.md").read_text()
     assert re.findall(r"```python\n(.*?)```", page, re.DOTALL) == [inspect.getsource(Qwen3)]

@@ -43,7 +43,7 @@ def test_a_calibrated_file_is_the_same_alone_or_among_others_and_runs_in_llama_c
 
 
 @pytest.mark.parametrize("options", [{}, SELF], ids=["guessed", "measured"])
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe"])
 def test_a_size_is_filled_and_never_passed_and_more_room_loses_less(name, options, tmp_path):
     least, most = (tiny(name).gguf(type).stat().st_size for type in ("Q4_1", "Q8_0"))
     sizes = [least, (least + most) // 2]

@@ -56,7 +56,11 @@ def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
 
 
 def test_each_ops_gradient_is_the_slope_of_its_value():
-    whole, batch, rng = random_graph(), Batch.whole(random_tokens(20)), np.random.default_rng(0)
+    whole, batch, rng = (
+        random_graph(long=9),
+        Batch.whole(random_tokens(20)),
+        np.random.default_rng(0),
+    )
     graph = whole.cut([op.out for op in whole.ops])
     backend = NumpyBackend(graph)
     values = dict(zip(graph.results, backend.step(batch), strict=True))

@@ -19,11 +19,14 @@ def ours(tmp_path):
     return path
 
 
-def test_measures_what_llama_imatrix_does(ours, tmp_path):
-    path = tmp_path / "theirs.gguf"
+@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+def test_measures_what_llama_imatrix_does(name, tmp_path):
+    model = tiny(name)
+    ours, path = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    succeed("calibrate", model.folder, "--text", PROSE, "-o", ours, "--context", 64)
     options = ("-c", 64, "-b", 64, "-t", 1, "--process-output")
     peers.run(
-        peers.stock_tool("llama-imatrix"), "-m", tiny().gguf(), "-f", PROSE, "-o", path, *options
+        peers.stock_tool("llama-imatrix"), "-m", model.gguf(), "-f", PROSE, "-o", path, *options
     )
     measured, expected = read_imatrix(ours), read_imatrix(path)
     assert measured.keys() == expected.keys()

@@ -27,7 +27,8 @@ def test_an_op_fits_until_one_of_its_values_has_another_width():
     for op in GRAPH.ops:
         assert op.fits()
         for name in ("out", *op.operands()) if not isinstance(op, ops.Columns) else ("x",):
-            assert not replace(op, **{name: Value(1)}).fits(), (op, name)
+            other = Value(2 if getattr(op, name).width == 1 else 1)
+            assert not replace(op, **{name: other}).fits(), (op, name)
 
 
 def test_an_op_needs_all_rows_exactly_if_a_row_alone_comes_out_otherwise():

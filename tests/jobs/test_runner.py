@@ -8,6 +8,7 @@ from contextlib import closing
 
 import psutil
 
+from ggufsmith.container import read_gguf
 from ggufsmith.jobs.local import LocalPool
 from ggufsmith.jobs.runner import run_batch
 from ggufsmith.jobs.spec import read_batch
@@ -41,6 +42,16 @@ def test_a_bad_model_stops_no_other(tmp_path, llama):
         "llama-Q4_0.gguf",
         "llama-Q8_0.gguf",
     ]
+
+
+def test_a_mixture_of_experts_gets_the_files_that_convert_writes(tmp_path):
+    model = tiny("qwen3moe")
+    succeed("batch", job_file(tmp_path, model.folder))
+    for type in "Q4_0", "Q8_0":
+        ours = read_gguf(tmp_path / "out" / "qwen3moe" / f"qwen3moe-{type}.gguf")
+        alone = read_gguf(model.gguf(type))
+        for name, tensor in alone.tensors.items():
+            assert ours.tensors[name].stored().tobytes() == tensor.stored().tobytes()
 
 
 def test_only_what_may_pass_is_tried_again(tmp_path, llama):

@@ -65,8 +65,8 @@ def test_a_session_longer_than_the_context_is_refused(saved):
 
 def test_a_newer_version_is_refused(model, saved):
     weights = read_gguf(saved)
-    write_gguf(saved, replace(weights, metadata=weights.metadata | {"session.version": 2}))
-    with pytest.raises(Error, match="version 2"):
+    write_gguf(saved, replace(weights, metadata=weights.metadata | {"session.version": 3}))
+    with pytest.raises(Error, match="version 3"):
         model.session(saved)
 
 

@@ -59,7 +59,9 @@ class Tiny:
 
         transformers.logging.disable_progress_bar()
         deci = self.config["architectures"] == ["DeciLMForCausalLM"]
-        model = build_model(self.config, "deci" if deci else self.config["model_type"])
+        with torch.random.fork_rng():
+            torch.manual_seed(0)  # some vectors start at random
+            model = build_model(self.config, "deci" if deci else self.config["model_type"])
         generator = torch.Generator().manual_seed(0)
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
@@ -100,7 +102,8 @@ def _settle_routers(model, generator):
             router.weight.normal_(0, 1.5 / x.shape[1] ** 0.5, generator=generator)
 
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    hooks = [router.register_forward_pre_hook(settle) for router in routers]
+    choosing = [router for router in routers if router.top_k < len(router.weight)]
+    hooks = [router.register_forward_pre_hook(settle) for router in choosing]
     if hooks:
         transformers_logits(model, IDS)
     for hook in hooks:

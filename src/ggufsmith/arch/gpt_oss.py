@@ -56,7 +56,7 @@ class GptOss(Architecture):
 
     def parts(self) -> Part:
         norm = partial(p.RmsNorm, width=self.width, epsilon=self.epsilon)
-        ffn = p.Experts(
+        ffn = p.RoutedExperts(
             self.mixture,
             self.width,
             self.expert_width,

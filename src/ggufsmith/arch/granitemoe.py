@@ -43,7 +43,7 @@ class GraniteMoe(Architecture):
             interleaved=True,
             scale=factors.attention or None,
         )
-        ffn = p.Experts(self.mixture, self.width, self.ffn_widths[0], router="mlp.router")
+        ffn = p.RoutedExperts(self.mixture, self.width, self.ffn_widths[0], router="mlp.router")
         damped = p.Scaled(factors.residual or 1)
         layer = [
             p.Residual([norm("attn_norm", "input_layernorm"), attention, damped]),

@@ -43,7 +43,7 @@ class Mixtral(Architecture):
         attention = p.SelfAttention(
             self.sizes(), rotation=self.rope, interleaved=True, window=self.window.size or None
         )
-        ffn = p.Experts(self.mixture, self.width, self.ffn_widths[0])
+        ffn = p.RoutedExperts(self.mixture, self.width, self.ffn_widths[0])
         layer = [
             p.Residual([norm("attn_norm", "input_layernorm"), attention]),
             p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn]),

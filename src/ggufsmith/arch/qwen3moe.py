@@ -56,7 +56,7 @@ class Qwen3Moe(Architecture):
         attention = p.SelfAttention(
             self.sizes(), output_bias="never", qk_norms=(q, k), rotation=self.rope
         )
-        ffn = p.Experts(self.mixture, self.width, self.expert_width)
+        ffn = p.RoutedExperts(self.mixture, self.width, self.expert_width)
         layer = [
             p.Residual([norm("attn_norm", "input_layernorm"), attention]),
             p.Residual([norm("ffn_norm", "post_attention_layernorm"), ffn]),

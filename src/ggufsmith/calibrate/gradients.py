@@ -19,7 +19,7 @@ _QUERIES_AT_ONCE = 128
 _LEAST_SCORE = -40
 
 
-class Product(NamedTuple):
+class MatrixUse(NamedTuple):
     """One use of a matrix, over the tokens that reach it."""
 
     tensor: Tensor
@@ -30,7 +30,7 @@ class Product(NamedTuple):
 
 
 class Backward:
-    def __init__(self, graph: Graph, seen: Callable[[Product], None] = lambda _: None) -> None:
+    def __init__(self, graph: Graph, seen: Callable[[MatrixUse], None] = lambda _: None) -> None:
         """`seen` is called for each product."""
         self._ops, self._seen = graph.ops, seen
         plain = (matrix for matrix in graph.matrices() if len(matrix.shape) == 2)
@@ -59,7 +59,7 @@ class Backward:
                 return []
             case ops.Linear():
                 for_x = _multiply(g, op.weight, self._stored[op.weight])
-                self._seen(Product(op.weight, 0, values[op.x], g, for_x))
+                self._seen(MatrixUse(op.weight, 0, values[op.x], g, for_x))
                 return [for_x]
             case ops.Experts():
                 return self._experts(op, values, g)
@@ -92,7 +92,7 @@ class Backward:
 
         def back(stack: Tensor, expert: int, x: Floats, gradient: Floats) -> Floats:
             for_x = _multiply(gradient, stack[expert], stack[expert].stored())
-            self._seen(Product(stack, expert, x, gradient, for_x))
+            self._seen(MatrixUse(stack, expert, x, gradient, for_x))
             return for_x
 
         for_x, by_share = np.zeros_like(values[op.x]), np.zeros_like(values[op.scores])

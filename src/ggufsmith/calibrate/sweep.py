@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ggufsmith.calibrate.curvature import Curvature, curvatures_of, shrink
-from ggufsmith.calibrate.gradients import Backward, Product
+from ggufsmith.calibrate.gradients import Backward, MatrixUse
 from ggufsmith.container import BF16, Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
@@ -93,7 +93,7 @@ def _backward(
 ) -> Floats | None:
     """From the gradient at the layer's end, that at its start, written over `hidden`."""
 
-    def add(use: Product) -> None:
+    def add(use: MatrixUse) -> None:
         curvatures[use.tensor][use.expert].add_product(use.x, use.gradient, use.x_gradient)
 
     graph = layer.graph([op.out for op in layer.graph().ops])

@@ -16,9 +16,8 @@ from support.packing import by_sevens
 @pytest.fixture(autouse=True)
 def _ragged_blocks(monkeypatch):
     """Blocks of rows that end inside the packed words and the scales' blocks."""
-    monkeypatch.setattr(
-        Tensor, "row_blocks", lambda self, *_, whole=Tensor.row_blocks, **__: whole(self, 1300)
-    )
+    whole = Tensor.row_blocks
+    monkeypatch.setattr(Tensor, "row_blocks", lambda self, _=0, *rest: whole(self, 1300, *rest))
 
 
 @pytest.fixture

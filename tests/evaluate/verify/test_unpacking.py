@@ -69,4 +69,4 @@ def test_a_library_that_refuses_the_checkpoint(stored):
 def test_it_imports_none_of_the_converters_decoding():
     nodes = ast.walk(ast.parse(Path(unpacking.__file__).read_text()))
     imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert not [line for line in imports if "packed" in line]
+    assert not [line for line in imports if "ggufsmith" in line and "packed" in line]

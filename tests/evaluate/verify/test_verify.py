@@ -168,7 +168,7 @@ def test_a_wrong_key_is_named(name, key, value, first, tmp_path):
 
 def test_a_mistake_in_our_own_architecture_is_found(monkeypatch, tmp_path):
     """The keys and tensors are then as converted, so only transformers can tell."""
-    monkeypatch.setattr("ggufsmith.arch.gemma2._slides", lambda layer, period: layer == 0)
+    monkeypatch.setattr("ggufsmith.arch.parts.windows._slides", lambda layer, period: layer == 0)
     (path,) = convert(tiny("gemma2").folder, tmp_path / "a.gguf")
     assert list(failures(path, tiny("gemma2"))) == ["blk.2", "logits"]
 

@@ -9,8 +9,9 @@
 #include "pool.h"
 #include "program.h"
 
-enum { WIDTH = 2304, HEAD = 20, HEADS = 5, OUT = HEAD * HEADS, TOKENS = 35, CAPACITY = 64 };
-enum { X = 1, PREPARED, Q, NORMED, ANGLES, ROTATED, ATTENDED, CAPPED, RESULT, BUFFERS };
+enum { WIDTH = 2304, HEAD = 20, HEADS = 5, OUT = HEAD * HEADS, TOKENS = 35, CAPACITY = 64, CHOSEN = 2 };
+enum { X = 1, PREPARED, Q, NORMED, ANGLES, ROTATED, ATTENDED, CAPPED, ROUTING, MIXED, SCALED, SUM, RESULT,
+       GATHERED, REGROUPED, VISITED, BUFFERS };  // the last three have a row for each visit
 
 static void *owned[32];
 static int owned_count;
@@ -22,32 +23,48 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
     uint8_t *buffers[BUFFERS] = {allocate(1)};
     struct place at[BUFFERS];
     for (int i = X; i < BUFFERS; i++) {
-        size_t bytes = i == PREPARED ? kernels->prepared_row_bytes(type, WIDTH) : 4 * (i == X ? WIDTH : OUT);
+        bool prepared = i == PREPARED || i == GATHERED || i == REGROUPED;
+        size_t bytes = prepared ? kernels->prepared_row_bytes(type, WIDTH)
+                       : i == ROUTING ? CHOSEN * VISIT_BYTES
+                                      : 4 * (i == X ? WIDTH : i == VISITED ? HEAD : OUT);
         at[i] = (struct place){i, 0, bytes};
-        buffers[i] = i == X ? (uint8_t *)x : allocate(tokens * bytes);
+        buffers[i] = i == X ? (uint8_t *)x : allocate((i < GATHERED ? 1 : CHOSEN) * tokens * bytes);
     }
     int panel = kernels->panel, padded_head = (HEAD + panel - 1) / panel * panel;
     uint8_t *packed = allocate((OUT + panel - 1) / panel * panel * row_bytes);
     kernels->pack(type, WIDTH, OUT, stored, packed);
-    uint16_t *cache = allocate(2 * CAPACITY * (HEAD + padded_head));
+    struct cache cache = {allocate(2 * CAPACITY * (HEAD + padded_head)), CAPACITY};
 
     struct matrix gate = {packed, type, WIDTH, true, x, at[PREPARED]};
     struct matrix up = {stored, type, WIDTH, false, NULL, at[PREPARED]};
+    // The same rows, as a stack with an expert for each head.
+    struct matrix gates = {stored, type, WIDTH, false, x, at[GATHERED], HEAD * row_bytes};
+    struct matrix ups = {stored, type, WIDTH, false, NULL, at[REGROUPED], HEAD * row_bytes};
     const struct instruction ops[] = {
         {OP_PREPARE, WIDTH, at[PREPARED], at[X], .type = type},
         {OP_MULTIPLY, OUT, at[Q], .matrices = {gate, up}, .function = GELU, .gated = true},
         {OP_NORM, OUT, at[NORMED], at[Q], .group = HEAD, .centered = true, .weight = x, .bias = x},
-        {OP_ANGLES, 4 * 7, at[ANGLES], .weight = x, .pairs = 7, .interleaved = type & 1},
+        {OP_ANGLES, 4 * 7, at[ANGLES], .weight = x, .factor = 1.1, .pairs = 7, .interleaved = type & 1},
         {OP_ROPE, OUT, at[ROTATED], at[NORMED], at[ANGLES], .head_width = HEAD, .pairs = 7, .interleaved = type & 1},
         {OP_STORE, HEAD, .x = at[ROTATED], .y = at[NORMED], .kv_heads = 1, .head_width = HEAD},
-        {OP_ATTEND, OUT, at[ATTENDED], at[ROTATED], .kv_heads = 1, .head_width = HEAD, .factor = 1, .cap = 3, .window = 9},
+        {OP_ATTEND, OUT, at[ATTENDED], at[ROTATED], .kv_heads = 1, .head_width = HEAD, .factor = 1, .cap = 3, .window = 9, .bias = x},
         {OP_SOFTCAP, OUT, at[CAPPED], at[ATTENDED], .cap = 2},
-        {OP_ADD, OUT, at[RESULT], at[CAPPED], at[ROTATED]},
+        {OP_ROUTE, HEADS, at[ROUTING], at[X], .chosen = CHOSEN, .normalized = type & 1},
+        {OP_GATHER, WIDTH, at[GATHERED], at[PREPARED], at[ROUTING], .type = type, .chosen = CHOSEN},
+        {OP_REGROUP, WIDTH, at[REGROUPED], at[X], at[ROUTING], .type = type, .chosen = CHOSEN},
+        {OP_MULTIPLY, HEAD, at[VISITED], .y = at[ROUTING], .matrices = {gates, ups}, .chosen = CHOSEN,
+         .function = type & 1 ? GELU_ERF : CLAMPED_SILU, .gated = true},
+        {OP_MIX, HEAD, at[MIXED], at[VISITED], at[ROUTING], .chosen = CHOSEN},
+        {OP_SCALE_BY, OUT, at[SCALED], at[MIXED], at[X]},
+        {OP_ADD, OUT, at[SUM], at[CAPPED], at[ROTATED]},
+        {OP_ADD, OUT, at[RESULT], at[SUM], at[SCALED]},
     };
-    const struct stage stages[] = {{ops, 1}, {ops + 1, 1}, {ops + 2, 4}, {ops + 6, 1}, {ops + 7, 2}};
-    struct run sequence = {0, 0, tokens, CAPACITY, &cache};
+    const struct stage stages[] = {{ops, 1}, {ops + 1, 1}, {ops + 2, 4}, {ops + 6, 1}, {ops + 7, 1},
+                                   {ops + 8, 1}, {ops + 9, 1}, {ops + 10, 1}, {ops + 11, 1}, {ops + 12, 4}};
+    struct run sequence = {0, CAPACITY - 2, tokens, &cache};  // so that the ring wraps
     struct batch batch = {tokens, 1, 0, &sequence, NULL, buffers};
-    for (int done = 0; done < 5;) done += run_stages(kernels, pool, stages + done, 5 - done, &batch);
+    for (int done = 0, count = sizeof stages / sizeof *stages; done < count;)
+        done += run_stages(kernels, pool, stages + done, count - done, &batch);
 
     float *result = memcpy(calloc(TOKENS * OUT, 4), buffers[RESULT], tokens * OUT * 4);
     while (owned_count) free(owned[--owned_count]);
@@ -63,26 +80,24 @@ int main(int argc, char **argv) {
     uint8_t *stored = malloc(bytes);
     rewind(file);
     if (fread(stored, 1, bytes, file) != bytes || fclose(file)) return 1;
-    static float x[TOKENS * WIDTH];  // on the 8-bit grid, so that no table rounds it otherwise
-    for (int i = 0; i < TOKENS * WIDTH; i++) x[i] = (i % 16 ? rand() % 255 - 127 : 127) / 128.f;
+    static float x[CHOSEN * TOKENS * WIDTH];  // on the 8-bit grid, so that no table rounds it otherwise
+    for (int i = 0; i < CHOSEN * TOKENS * WIDTH; i++) x[i] = (i % 16 ? rand() % 255 - 127 : 127) / 128.f;
 
     struct pool *pool = pool_create(3);
     while (usable_kernels(tables)) tables++;
-    float *scalar = run(usable_kernels(tables - 1), pool, type, bytes / OUT, stored, x, TOKENS);
-    for (int table = 0; table < tables; table++) {
-        double error = 0, size = 0;
-        for (int tokens = 1; tokens <= TOKENS; tokens += tokens < 3 ? 1 : TOKENS - 3) {
+    double errors[8] = {0}, size = 0;
+    for (int tokens = 1; tokens <= TOKENS; tokens += tokens < 3 ? 1 : TOKENS - 3) {
+        float *scalar = run(usable_kernels(tables - 1), pool, type, bytes / OUT, stored, x, tokens);
+        for (int i = 0; i < tokens * OUT; i++) size += pow(scalar[i], 2);
+        for (int table = 0; table < tables - 1; table++) {
             float *result = run(usable_kernels(table), pool, type, bytes / OUT, stored, x, tokens);
-            for (int i = 0; i < tokens * OUT; i++) {
-                error += pow(result[i] - scalar[i], 2);
-                size += pow(scalar[i], 2);
-            }
+            for (int i = 0; i < tokens * OUT; i++) errors[table] += pow(result[i] - scalar[i], 2);
             free(result);
         }
-        printf("%s %g\n", usable_kernels(table)->name, sqrt(error / size));
+        free(scalar);
     }
+    for (int table = 0; table < tables; table++) printf("%s %g\n", usable_kernels(table)->name, sqrt(errors[table] / size));
     pool_destroy(pool);
-    free(scalar);
     free(stored);
     return 0;
 }

@@ -6,12 +6,14 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
-from ggufsmith.container.types import NATIVE_TYPES
+from ggufsmith.container.types import MXFP4
 from ggufsmith.quant.codec import encode
 from ggufsmith.runtime.backends.cpu import instruction_sets
+from ggufsmith.runtime.backends.cpu.matrices import KERNEL_TYPES
 from support import peers
 
 RUNNER = Path(__file__).parents[3] / "src/ggufsmith/native/runner"
@@ -42,10 +44,11 @@ def build(folder, compiler, flags, tables, dispatch=()):
     return folder / "every_table"
 
 
-def assert_like_scalar(command, tables, folder, types=NATIVE_TYPES):
+def assert_like_scalar(command, tables, folder, types=KERNEL_TYPES):
     values = np.random.default_rng(0).normal(0, 0.05, (100, 2304)).astype(np.float32)
     for type in types:
-        encode(values, type).tofile(folder / "weights")
+        stored = gguf.quantize(values, MXFP4.id) if type == MXFP4 else encode(values, type)
+        stored.tofile(folder / "weights")
         lines = peers.run(*command, type.id, folder / "weights").splitlines()
         errors = {name: float(error) for name, error in map(str.split, lines)}
         assert list(errors) == tables
@@ -59,7 +62,7 @@ def test_neon_matches_scalar_under_qemu(tmp_path):
     program = build(tmp_path, "aarch64-linux-gnu-gcc", ["-O1", "-static"], ARM_TABLES)
     newer, older = (["qemu-aarch64", "-cpu", cpu, program] for cpu in ("neoverse-n1", "cortex-a72"))
     assert_like_scalar(newer, ["neon-dotprod", "neon", "scalar"], tmp_path)
-    assert_like_scalar(older, ["neon", "scalar"], tmp_path, NATIVE_TYPES[:1])
+    assert_like_scalar(older, ["neon", "scalar"], tmp_path, KERNEL_TYPES[:1])
 
 
 def test_avx512_matches_scalar_with_its_instructions_in_plain_c(tmp_path):

@@ -1,7 +1,7 @@
 """What families are assembled from. A part gives both its table rows and its forward pass."""
 
 from ggufsmith.arch.parts.attention import SelfAttention
-from ggufsmith.arch.parts.experts import Experts, Mixture
+from ggufsmith.arch.parts.experts import Mixture, RoutedExperts
 from ggufsmith.arch.parts.feed_forward import FeedForward
 from ggufsmith.arch.parts.gelu import Gelu
 from ggufsmith.arch.parts.leaves import Embedding, Head, LayerNorm, Positions, Projection, RmsNorm
@@ -12,8 +12,8 @@ from ggufsmith.arch.parts.structure import Chain, Decoder, Parallel, Residual, S
 from ggufsmith.arch.parts.windows import AlternatingWindows, Window, Windows
 
 __all__ = [
-    "AlternatingWindows", "Chain", "Decoder", "Embedding", "Experts", "FeedForward", "Gelu", "Head",
+    "AlternatingWindows", "Chain", "Decoder", "Embedding", "FeedForward", "Gelu", "Head",
     "LayerNorm", "LongRotation", "Mixture", "Multipliers", "Parallel", "PartialRotation",
-    "Positions", "Projection", "Residual", "RmsNorm", "Rotation", "Scaled", "SelfAttention",
-    "Window", "Windows",
+    "Positions", "Projection", "Residual", "RmsNorm", "Rotation", "RoutedExperts", "Scaled",
+    "SelfAttention", "Window", "Windows",
 ]  # fmt: skip

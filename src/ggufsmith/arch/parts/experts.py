@@ -36,10 +36,10 @@ class Mixture(KeyGroup):
     def departures(self, model: Architecture) -> Iterator[Departure]:
         if not self.normalized:
             what = "makes the chosen experts' shares add up to 1, though norm_topk_prob is false"
-            yield Departure(what, "0.02 on a small random model", {_NORMALIZED: None})
+            yield Departure(what, "0.03 on a small random model", {_NORMALIZED: None})
 
 
-class Experts(Part):
+class RoutedExperts(Part):
     """Their sources are named and stacked as in a model of transformers 5."""
 
     mixture: Mixture

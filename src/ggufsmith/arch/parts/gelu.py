@@ -32,4 +32,4 @@ class Gelu(KeyGroup):
 
     def departures(self, model: Architecture) -> Iterator[Departure]:
         if self.with_erf:
-            yield Departure("computes GELU with tanh", "1e-6 on Pythia-160m", {GELU_KEY: None})
+            yield Departure("computes GELU with tanh", "2e-6 on Pythia-160m", {GELU_KEY: None})

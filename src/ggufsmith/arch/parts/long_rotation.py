@@ -45,7 +45,7 @@ class LongRotation(PartialRotation):
                 "tokens, so run shorter texts within that"
             )
             all_long = {"rope.scaling.original_context_length": 1}
-            yield Departure(what, "0.3 on a small random model", all_long)
+            yield Departure(what, "1.3 on a small random model", all_long)
 
     def rows(self) -> Iterator[Row]:
         for name, values in (_LONG, self.long_divisors), (_SHORT, self.short_divisors):
@@ -72,7 +72,7 @@ class LongRotation(PartialRotation):
         values = rope.typed(name, [float]) or ()
         if len(values) != self.width // 2 or not all(value > 1e-30 for value in values):
             raise ValueError(
-                f"{name} is not {self.width // 2} numbers above 0, one for each pair that head_dim, "
-                "or hidden_size over num_attention_heads, and partial_rotary_factor make"
+                f"{name} is not {self.width // 2} numbers above 0, one for each pair that "
+                "head_dim, or hidden_size over num_attention_heads, and partial_rotary_factor make"
             )
         return tuple(values)

@@ -92,7 +92,7 @@ class Rotation(KeyGroup):
     def departures(self, model: Architecture) -> Iterator[Departure]:
         if self.scaling == "yarn" and self.yarn_rounds is False:
             what = "rounds the ends of YaRN's ramp, though truncate is false"
-            yield Departure(what, "0.07 on a small random model", {_ROUNDS: None})
+            yield Departure(what, "0.014 on a small random model", {_ROUNDS: None})
 
     def divisors_row(self) -> Row:
         """For a family that has it in llama.cpp. Without it, llama3 scaling is refused."""

@@ -32,7 +32,7 @@ class Window(KeyGroup):
     def departures(self, model: Architecture) -> Iterator[Departure]:
         if self.size and self.size < model.context:
             what = f"ignores the window, so it departs in texts of over {self.size:,} tokens"
-            yield Departure(what, "0.5 on a small random model, at six windows", {SIZE: None})
+            yield Departure(what, "1.6 on a small random model, at six windows", {SIZE: None})
 
 
 class Windows(KeyGroup):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ggufsmith.graph import Graph, ops
 
 
-class _Held(NamedTuple):
+class _History(NamedTuple):
     earliest: int  # the first position that a run may start at
     limits_passed: int  # by the text that the cache was computed for
 
@@ -20,7 +20,7 @@ class Histories:
         self._attentions = graph.attentions
         self._shortest = min((op.window for op in graph.attentions if op.window), default=None)
         self._limits = sorted(op.limit for op in graph.ops if isinstance(op, ops.TextIs))
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int, _History] = {}
 
     def resumes(self, sequence: int, start: int, text_length: int) -> bool:
         held = self._held.get(sequence)
@@ -36,7 +36,7 @@ class Histories:
         earliest = self.earliest(sequence) if start else 0
         if self._shortest and stop - ops.REWIND >= self._shortest:
             earliest = max(earliest, stop - ops.REWIND)
-        self._held[sequence] = _Held(earliest, self._passed(text_length))
+        self._held[sequence] = _History(earliest, self._passed(text_length))
 
     def begin(self, sequence: int, start: int, stop: int, text_length: int) -> None:
         """They are about to be. If that is interrupted, the same run can still be tried again."""

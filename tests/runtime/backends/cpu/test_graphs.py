@@ -5,12 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ggufsmith import machine
 from ggufsmith.container.types import BF16, F16, Q4_K, Q8_0
-from ggufsmith.graph import ops
+from ggufsmith.container.weights import Tensor
+from ggufsmith.graph import Tracer, ops
 from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from ggufsmith.runtime.backends.cpu.matrices import load_matrices
 from ggufsmith.runtime.backends.numpy import NumpyBackend
 from support.graphs import random_graph, random_tokens
+from support.rings import assert_rings_work, ring_graph
 
 CACHE_ROUNDING = 2e-3  # of a value's typical size: keys and values are F16, and numpy's are not
 K_WIDTHS = {"width": 256, "head_width": 64, "heads": 4, "kv_heads": (1, 2), "hidden": 256}
@@ -113,3 +117,34 @@ def test_a_cache_is_read_and_written_in_the_common_layout(isa, length):
     np.testing.assert_array_equal(
         restored.step(Batch.whole(text[length:], length))[0], logits[length:]
     )
+
+
+def test_a_window_keeps_a_ring(isa):
+    backend = CpuBackend(ring_graph())
+    assert_rings_work(backend)
+    ring, whole = backend._caches[0].places[:, 1]
+    assert ring <= 1024 and whole > 1600
+
+
+def test_where_memory_is_short_the_experts_stay_in_the_file(monkeypatch, caplog):
+    graph, batch = random_graph(Q4_K, **K_WIDTHS), Batch.whole(random_tokens(40))
+    packed = CpuBackend(graph)
+    all_bytes = sum(matrix.nbytes for matrix in graph.matrices())
+    monkeypatch.setattr(machine, "available_memory", lambda: all_bytes)
+    for tensor, matrix in load_matrices(graph.matrices(), packed.kernels, 1).items():
+        assert matrix.packed == (len(tensor.shape) == 2)
+    np.testing.assert_array_equal(CpuBackend(graph).step(batch)[0], packed.step(batch)[0])
+    assert "runs from its file" in caplog.text
+
+
+def test_decoding_reads_only_the_chosen_experts():
+    """The others are NaN, which would spread."""
+    stack = np.full((4, 32, 32), np.nan, np.float32)
+    stack[[1, 3]] = np.random.default_rng(0).normal(size=(2, 32, 32))
+    tensors = {f"ffn_{x}_exps.weight": Tensor.of(x, stack) for x in ("gate", "up", "down")}
+    tensors["router.weight"] = Tensor.of("router", np.outer([0, 1, -1, 2], np.full(32, 0.01)))
+    tensors["token_embd.weight"] = Tensor.of("token_embd", np.ones((1, 32)))
+    g = Tracer(tensors)
+    x = g.embed("token_embd")
+    graph = g.finish(g.experts(x, g.linear(x, "router"), 2, "silu", True))
+    assert_like_numpy(graph, Batch.whole([0]), 1e-5)

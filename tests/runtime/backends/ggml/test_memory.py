@@ -153,3 +153,11 @@ def test_cuda_keeps_room_for_its_f32_copy_of_a_16_bit_matrix():
     matrix = Tensor("w", (WIDTH, WIDTH), F16, None)  # 128 MiB, and 256 as F32
     layers = [Graph((ops.Linear(ops.Value(WIDTH), ops.Value(WIDTH), matrix, None),), ())] * 8
     assert [layers_that_fit(layers, kind, 1200 * MiB, 1) for kind in ("vulkan", "cuda")] == [5, 3]
+
+
+def test_experts_that_stay_on_the_cpu_leave_room_for_more_layers():
+    stack, x = Tensor("w", (2, WIDTH, WIDTH), Q4_0, None), ops.Value(WIDTH)  # 72 MiB
+    g = Tracer({f"ffn_{name}_exps.weight": stack for name in ("gate", "up", "down")})
+    g.experts(x, ops.Value(2), 1, "silu", True)
+    layers = [g.finish(x)] * 8
+    assert [layers_that_fit(layers, "vulkan", 1200 * MiB, 1, on) for on in (False, True)] == [2, 8]

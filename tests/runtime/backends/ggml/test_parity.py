@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from ggufsmith import arch
+from ggufsmith import arch, machine
 from ggufsmith.container import Tensor, types
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.errors import notices
@@ -15,12 +15,13 @@ from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Run
+from ggufsmith.runtime.backends.ggml import weights
 from support import tiny
 from support.graphs import EXPERTS, random_graph, random_tokens
 from support.measures import mean_kl
 from support.running import MOST_KL
 
-GPU_NAMES = ["gptj", "opt", "deci", "gemma2", "llama"]
+GPU_NAMES = ["gptj", "opt", "deci", "gemma2", "llama", "gemma3"]
 
 
 def prompt_then_decode(backend, ids=tiny.IDS):
@@ -53,6 +54,12 @@ def devices_of(backend, *nodes):
     return found
 
 
+def plain_count(backend):
+    """Of the attentions that are not flash. A router has a softmax too."""
+    routers = sum(isinstance(op, ops.Experts) for op in backend.graph.ops)
+    return len(devices_of(backend, "SOFT_MAX")) - routers
+
+
 @pytest.mark.parametrize("name", tiny.NAMES)
 def test_an_architecture_matches_transformers(target, path, truth):
     with target.open(arch.trace(read_gguf(path)).selecting_outputs()) as backend:
@@ -70,14 +77,16 @@ def test_a_native_layout_matches_transformers(target, native_path, truth):
         assert_matches(truth, prompt_then_decode(backend))
 
 
-@pytest.mark.parametrize("name", GPU_NAMES)
+@pytest.mark.parametrize("name", [*GPU_NAMES, "gpt-oss"])
 def test_by_default_every_node_runs_on_the_gpu(gpu, path, truth):
     graph = arch.trace(read_gguf(path)).selecting_outputs()
     with gpu.open(graph, backend=None) as backend:
         assert_matches(truth, prompt_then_decode(backend))
         assert backend.device.is_gpu
         assert set(devices_of(backend)) == {backend.device.name}
-        assert len(devices_of(backend, "FLASH_ATTN_EXT", "SOFT_MAX")) == len(graph.attentions)
+        assert len(devices_of(backend, "FLASH_ATTN_EXT")) + plain_count(backend) == len(
+            graph.attentions
+        )
 
 
 @pytest.mark.parametrize("name", GPU_NAMES)
@@ -94,12 +103,29 @@ def test_one_layer_runs_on_the_gpu_and_the_rest_on_the_cpu(gpu, path, truth):
         assert sorted(devices_of(backend, "MUL_MAT")) == sorted(matrices + 2 * plain)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "deci"])
+@pytest.mark.parametrize("name", ["qwen3moe"])
+def test_the_experts_can_stay_on_the_cpu(gpu, path, truth):
+    with gpu.open(arch.trace(read_gguf(path)), cpu_experts=True) as backend:
+        assert_matches(truth, prompt_then_decode(backend))
+        assert set(devices_of(backend, "MUL_MAT_ID")) == {"CPU"}
+        assert set(devices_of(backend, "MUL_MAT", "SET_ROWS")) == {backend.device.name}
+
+
+@pytest.mark.parametrize("name", ["mixtral"])
+def test_a_model_larger_than_memory_is_not_repacked(without_gpu, path, truth):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "available_memory", lambda: 1000)
+        patch.setattr(weights, "_repacking_buffer_types", None)
+        with without_gpu.open(arch.trace(read_gguf(path))) as backend:
+            assert_matches(truth, prompt_then_decode(backend))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "deci", "gpt-oss"])
 def test_attention_is_flash_where_the_device_has_it_and_plain_elsewhere(target, path, truth):
     graph = arch.trace(read_gguf(path))
     with target.open(graph) as backend:
         backend.step(Batch.whole(tiny.IDS))
-        assert backend.device.is_gpu or not devices_of(backend, "SOFT_MAX")
+        assert backend.device.is_gpu or not plain_count(backend)
         device_class, supports = type(backend.device), type(backend.device).supports
 
     def lacking_flash(device, node):
@@ -109,7 +135,7 @@ def test_attention_is_flash_where_the_device_has_it_and_plain_elsewhere(target, 
         patch.setattr(device_class, "supports", lacking_flash)
         with target.open(graph) as backend:
             assert_matches(truth, prompt_then_decode(backend))
-            assert len(devices_of(backend, "SOFT_MAX")) == len(graph.attentions)
+            assert plain_count(backend) == len(graph.attentions)
 
 
 @pytest.mark.parametrize("head_width", [64, 128, 256])

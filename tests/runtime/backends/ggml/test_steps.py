@@ -13,6 +13,7 @@ from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.ggml import plan
 from ggufsmith.runtime.backends.numpy import NumpyBackend
 from support.graphs import VOCABULARY, random_graph, random_tokens
+from support.rings import assert_rings_work, ring_graph
 
 TOLERANCE = 0.01  # of values around 1, through an F16 cache
 
@@ -107,6 +108,13 @@ def test_a_cache_on_the_gpu_keeps_its_contents_as_it_grows(gpu):
         for sequence in range(3):
             for held, kv in zip(backend.read_cache(sequence, 200), contents, strict=True):
                 np.testing.assert_array_equal(held, (kv + sequence).astype(np.float16))
+
+
+def test_a_window_keeps_a_ring(target):
+    with target.open(ring_graph()) as backend:
+        assert_rings_work(backend)
+        ring, whole = (len(pool._free) for pool in backend._cache.pools.values())
+        assert ring <= 1280 and whole > 2500  # for two sequences
 
 
 def test_decoding_builds_no_graph(one_target):
