@@ -31,7 +31,7 @@ def theirs(checkpoint, type, folder, threads):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="1b", help="1b, smollm2 or gpt2")
+    parser.add_argument("--model", default="1b", choices=["1b", *models.TRAINED])
     parser.add_argument("--types", default="F16,Q8_0,Q4_K_M")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)

@@ -1,4 +1,4 @@
-"""Peak memory and time at full size: Llama 2 70B's shapes converted, GPT-J 6B's converted and run.
+"""Peak memory and time at full size: large models' shapes converted, and GPT-J 6B's run too.
 
     python benchmarks/large_models.py SCRATCH [CASE...]
 
@@ -30,6 +30,19 @@ LLAMA_70B = {
     "vocab_size": 32000,
 }
 GPTJ_6B = {"model_type": "gptj", "n_layer": 28, "n_embd": 4096, "n_head": 16, "vocab_size": 50400}
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 2,  # of 94
+    "hidden_size": 4096,
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
 TENSORS_A_FILE = 49  # 15 files for the 70B, as published
 
 
@@ -45,6 +58,7 @@ CASES = {
     "three-types": (cut(2), "safetensors", ["-t", "Q2_K,Q4_K_M,Q8_0"]),
     "lora": (cut(2), "safetensors", ["-t", "Q8_0", "--lora", "adapter"]),
     "pickled": (cut(2), "pickled", ["-t", "Q8_0"]),
+    "experts": (QWEN3_235B, "safetensors", ["-t", "Q4_K_M"]),
     "gptj": (GPTJ_6B, "safetensors", ["-t", "Q4_0"]),
 }
 
@@ -74,7 +88,7 @@ def spent(folder, *arguments):
 
 
 def write_checkpoint(folder, config, shapes, form):
-    shutil.copytree(TOKENIZERS / ("gpt2" if config is GPTJ_6B else "llama"), folder)
+    shutil.copytree(TOKENIZERS / ("gpt2" if config in (GPTJ_6B, QWEN3_235B) else "llama"), folder)
     (folder / "config.json").write_text(json.dumps(config))
     if form == "pickled":  # elsewhere, since a child's peak starts from its parent's memory
         writer = multiprocessing.Process(target=write_pickled, args=(folder, shapes))

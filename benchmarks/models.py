@@ -13,7 +13,12 @@ from ggufsmith.checkpoint.hub import locate
 from ggufsmith.convert import convert
 
 FOLDER = PEERS / "models"
-TRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+TRAINED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "pythia": "EleutherAI/pythia-160m",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 # "The 1B model". Every random model has SmolLM2's tokenizer.
 ONE_B = {
     "architectures": ["LlamaForCausalLM"],
@@ -56,13 +61,17 @@ def gguf(name, type, config=ONE_B):
 
 def tensor_shapes(config):
     """A checkpoint's tensors, as transformers would save them."""
-    if config["model_type"] in ("llama", "deci", "gptj"):  # whose table changes no shape
-        rows = arch.from_config(Config("config", config), "native").written_rows().values()
-        return {
-            row.sources[0]: tuple(config["vocab_size"] if size < 0 else size for size in row.shape)
-            for row in rows
-            if row.sources
-        }
+    # The tables of these change no shape, but for the experts'.
+    if config["model_type"] in ("llama", "deci", "gptj", "gemma3_text", "qwen3_moe"):
+        shapes = {}
+        for row in arch.from_config(Config("config", config), "native").written_rows().values():
+            shape = tuple(config["vocab_size"] if size < 0 else size for size in row.shape)
+            if len(shape) == 3:
+                layer, part = row.sources[0].rpartition(".")[0], row.name.split("_")[1]
+                shapes |= {f"{layer}.{i}.{part}_proj.weight": shape[1:] for i in range(shape[0])}
+            elif row.sources:
+                shapes[row.sources[0]] = shape
+        return shapes
     import torch
     import transformers
 

@@ -110,6 +110,11 @@ def least_seconds(backend, work, roofline):
         elif isinstance(op, ops.Linear):
             read += op.weight.nbytes
             multiplied[op.weight.type.quantized] += rows * op.weight.rows * op.weight.width
+        elif isinstance(op, ops.Experts):
+            reached = 1 - (1 - op.chosen / op.count) ** rows  # if all are as likely
+            for stack in op.matrices():
+                read += reached * stack.nbytes
+                multiplied[stack.type.quantized] += rows * op.chosen * stack.shape[1] * stack.width
         elif isinstance(op, ops.Attention):
             seen = min(work.depth + work.tokens * work.steps / 2, op.window or np.inf)
             read += work.sequences * seen * 4 * op.k.width
