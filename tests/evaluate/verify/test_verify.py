@@ -73,7 +73,8 @@ def test_the_streamed_reference_is_transformers(name):
     from ggufsmith.evaluate.verify.reference import Reference
 
     hidden = []
-    logits = Reference(open_checkpoint(tiny(name).folder)).run(IDS, [3, 47], hidden.append)
+    reference = Reference(open_checkpoint(tiny(name).folder))
+    logits = reference.run(IDS, [3, 47], lambda state, _: hidden.append(state))
     assert np.allclose(logits, tiny(name).logits()[[3, 47]], atol=1e-4)
     assert len(hidden) == len(arch.trace(read_gguf(tiny(name).gguf())).taps)
 

@@ -11,6 +11,7 @@ from ggufsmith.container.types import F16, F32, Q8_0
 from ggufsmith.evaluate.verify import limits
 from ggufsmith.evaluate.verify.reference import Reference
 from ggufsmith.evaluate.verify.report import Check
+from ggufsmith.evaluate.verify.routing import run_as_routed
 from ggufsmith.evaluate.verify.tensors import source_of
 from ggufsmith.graph import Graph
 from ggufsmith.progress import PhaseProgress
@@ -38,14 +39,15 @@ def check_layers(
     checks: list[Check] = []
     theirs = ours = np.zeros((len(ids), 1), np.float32)  # at the next layer's start
 
-    def on_hidden(wanted: Floats) -> None:
+    def on_hidden(wanted: Floats, choices: Indices | None) -> None:
         nonlocal theirs, ours
         progress(len(checks), len(layers))
         layer = layers[len(checks)]
         with np.errstate(all="ignore"):
-            both = run_layer(layer, np.stack([tokens] * 2), np.r_[theirs, ours], placement)
+            chunks, hidden = np.stack([tokens] * 2), np.r_[theirs, ours]
+            both, moved = run_as_routed(layer, chunks, hidden, placement, choices)
         forced, ours = np.split(both, 2)
-        error = _relative_error(forced, wanted, theirs)
+        error = _relative_error(forced, wanted, theirs) + float(moved[: len(ids)].mean())
         limit = limits.layer_limit(_noise(layer.graph(), expected, placement))
         checks.append(Check.measured(layer.name, "relative error", error, limit))
         theirs = wanted
@@ -60,10 +62,13 @@ def check_layers(
     detail = f"{check.detail}, after {len(ids):,} tokens"
     if (window := max((op.window or 0 for op in graph.attentions), default=0)) >= len(ids):
         detail += f" (too few to reach the edge of the {window:,}-token window)"
+    if has_experts := architecture.has_experts:
+        detail += ", with transformers' choice of experts"
     checks.append(replace(check, detail=detail))
     if architecture.departures() and not architecture.stock_obstacle(file.tensors):
         stock = _logits(arch.trace(arch.as_llama_cpp_reads(file)), tokens, rows, placement)
-        gap = f"departs from this file's own logits by a mean KL of {_mean_kl(logits, stock):.1e}"
+        own = _logits(graph, tokens, rows, placement) if has_experts else logits
+        gap = f"departs from this file's own logits by a mean KL of {_mean_kl(own, stock):.1e}"
         checks.append(
             Check("llama.cpp", True, f"{gap}, with the settings that it ignores left out")
         )

@@ -21,6 +21,7 @@ from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.streaming import StreamedModel
 from ggufsmith.evaluate.verify.unpacking import library_matrices
 from ggufsmith.quant.codec import floats
+from ggufsmith.runtime.backends import Indices
 
 _ROUTER = re.compile(r"\.(?:gate|router|router\.layer)$")
 
@@ -70,16 +71,27 @@ class Reference:
                 yield _worst("merging", departures(self._streamed, merged))
 
     def run(
-        self, ids: Sequence[int], logit_rows: Sequence[int], on_hidden: Callable[[Floats], None]
+        self,
+        ids: Sequence[int],
+        logit_rows: Sequence[int],
+        on_hidden: Callable[[Floats, Indices | None], None],
     ) -> Floats:
         """The logits of some positions. This can be called once.
 
-        `on_hidden` gets the first layer's input and then each layer's output, [len(ids), width].
+        `on_hidden` gets the first layer's input and then each layer's output, [len(ids), width];
+        and the experts that the layer chose, if it has any: [len(ids), chosen].
         """
-        model = self._streamed.model
+        model, choices = self._streamed.model, list[Indices]()
 
         def report(hidden: Any) -> None:
-            on_hidden((hidden[0] if isinstance(hidden, tuple) else hidden)[0].numpy().copy())
+            state = (hidden[0] if isinstance(hidden, tuple) else hidden)[0].numpy().copy()
+            on_hidden(state, choices.pop() if choices else None)
+
+        for name, module in model.named_modules():
+            if name.endswith(".experts"):
+                module.register_forward_pre_hook(
+                    lambda _, inputs: choices.append(inputs[1].numpy())
+                )
 
         layers = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
         layers[0].register_forward_pre_hook(lambda _, inputs: report(inputs))
