@@ -127,3 +127,15 @@ def test_long_and_short_texts_share_steps_and_generate_as_transformers_does():
     for prompt, result in zip(prompts, results, strict=True):
         theirs = phi.model.generate(torch.tensor([prompt]), max_new_tokens=10, eos_token_id=None)
         assert result.tokens == theirs[0, len(prompt) :].tolist()
+
+
+def test_a_dropped_prompt_is_computed_once_for_all_its_completions(model, steps):
+    model.generate(TEXT[:400], max_tokens=600, ignore_eos=True)
+    steps.clear()
+    model.generate(TEXT[:400], n=8, max_tokens=1)
+    assert tokens_in(steps) == 400 + 7
+
+
+def test_an_absurd_context_is_refused():
+    with pytest.raises(ggufsmith.Error, match="context"):
+        ggufsmith.load(gemma().gguf(), context=10**19)

@@ -9,6 +9,7 @@ from ggufsmith.container.weights import Tensor
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.quant.codec import floats
 from support.measures import mean_kl
+from support.running import altered_file
 from support.tiny import IDS, tiny
 
 
@@ -61,6 +62,16 @@ def test_a_fine_tune_refuses_the_base_models_session(saved):
 def test_a_session_longer_than_the_context_is_refused(saved):
     with pytest.raises(Error, match="do not fit"):
         ggufsmith.load(tiny().gguf(), context=20).session(saved)
+
+
+def test_one_from_before_the_key_for_gelu_opens_with_its_checkpoint(tmp_path):
+    path = tiny("gpt2", activation_function="gelu").gguf()
+    old = altered_file(tmp_path / "old.gguf", path, {"gpt2.feed_forward.gelu_with_erf": None})
+    with ggufsmith.load(old) as model, model.session() as session:
+        session.feed(IDS)
+        session.save(tmp_path / "saved")
+    with ggufsmith.load(path) as model:
+        assert model.session(tmp_path / "saved").tokens == IDS
 
 
 def test_a_newer_version_is_refused(model, saved):

@@ -61,15 +61,14 @@ class CachePool:
 
     def closest(self, tokens: list[int], text_length: int) -> tuple[SequenceCache | None, int, int]:
         """The cache that can give a text the longest prefix of `tokens`, and that prefix's length.
-        Then the longest that any cache has computed, which a ring may have dropped since."""
+        Then the longest that this or a busy one has computed, which a ring may have dropped."""
         sessions = itertools.islice(reversed(self._resting), _MOST_SESSIONS_COMPARED)
         caches = [*self._idle, *self._busy, *sessions]
         source, shared = longest_sharing(caches, tokens)
-        computed = shared
         while source and not all(self.resumes(source, shared, n) for n in (shared, text_length)):
             caches.remove(source)
             source, shared = longest_sharing(caches, tokens)
-        return source, shared, computed
+        return source, shared, max(shared, longest_sharing(self._busy, tokens, shared + 1)[1])
 
     def resumes(self, cache: SequenceCache, start: int, text_length: int) -> bool:
         return self._backend.resumes(cache.sequence, start, text_length)

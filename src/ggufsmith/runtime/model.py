@@ -249,7 +249,7 @@ def _rng(seed: int | None, completion: int) -> random.Random:
 def _longest_sequence(weights: Weights, graph: Graph, asked: int | None) -> tuple[int, str]:
     """The context, and how a user could get a longer one."""
     trained = arch.from_weights(weights).context
-    context = trained if asked is None else checked("the context", asked, int, 1)
+    context = trained if asked is None else checked("the context", asked, int, 1, 1 << 62)
     tables = [op.table.rows for op in graph.ops if isinstance(op, Embed) and op.by == "position"]
     if context > min(tables, default=context):
         cause = f"has learned only {min(tables):,} positions"

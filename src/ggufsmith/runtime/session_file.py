@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufsmith.arch.parts.gelu import GELU_KEY
 from ggufsmith.container import F16, F32, Tensor, Weights, read_gguf, scalar, write_gguf
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
@@ -90,7 +91,8 @@ def _fingerprint(model: Weights) -> str:
     """The hyperparameters, and rows from all over each tensor: every row could take minutes."""
     digest = hashlib.sha256()
     for key, value in sorted(model.metadata.items()):
-        if key.startswith(f"{model.metadata['general.architecture']}."):
+        # A checkpoint's conversion has not always had the key for GELU, which hardly moves a cache.
+        if key.startswith(f"{model.metadata['general.architecture']}.") and GELU_KEY not in key:
             digest.update(ascii((key, np.asarray(value).tolist())).encode())
     for name, tensor in sorted(model.tensors.items()):
         digest.update(ascii((name, tensor.shape, tensor.type.name)).encode())

@@ -130,7 +130,8 @@ def routed(op: ops.Experts, scores: Floats) -> tuple[NDArray[np.bool_], Floats]:
     """[tokens, experts]: which are chosen, and the softmax that gives those their shares."""
     is_chosen = np.zeros(scores.shape, np.bool_)
     np.put_along_axis(is_chosen, np.argsort(-scores, -1, "stable")[:, : op.chosen], True, -1)
-    return is_chosen, _softmax(np.where(is_chosen, scores, -np.inf) if op.normalized else scores)
+    left_out = np.where(is_chosen | (not op.normalized), np.float32(0), np.float32(np.inf))
+    return is_chosen, _softmax(scores - left_out)  # in which a NaN still spreads
 
 
 def visits(
