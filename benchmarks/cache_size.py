@@ -6,6 +6,7 @@ Ours is how much the process grows when one sequence is filled. Theirs is what l
 """
 
 import argparse
+import multiprocessing
 import re
 import tempfile
 from pathlib import Path
@@ -34,15 +35,20 @@ GEMMA3_4B = {
 }
 
 
+def private_mebibytes():
+    """Without the pages of a mapped file."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 2**20
+
+
 def ours(path, name, context):
     graph = arch.trace(read_gguf(path)).selecting_outputs()
     with open_backend(graph, Placement(name)) as backend:
-        backend.step(Batch.whole([0]))  # makes the weights resident
-        before = psutil.Process().memory_info().rss
+        before = private_mebibytes()
         shapes = graph.state_shapes(context - 1)
         backend.write_cache(0, [np.broadcast_to(np.float16(1), s) for s in shapes], context - 1)
         backend.step(Batch.whole([0], context - 1))
-        return (psutil.Process().memory_info().rss - before) / 2**20
+        return private_mebibytes() - before
 
 
 def theirs(path, context, *options):
@@ -62,7 +68,9 @@ def main():
         (path,) = convert(checkpoint, folder, type="Q4_0")
         print_header("Runtime", "Cache, MiB")
         for name in "cpu", "ggml":
-            print_row(f"ggufsmith, {name}", f"{ours(path, name, options.context):,.0f}")
+            with multiprocessing.get_context("spawn").Pool(1) as fresh:  # with nothing to reuse
+                size = fresh.apply(ours, (path, name, options.context))
+            print_row(f"ggufsmith, {name}", f"{size:,.0f}")
         for extra in [], ["--swa-full"]:
             print_row(
                 " ".join(["llama.cpp", *extra]), f"{theirs(path, options.context, *extra):,.0f}"

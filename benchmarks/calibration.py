@@ -15,9 +15,14 @@ from pathlib import Path
 
 from charts import divergence_chart
 from common import GGUFSMITH, native_tool, print_header, print_row, run, seconds
+from models import TRAINED
 
-REPOS = {"GPT-2": "openai-community/gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-MIXES = {"GPT-2": ["Q2_K", "Q3_K_M", "Q4_K_M"], "SmolLM2": ["Q4_0", "Q5_K_M"]}
+REPOS = {"GPT-2": TRAINED["gpt2"], "SmolLM2": TRAINED["smollm2"], "Granite": TRAINED["granite"]}
+MIXES = {
+    "GPT-2": ["Q2_K", "Q3_K_M", "Q4_K_M"],
+    "SmolLM2": ["Q4_0", "Q5_K_M"],
+    "Granite": ["Q4_K_M"],
+}
 WAYS = {
     "size": "--calibrate TEXT --size",
     "type": "--calibrate TEXT -t",

@@ -1,4 +1,4 @@
-"""KL to transformers of the cpu back end, over that of stock llama.cpp on the same file.
+"""KL to transformers of a back end, over that of stock llama.cpp on the same file.
 
 python benchmarks/runner_accuracy.py TEXT [--model smollm2 gpt2] [--tokens 2048]
 """
@@ -52,7 +52,8 @@ def divergence(logits_of, wanted):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--model", nargs="+", default=list(models.TRAINED))
+    parser.add_argument("--model", nargs="+", default=["smollm2", "gpt2"], choices=models.TRAINED)
+    parser.add_argument("--backend", default="cpu")
     parser.add_argument("--type", nargs="+", default=MIXES[1:])
     parser.add_argument("--tokens", type=int, default=1024)
     options = parser.parse_args()
@@ -61,7 +62,7 @@ def main():
         wanted = references(models.checkpoint(name), read_text(options.text), options.tokens)
         for type in options.type:
             path = models.gguf(name, type)
-            with ggufsmith.load(path) as model:
+            with ggufsmith.load(path, backend=options.backend) as model:
                 ours = divergence(model.logits, wanted)
             theirs = divergence(lambda ids, path=path: their_logits(path, ids), wanted)
             print_row(name, type, f"{ours:.2e}", f"{theirs:.2e}", f"{ours / theirs:.2f}")
