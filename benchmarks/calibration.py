@@ -118,7 +118,7 @@ def main():
     parser.add_argument("unseen_prose", type=Path)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--licences", type=Path, default=Path("/usr/share/common-licenses"))
-    parser.add_argument("--model", nargs="+", default=list(REPOS), choices=REPOS)
+    parser.add_argument("--model", nargs="+", default=["GPT-2", "SmolLM2"], choices=REPOS)
     parser.add_argument("--way", nargs="+", default=["size"], choices=WAYS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="write a plot of KL against size to this SVG")
