@@ -44,7 +44,7 @@ class Departure(NamedTuple):
     """Something of the model that its file holds, and that llama.cpp passes over."""
 
     what: str  # goes on from "llama.cpp"
-    size: str  # as measured, which the tests do again
+    size: str  # as measured; the tests do so again on the random models
     keys: Mapping[str, Any]  # with these values, or None for no key, we compute what it does
 
 

@@ -107,7 +107,7 @@ def as_llama_cpp_reads(weights: Weights) -> Weights:
 
 
 def unfused(weights: Weights) -> Weights:
-    """Under the tensor names that converting gives. A fused matrix's parts keep its type, and a
+    """Named and settled as converting gives them. A fused matrix's parts keep its type, and a
     matrix with a `.scale` becomes F32. What `trace` would refuse may come back as it is."""
     with suppress(Error, ValueError):
         architecture = from_weights(weights)
