@@ -1,25 +1,30 @@
 """Tokens a second of a Q4_K_M model shaped like Llama 2 7B, beside the device's bandwidth limit.
 
-    python benchmarks/gpu_speed.py [--device cuda] [--layers 32]
+    python benchmarks/gpu_speed.py [--device cuda] [--layers 32] [--llama-bench PATH]
 
-The weights are random and made in memory, so this needs no file and no network. Decoding reads
-every matrix once for each token, so bandwidth over those bytes is the most that any runtime gets.
+The weights are random, so this needs no network. Decoding reads every matrix once for each token,
+so bandwidth over those bytes is the most that any runtime gets. A llama-bench that was built for
+the device runs the same file, in turns with us.
 """
 
 import argparse
 import ctypes
+import json
 import statistics
+import tempfile
 import time
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
-from common import print_header, print_row
+from common import print_header, print_row, run, spread
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
 from ggufsmith.container.types import F32
 from ggufsmith.container.weights import Tensor, Weights
+from ggufsmith.container.writer import write_gguf
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
 from ggufsmith.quant.codec import encode
@@ -46,18 +51,19 @@ def random_tensor(name, shape, type=F32):
     return Tensor(name, shape, type, lambda start, stop: rows[np.arange(start, stop) % len(rows)])
 
 
-def model_graph(layers):
+def model_weights(layers):
     llama = arch.from_config(Config("7B", SEVEN_B | {"num_hidden_layers": layers}))
     tensors = {
         row.name: random_tensor(row.name, tuple(VOCABULARY if n < 0 else n for n in row.shape))
         for row in llama.written_rows().values()
     }
-    weights = Weights("7B", llama.metadata(), tensors)
+    no_tokenizer = {"tokenizer.ggml.model": "none", "llama.vocab_size": np.uint32(VOCABULARY)}
+    weights = Weights("7B", llama.metadata() | no_tokenizer, tensors)
     quantized = {
         name: random_tensor(name, tensors[name].shape, choice.type)
         for name, choice in choose_types(weights, mix_named("Q4_K_M")).items()
     }
-    return arch.trace(replace(weights, tensors=quantized)).selecting_outputs()
+    return replace(weights, tensors=quantized)
 
 
 def median_seconds(backend, batches, rounds):
@@ -75,6 +81,19 @@ def median_seconds(backend, batches, rounds):
 def last_of(start, count):
     tokens = np.arange(start, start + count, dtype=np.int32)
     return Batch(tokens, [Run(0, start, count)], np.array([count - 1], np.int32))
+
+
+def our_rates(backend, prompt, decode):
+    return [
+        prompt / median_seconds(backend, [last_of(0, prompt)], 3),
+        decode / median_seconds(backend, [last_of(i, 1) for i in range(decode)], 3),
+    ]
+
+
+def their_rates(llama_bench, path, gpu_layers, prompt, decode):
+    work = "-p", prompt, "-n", decode, "-r", 3, "-ngl", min(gpu_layers, 999), "-fa", 1
+    tests = json.loads(run(llama_bench, "-m", path, *work, "-o", "json").stdout)
+    return [statistics.median(test["samples_ts"]) for test in tests]
 
 
 def weight_bytes(graph):
@@ -111,33 +130,37 @@ def main():
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--decode", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--llama-bench", type=Path)
     arguments = parser.parse_args()
     on_gpu = arguments.device.lower() != "cpu"
     placement = Placement("ggml", device=arguments.device, gpu_layers=EVERY_LAYER if on_gpu else 0)
 
-    graph, rounds = model_graph(arguments.layers), arguments.rounds
-    with open_backend(graph, placement) as backend:
-        device = backend.device
-        prompt = median_seconds(backend, [last_of(0, arguments.prompt)], rounds)
-        decode = median_seconds(backend, [last_of(i, 1) for i in range(arguments.decode)], rounds)
-    read, rate = weight_bytes(graph), arguments.decode / decode
+    weights, counts = model_weights(arguments.layers), (arguments.prompt, arguments.decode)
+    graph, ours, theirs = arch.trace(weights).selecting_outputs(), [], []
+    with open_backend(graph, placement) as backend, tempfile.TemporaryDirectory() as folder:
+        device, path = backend.device, Path(folder, "model.gguf")
+        if arguments.llama_bench:
+            write_gguf(path, weights)
+        for _ in range(arguments.rounds):
+            ours.append(our_rates(backend, *counts))
+            if arguments.llama_bench:
+                theirs.append(their_rates(arguments.llama_bench, path, backend.gpu_layers, *counts))
+    read, rate = weight_bytes(graph), np.median(ours, axis=0)[1]
     bandwidths = {"measured": measured_bandwidth(placement, read)}
     if device.family == "cuda":
         bandwidths["rated"] = rated_bandwidth(device)
 
     print(f"{device.name}: {device.description}, ggml {device.ggml.version}")
     print(f"{arguments.layers} layers, {read / 1e9:.2f} GB read for each token\n")
-    print_header("Work", "Tokens/s", "Decoding reaches")
-    print_row(f"prompt of {arguments.prompt}", f"{arguments.prompt / prompt:.1f}", "")
-    print_row(f"decoding {arguments.decode}", f"{rate:.1f}", "")
+    print_header("Work", "Tokens/s", *(["llama.cpp", "Ratio"] if theirs else []))
+    for i, work in enumerate([f"prompt of {counts[0]}", f"decoding {counts[1]}"]):
+        rates = [f"{np.median(side, axis=0)[i]:.1f}" for side in (ours, theirs) if side]
+        print_row(work, *rates, *([spread(np.divide(ours, theirs)[:, i])] if theirs else []))
+    print()
     for kind, bandwidth in bandwidths.items():
         if bandwidth:  # the driver of a card that shares the host's memory may not say
-            limit = bandwidth / read
-            print_row(
-                f"limit at the {kind} {bandwidth / 1e9:.0f} GB/s",
-                f"{limit:.1f}",
-                f"{rate / limit:.0%}",
-            )
+            share = rate * read / bandwidth
+            print(f"Decoding reaches {share:.0%} of the {kind} {bandwidth / 1e9:.0f} GB/s.")
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ from ggufsmith.container import Tensor, types
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.errors import notices
 from ggufsmith.graph import Graph, ops
-from ggufsmith.quant.codec import decode
+from ggufsmith.quant.codec import decode, encode
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.ggml import weights
+from ggufsmith.runtime.backends.ggml.limits import MATRIX_TYPES
 from support import tiny
 from support.graphs import EXPERTS, random_graph, random_tokens
 from support.measures import mean_kl
@@ -153,6 +154,21 @@ def test_attention_at_the_head_widths_of_real_models(target, head_width):
             assert len(devices_of(backend, "FLASH_ATTN_EXT")) == 2 - plain
 
 
+@pytest.mark.parametrize(("head_width", "group"), [(64, 4), (80, 1), (96, 1), (128, 8), (256, 2)])
+def test_a_long_text_and_a_run_of_decoding(one_target, head_width, group):
+    """A GPU shares a long cache out among its cores, and replays a step that comes again."""
+    sizes = {"width": 256, "hidden": 128, "heads": 8, "kv_heads": (8 // group,) * 2}
+    graph = random_graph(**sizes, head_width=head_width, chosen=EXPERTS, context=800, long=800)
+    steps = [[Run(0, 0, 760), Run(1, 0, 3)], *([Run(0, i, 1)] for i in range(760, 770))]
+    steps += [[Run(0, 770 + i, 1), Run(1, 3 + i, 1)] for i in range(5)]
+    with open_backend(graph, Placement("numpy")) as exact, one_target.open(graph) as backend:
+        for seed, runs in enumerate(steps):
+            ids = random_tokens(sum(run.count for run in runs), seed)
+            batch = Batch(ids, runs, np.arange(len(ids), dtype=np.int32))
+            kl = mean_kl(exact.step(batch)[0], backend.step(batch)[0])
+            assert kl < MOST_KL, (runs, kl)
+
+
 def assert_as_exact_as_the_cpu_back_end(target, type):
     """Both round activations to 8 bits, so each is held to the exact product of the weights."""
     sizes = {"width": 256, "hidden": 256, "head_width": 32, "heads": 8, "kv_heads": (4, 8)}
@@ -185,6 +201,33 @@ def test_a_type_is_multiplied_as_it_is_or_widened_for_an_older_ggml(target, type
     assert np.linalg.norm(found - wanted) < 0.01 * np.linalg.norm(wanted)  # 8-bit activations
     if lacking := {"0.12": ["Q2_0", "F8_E4M3"], "1.0": ["none"]}.get(target.name):
         assert sum("widened" in line for line in said) == (type.name in lacking)
+
+
+@pytest.mark.parametrize("name", sorted(MATRIX_TYPES))
+def test_a_type_at_the_sizes_that_choose_a_gpu_kernel(one_target, name):
+    """A GPU has one kernel for a token, one for a few, and one for a prompt."""
+    type, random = type_named(name), np.random.default_rng(0)
+    if type in types.NATIVE_TYPES:
+        stored = encode(random.standard_normal((256, 1024), np.float32), type)
+    else:
+        stored = random.integers(0, 256, (256, type.row_bytes(1024)), np.uint8) & 0xBF
+    if type == types.MXFP4:
+        stored[:, :: type.block_bytes] = 127  # a scale that no sum overflows with
+    weight = Tensor("weight", (256, 1024), type, lambda start, stop: stored[start:stop])
+    x, product = ops.Value(1024), ops.Value(256)
+    graph = Graph((ops.Input(x), ops.Linear(product, x, weight, None)), (product,))
+    with one_target.open(graph) as backend:
+        for tokens in (1, 4, 12, 200):
+            hidden = random.standard_normal((tokens, 1024), np.float32)
+            (found,) = backend.step(replace(Batch.whole([0] * tokens), hidden=hidden))
+            wanted = hidden @ decode(stored, type).T
+            error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+            assert error < 0.02, (tokens, error)  # 8-bit activations, times codes with an offset
+
+
+def type_named(name):
+    known = filter(None, map(types.type_with_id, range(64)))
+    return next(type for type in known if type.name == name)
 
 
 @pytest.mark.parametrize("type", types.NATIVE_TYPES, ids=str)

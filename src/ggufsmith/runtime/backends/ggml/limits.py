@@ -12,7 +12,7 @@ from ggufsmith.runtime.backends.ggml.library import Library
 from ggufsmith.runtime.backends.widening import widened
 
 # The types that ggml multiplies: every usable version does, but for the newest.
-_MATRIX_TYPES = {
+MATRIX_TYPES = {
     *(type.name for type in (*NATIVE_TYPES, *NEWEST_TYPES)),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
     *("TQ1_0", "TQ2_0", "MXFP4"),
@@ -51,7 +51,7 @@ def lacks_product_kernel(family: str, matrix: Tensor) -> bool:
 
 def _obstacle(op: ops.Op) -> str | None:
     for matrix in op.matrices():
-        if matrix.type.name not in _MATRIX_TYPES:
+        if matrix.type.name not in MATRIX_TYPES:
             return f"multiply {matrix.name}, which has the type {matrix.type}"
     match op:
         case ops.Experts() if op.count > _MOST_EXPERTS:
