@@ -41,6 +41,13 @@ Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
 IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
+IQ1_S = TensorType("IQ1_S", 19, 256, 50)
+IQ1_M = TensorType("IQ1_M", 29, 256, 56)
+IQ2_XXS = TensorType("IQ2_XXS", 16, 256, 66)
+IQ2_XS = TensorType("IQ2_XS", 17, 256, 74)
+IQ2_S = TensorType("IQ2_S", 22, 256, 82)
+IQ3_XXS = TensorType("IQ3_XXS", 18, 256, 98)
+IQ3_S = TensorType("IQ3_S", 21, 256, 110)
 MXFP4 = TensorType("MXFP4", 39, 32, 17)
 NVFP4 = TensorType("NVFP4", 40, 64, 36)
 Q1_0 = TensorType("Q1_0", 41, 128, 18)
@@ -48,16 +55,20 @@ Q2_0 = TensorType("Q2_0", 42, 64, 18)
 F8_E4M3 = TensorType("F8_E4M3", 43, 1, 1)
 
 FLOAT_TYPES = (F32, F16, BF16)
-# The types that our own code encodes, decodes and multiplies.
-NATIVE_TYPES = (
+# The types that the cpu back end multiplies.
+KERNEL_TYPES = (
     *FLOAT_TYPES,
     *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
-    *(IQ4_NL, IQ4_XS),
+    *(IQ4_NL, IQ4_XS, MXFP4),
 )
+# These round several weights together, to a point of a codebook.
+CODEBOOK_TYPES = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
+# The types that our own code encodes and decodes.
+NATIVE_TYPES = (*KERNEL_TYPES, *CODEBOOK_TYPES)
 # Those that an older ggml, or the gguf package, may not know.
 NEWEST_TYPES = (NVFP4, Q1_0, Q2_0, F8_E4M3)
-_BY_ID = {type.id: type for type in (*NATIVE_TYPES, MXFP4, *NEWEST_TYPES)}
+_BY_ID = {type.id: type for type in (*NATIVE_TYPES, *NEWEST_TYPES)}
 
 
 def type_with_id(type_id: int) -> TensorType | None:

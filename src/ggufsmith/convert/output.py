@@ -9,13 +9,12 @@ from pathlib import Path
 from ggufsmith.calibrate.allocation import Losses, allocate
 from ggufsmith.calibrate.imatrix import Importance
 from ggufsmith.container import F32, FileLayout, Metadata, TensorType, Weights, scalar
-from ggufsmith.container.types import MXFP4
+from ggufsmith.container.types import IQ2_S, MXFP4
 from ggufsmith.errors import Error
 from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, mix_named
 
 QUANTIZATION_VERSION = 2
 _UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
-_MXFP4_FILE_TYPE = 38
 
 
 @dataclass(frozen=True)
@@ -98,9 +97,11 @@ def _commonest(weights: Weights, choices: dict[str, TypeChoice]) -> TensorType:
 
 def _mix_of(type: TensorType, file_type: int) -> Mix:
     """`file_type` serves for a type that we can copy but not encode."""
+    if type in (MXFP4, IQ2_S):  # the mixes of these names are mostly of other types
+        return Mix(type.name, mix_named("IQ2_M" if type == IQ2_S else "MXFP4_MOE").file_type, type)
     with suppress(Error):
         return mix_named(type.name)
-    return Mix(type.name, _MXFP4_FILE_TYPE if type == MXFP4 else file_type, type)
+    return Mix(type.name, file_type, type)
 
 
 def lossless_types(weights: Weights) -> tuple[Mix, dict[str, TypeChoice]]:

@@ -14,6 +14,7 @@ from ggufsmith.quant.foreign import decode_foreign
 # The encoders work on up to this many rows side by side, so a multiple of it wastes nothing.
 ROWS_AT_ONCE = 16
 PANEL = blocks.PANEL
+SPAN = 8  # weights that a type with a codebook rounds together
 
 
 class OutOfRange(ValueError):
@@ -54,11 +55,12 @@ def recode(
     source: TensorType,
     type: TensorType,
     importance: Floats | None = None,
-    feedback: tuple[Floats, Floats] | None = None,
+    upper: Floats | None = None,
 ) -> Bytes:
     """`encode(decode(stored, source), type)`, with the floats never leaving the fastest cache.
 
-    `feedback`, for rows of at most PANEL, is the Cholesky factor and an array for the errors.
+    `upper`, for rows of at most PANEL, turns on error feedback: it is the upper Cholesky factor of
+    the inputs' inverse covariance.
     """
     if source not in NATIVE_TYPES:
         stored, source = decode(stored, source).view(np.uint8), F32
@@ -71,15 +73,12 @@ def recode(
         importance = np.require(importance, np.float32, ["C", "A"])
         if importance.shape != (width,) or not 0 <= importance.min() <= importance.max() < np.inf:
             raise ValueError("importance must be one finite number from 0 up for each column")
-    upper, errors = feedback or (None, None)
-    if feedback and (
-        width > PANEL or [a.shape for a in feedback] != [(width, width), (len(stored), width)]
-    ):
-        raise ValueError("the factor or the errors do not fit the rows")
+    if upper is not None and (width > PANEL or upper.shape != (width, width)):
+        raise ValueError("the factor does not fit the rows")
     encoded = np.empty((len(stored), type.row_bytes(width)), np.uint8)
     stored = np.ascontiguousarray(stored)
     if encoded.size and not blocks.encode(
-        isa(), type.id, stored, source.id, width, encoded, importance, upper, errors
+        isa(), type.id, stored, source.id, width, encoded, importance, upper
     ):
         raise OutOfRange(type)
     return encoded

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container import Bytes, Floats, TensorType
-from ggufsmith.container.types import F8_E4M3, MXFP4, NVFP4, Q1_0, Q2_0, Q4_0
+from ggufsmith.container.types import F8_E4M3, NVFP4, Q1_0, Q2_0, Q4_0
 from ggufsmith.errors import Error
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -50,13 +50,6 @@ def _scaled_levels(blocks: Bytes, type: TensorType) -> NDArray[Any]:
     return scales * LEVELS[type][blocks[:, 2:]].reshape(-1, type.block_weights)
 
 
-def _mxfp4(blocks: Bytes) -> NDArray[Any]:
-    """A power of two, and then 32 weights: the low nibbles before the high ones."""
-    codes = blocks[:, 1:]
-    levels = _E2M1.take(np.concatenate([codes & 15, codes >> 4], axis=1))
-    return np.ldexp(levels, blocks[:, :1].astype(np.int32) - 127, out=levels)
-
-
 def _nvfp4(blocks: Bytes) -> NDArray[Any]:
     """Four scales, and then for each of them 16 weights: the low nibbles before the high ones."""
     codes = blocks[:, 4:].reshape(-1, 4, 8)
@@ -67,7 +60,6 @@ def _nvfp4(blocks: Bytes) -> NDArray[Any]:
 _DECODERS: dict[TensorType, Callable[[Bytes], NDArray[Any]]] = {
     Q1_0: lambda blocks: _scaled_levels(blocks, Q1_0),
     Q2_0: lambda blocks: _scaled_levels(blocks, Q2_0),
-    MXFP4: _mxfp4,
     NVFP4: _nvfp4,
     F8_E4M3: lambda blocks: _E4M3[blocks],
 }

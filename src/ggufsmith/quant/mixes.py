@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Place(NamedTuple):
     layer: int  # counting only the layers that have such a tensor
     layers: int
     queries_per_kv: int
+    experts: int
     has_importance: bool
 
     def in_first(self, parts: int) -> bool:
@@ -26,10 +27,13 @@ class Place(NamedTuple):
         return self.layer < self.layers // parts
 
     @property
+    def inner(self) -> bool:
+        """In neither the first nor the last eighth of the layers."""
+        return self.layers // 8 <= self.layer < 7 * self.layers // 8
+
+    @property
     def sensitive(self) -> bool:
-        """The first and last eighth of the layers, and every third between them."""
-        last = self.layer >= 7 * self.layers // 8
-        return self.in_first(8) or last or (self.layer - self.layers // 8) % 3 == 2
+        return not self.inner or (self.layer - self.layers // 8) % 3 == 2
 
 
 # A tensor's type, where that is not the mix's base type.
@@ -45,6 +49,11 @@ class Mix:
     ffn_down: Rule = field(default=None, repr=False)
     attn_output: Rule = field(default=None, repr=False)
     needs_importance: bool = False
+    attn_qk: Rule = field(default=None, repr=False)
+    ffn_gate_up: Rule = field(default=None, repr=False)
+    experts: Rule = field(default=None, repr=False)
+    embedding: Rule = field(default=None, repr=False)  # unless it is the head as well
+    head: TensorType = field(default=t.Q6_K, repr=False)
 
 
 @dataclass(frozen=True)
@@ -78,9 +87,53 @@ _IQ4_RULES = (
     _when(lambda place: _early(place) and not place.has_importance, t.Q5_K),
 )
 
-MIXES = (
+
+def _under_three_bits(
+    name: str, file_type: int, base: TensorType, wider: TensorType, attn_output: Rule = None
+) -> Mix:
+    attn_v = _when(lambda place: _grouped(place) or place.experts >= 4, t.Q4_K, wider)
+    rules = attn_v, _when(_early, wider), attn_output
+    return Mix(name, file_type, base, *rules, True, embedding=wider, head=t.Q5_K)
+
+
+_STOCK_MIXES = (
+    _under_three_bits("IQ1_S", 24, t.IQ1_S, t.Q2_K, t.IQ2_XXS),
+    _under_three_bits("IQ1_M", 31, t.IQ1_M, t.Q2_K, t.IQ2_XXS),
+    _under_three_bits("IQ2_XXS", 19, t.IQ2_XXS, t.Q2_K),
+    _under_three_bits("IQ2_XS", 20, t.IQ2_XS, t.Q2_K),
+    _under_three_bits("IQ2_S", 28, t.IQ2_XS, t.IQ3_S, t.IQ3_S),
+    _under_three_bits("IQ2_M", 29, t.IQ2_S, t.IQ3_S, t.IQ3_S),
     Mix("Q2_K_S", 21, t.Q2_K, _when(_grouped, t.Q4_K), _when(_early, t.Q4_K), None, True),
     Mix("Q2_K", 10, t.Q2_K, _when(_grouped, t.Q4_K, t.Q3_K), t.Q3_K, t.Q3_K),
+    Mix(
+        "IQ3_XXS",
+        23,
+        t.IQ3_XXS,
+        attn_v=_when(_grouped, t.Q4_K),
+        attn_output=t.IQ3_S,
+        needs_importance=True,
+        attn_qk=t.IQ2_S,
+        embedding=t.IQ3_S,
+        head=t.Q5_K,
+    ),
+    Mix(
+        "IQ3_XS",
+        22,
+        t.IQ3_S,
+        attn_v=_when(_grouped, t.Q4_K),
+        needs_importance=True,
+        attn_qk=t.IQ3_XXS,
+        ffn_gate_up=_when(lambda place: place.inner, t.IQ3_XXS),
+    ),
+    Mix("IQ3_S", 26, t.IQ3_S, _when(_grouped, t.Q4_K)),
+    Mix(
+        "IQ3_M",
+        27,
+        t.IQ3_S,
+        attn_v=t.Q4_K,
+        ffn_down=_when(lambda at: _early(at) or (at.experts == 8 and at.sensitive), t.Q4_K),
+        attn_output=t.Q4_K,
+    ),
     Mix("Q3_K_S", 11, t.Q3_K),
     Mix(
         "Q3_K_M",
@@ -102,12 +155,27 @@ MIXES = (
     Mix("Q5_K_M", 17, t.Q5_K, _Q6_K_IF_SENSITIVE, _Q6_K_IF_SENSITIVE),
     Mix("Q5_1", 9, t.Q5_1),
     Mix("Q6_K", 18, t.Q6_K),
-    Mix("Q8_0", 7, t.Q8_0),
+    Mix("MXFP4_MOE", 38, t.Q8_0, experts=t.MXFP4, head=t.Q8_0),
+    Mix("Q8_0", 7, t.Q8_0, head=t.Q8_0),
     Mix("F16", 1, t.F16),
     Mix("BF16", 32, t.BF16),
     Mix("F32", 0, t.F32),
 )
+# Publishers' names for a mix with its embedding and head at Q8_0.
+_LARGE = {
+    "Q2_K": "Q2_K_L",
+    "Q3_K_L": "Q3_K_XL",
+    "Q4_K_M": "Q4_K_L",
+    "Q5_K_M": "Q5_K_L",
+    "Q6_K": "Q6_K_L",
+}
+MIXES = _STOCK_MIXES + tuple(
+    replace(mix, name=_LARGE[mix.name], embedding=t.Q8_0, head=t.Q8_0)
+    for mix in _STOCK_MIXES
+    if mix.name in _LARGE
+)
 _BY_NAME = {mix.name: mix for mix in MIXES}
+_BY_NAME["MXFP4"] = _BY_NAME["MXFP4_MOE"]
 _BY_NAME |= {name: _BY_NAME[f"{name}_M"] for name in ("Q3_K", "Q4_K", "Q5_K")}
 
 # What stands in for a type of 256-weight blocks where the rows divide only by 32.
@@ -117,10 +185,12 @@ _SHORT_ROWS = {
     t.Q4_K: t.Q5_0,
     t.Q5_K: t.Q5_1,
     t.Q6_K: t.Q8_0,
-    t.IQ4_XS: t.IQ4_NL,
+    **dict.fromkeys((t.IQ4_XS, *t.CODEBOOK_TYPES), t.IQ4_NL),
 }
 _LAYERS_OF_70B = {"llama": 80, "deci": 80, "qwen2": 80, "olmo": 80, "jais2": 68}
-_WIDE_OUTPUT_WITH_EXPERTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
+# With eight experts, these have their attn_output at Q5_K, beside the mixes of an IQ type.
+_WIDE_OUTPUT_WITH_EXPERTS = ("Q2_K", "Q2_K_L", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q4_K_L")
+_UNDER_THREE_BITS = ("IQ1", "IQ2")
 
 _ALWAYS_F32 = re.compile(r"_norm\.weight$|^position_embd\.weight$")
 # Matrices of other architectures that are no operand of a matrix product, or that route tokens.
@@ -218,38 +288,50 @@ class _MixRules:
         has_kv_key = f"{architecture}.attention.head_count_kv" in weights.metadata
         kv_heads = count("attention.head_count_kv") if has_kv_key else heads
         self._mix = mix
-        self._place = Place(0, count("block_count"), kv_heads and heads // kv_heads, has_importance)
+        grouping, experts = kv_heads and heads // kv_heads, count("expert_count")
+        self._place = Place(0, count("block_count"), grouping, experts, has_importance)
         self._heads = {head_name(weights)}
         if "output.weight" not in weights.tensors:
             self._heads.add("per_layer_token_embd.weight")
-        self._eight_experts = count("expert_count") == 8
         # An 80-layer Llama without grouped queries is the older 65B.
         self._is_70b = self._place.layers == _LAYERS_OF_70B.get(architecture) and not (
             architecture == "llama" and heads == kv_heads
         )
         self._attn_v_index = _numbered(filter(_ATTN_V.search, weights.tensors))
-        downs = [n for n, each in weights.tensors.items() if "ffn_down" in n and quantizable(each)]
-        has_experts = count("expert_count") > 1  # and then several in a layer
-        self._ffn_down_index = {n: _layer(n) for n in downs} if has_experts else _numbered(downs)
+        self._ffn_index: dict[str, int] = {}
+        for kind in ("ffn_gate", "ffn_up", "ffn_down"):
+            names = [n for n, each in weights.tensors.items() if kind in n and quantizable(each)]
+            # A mixture has several of a kind in one layer.
+            self._ffn_index |= {n: _layer(n) for n in names} if experts > 1 else _numbered(names)
 
     def type_of(self, tensor: Tensor) -> TensorType:
-        mix, name = self._mix, tensor.name
+        mix, name, place = self._mix, tensor.name, self._place
+        is_low = mix.name.startswith(_UNDER_THREE_BITS)
         if not mix.base.quantized:
             return mix.base
         if name in self._heads:
-            return t.Q8_0 if mix.base == t.Q8_0 else t.Q6_K
-        if self._eight_experts and (name in self._attn_v_index or "attn_k.weight" in name):
-            return t.Q8_0
+            # Where the rows are too short for Q5_K, this takes what stands in for Q6_K.
+            return t.Q6_K if mix.head == t.Q5_K and tensor.width % 256 else mix.head
+        if name.endswith("token_embd.weight"):
+            return self._apply(mix.embedding, place)
+        if mix.experts:
+            return self._apply(mix.experts, place) if len(tensor.shape) == 3 else mix.base
+        if place.experts == 8 and (name in self._attn_v_index or "attn_k.weight" in name):
+            return t.Q4_K if is_low else t.Q8_0
         if name in self._attn_v_index:
             index, count = self._attn_v_index[name], len(self._attn_v_index)
-            type = self._apply(mix.attn_v, self._place._replace(layer=index, layers=count))
-            return t.Q5_K if self._is_70b and type in (t.Q3_K, t.Q4_K) else type
+            type = self._apply(mix.attn_v, place._replace(layer=index, layers=count))
+            return t.Q5_K if self._is_70b and not is_low and type in (t.Q3_K, t.Q4_K) else type
+        if name.endswith(("attn_q.weight", "attn_k.weight")):
+            return self._apply(mix.attn_qk, place)
         if "attn_output.weight" in name:
-            if self._eight_experts:
-                return t.Q5_K if mix.name in _WIDE_OUTPUT_WITH_EXPERTS else mix.base
-            return self._apply(mix.attn_output, self._place)
-        if name in self._ffn_down_index:
-            return self._apply(mix.ffn_down, self._place._replace(layer=self._ffn_down_index[name]))
+            if place.experts == 8:
+                is_wide = mix.name in _WIDE_OUTPUT_WITH_EXPERTS or mix.name.startswith("IQ")
+                return t.Q5_K if is_wide else mix.base
+            return self._apply(mix.attn_output, place)
+        if name in self._ffn_index:
+            rule = mix.ffn_down if "ffn_down" in name else mix.ffn_gate_up
+            return self._apply(rule, place._replace(layer=self._ffn_index[name]))
         return mix.base
 
     def _apply(self, rule: Rule, place: Place) -> TensorType:

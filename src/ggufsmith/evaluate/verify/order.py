@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ggufsmith.container import NATIVE_TYPES, Floats, TensorType
+from ggufsmith.container import Floats, TensorType
+from ggufsmith.container.types import KERNEL_TYPES
 
 GROUP = 16  # neighbours that share a scale in every type below
 # Beside our own, the types that round each weight by itself. Codebooks of vectors do not.
-_OTHER_GRIDS = ("F8_E4M3", "MXFP4", "NVFP4", "Q1_0", "Q2_0", "TQ1_0", "TQ2_0")
+_OTHER_GRIDS = ("F8_E4M3", "NVFP4", "Q1_0", "Q2_0", "TQ1_0", "TQ2_0")
 # Gaps are shares of a row's RMS. Below this one, two merges of an adapter may differ in order.
 LEAST_GAP = 1e-4
 _CLOSE_GAP = 0.02
@@ -23,7 +24,7 @@ _WITNESSES = 10
 
 
 def keeps_order(type: TensorType) -> bool:
-    return type in NATIVE_TYPES or type.name in _OTHER_GRIDS
+    return type in KERNEL_TYPES or type.name in _OTHER_GRIDS
 
 
 @dataclass

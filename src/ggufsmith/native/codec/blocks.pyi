@@ -13,6 +13,5 @@ def encode(
     stored: NDArray[np.uint8],
     importance: NDArray[np.float32] | None = None,
     upper: NDArray[np.float32] | None = None,
-    errors: NDArray[np.float32] | None = None,
 ) -> bool: ...
 def decode(isa: str, type: int, stored: NDArray[np.uint8], values: NDArray[np.float32]) -> None: ...

@@ -13,7 +13,6 @@ cdef extern from "codec.h" nogil:
         size_t rows, width
         const float *importance
         const float *upper
-        float *errors
 
     struct codec:
         const char *isa
@@ -39,7 +38,6 @@ def encode(
     uint8_t[:, ::1] stored,
     const float[::1] importance=None,
     const float[:, ::1] upper=None,
-    float[:, ::1] errors=None,
 ):
     cdef const codec *chosen = codec_available(ISAS.index(isa))
     cdef uint8_t *target = &stored[0, 0]
@@ -51,7 +49,6 @@ def encode(
     source.width = width
     source.importance = NULL if importance is None else &importance[0]
     source.upper = NULL if upper is None else &upper[0, 0]
-    source.errors = NULL if upper is None else &errors[0, 0]
     with nogil:
         held = chosen.encode(type, &source, target)
     return held

@@ -14,9 +14,7 @@ struct codec_rows {
     int type;
     size_t rows, width;
     const float *importance; /* [width], finite and not negative; or NULL */
-    /* For error feedback, and then width <= CODEC_PANEL; otherwise both NULL. */
-    const float *upper; /* [width, width] */
-    float *errors;      /* out: [rows, width], each rounding error over its column's upper[i][i] */
+    const float *upper;      /* [width, width] for error feedback, if width <= CODEC_PANEL; or NULL */
 };
 
 struct codec {

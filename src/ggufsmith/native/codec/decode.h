@@ -58,9 +58,60 @@ INLINE void decode_blocks(const struct format *f, const uint8_t *restrict block,
     }
 }
 
+INLINE unsigned read_field(struct field field, const uint8_t *block, int i) {
+    const int bit = first_bit(field, i), crosses = bit % 8 + field.bits > 8;
+    unsigned pair = block[bit / 8] | block[bit / 8 + crosses] << 8;
+    return pair >> bit % 8 & ((1u << field.bits) - 1);
+}
+
+INLINE void decode_span(const struct codebook *book, const uint8_t *block, int span, float scale,
+                        float *values) {
+    const int bits = digit_bits(book), points = SPAN / book->dimensions;
+    unsigned signs = read_field(book->sign, block, span), digits = 0;
+    if (book->signs == EVEN_SIGNS) signs |= __builtin_parity(signs) << 7;
+    for (int p = 0; p < points; p++) {
+        unsigned low = read_field(book->index[0], block, span * points + p);
+        unsigned high = read_field(book->index[1], block, span * points + p);
+        digits |= book->points[low | high << 8] << p * book->dimensions * bits;
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < SPAN; i++) {
+        float level = book->levels[digits >> i * bits & ((1 << bits) - 1)];
+        if (book->signs >= SPAN_SHIFT) level += SHIFT - 2 * SHIFT * signs;
+        else level *= (const float[]){1, -1}[signs >> i & 1];
+        values[i] = scale * level;
+    }
+}
+
+INLINE void decode_points(const struct format *f, const uint8_t *restrict block, size_t count,
+                          float *restrict values) {
+    for (; count; count -= f->weights, block += f->bytes) {
+        unsigned half = 0;
+        for (int i = 0; i < 4; i++) half |= read_field(f->book->d, block, i) << 4 * i;
+        const float d = from_half_bits((words){half})[0];
+        for (int at = 0; at < f->weights; at += SPAN, values += SPAN) {
+            float scale = d * (2 * read_field(f->book->multiple, block, at / f->group) + 1);
+            decode_span(f->book, block, at / SPAN, scale, values);
+        }
+    }
+}
+
+static void decode_mxfp4(const uint8_t *restrict block, size_t count, float *restrict values) {
+    for (; count; count -= 32, block += 17, values += 32) {
+        /* The two least scales are subnormal. */
+        float scale = ((floats)(words){*block < 2 ? 0x200000u << *block : (*block - 1u) << 23})[0];
+        for (int i = 0; i < 16; i++) {
+            values[i] = scale * E2M1[block[1 + i] & 15];
+            values[16 + i] = scale * E2M1[block[1 + i] >> 4];
+        }
+    }
+}
+
 static void decode(int type, const uint8_t *stored, size_t count, float *values) {
     if (type == F32) decode_floats(F32, stored, count, values);
     if (type == F16) decode_floats(F16, stored, count, values);
     if (type == BF16) decode_floats(BF16, stored, count, values);
+    if (type == MXFP4) decode_mxfp4(stored, count, values);
     WITH_FORMAT(type, decode_blocks, stored, count, values)
+    WITH_CODEBOOK(type, decode_points, stored, count, values)
 }

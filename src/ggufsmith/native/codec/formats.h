@@ -1,16 +1,20 @@
-/* The twelve block formats, as data. Encoding and decoding both read this one table.
+/* The block formats, as data. Encoding and decoding both read this one table.
  *
  * A block is one or more groups, and a weight is its group's  scale * level - min.  In a block of
  * one group, the scale and -min are f16 numbers. In a block of several, they are the f16 numbers
- * d and dmin times small integers, the group's "multiples". */
+ * d and dmin times small integers, the group's "multiples". The IQ1, IQ2 and IQ3 formats are
+ * otherwise: see `codebooks.h`. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "codebooks.h"
+
 enum type {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
-    Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30,
+    Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19,
+    IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, MXFP4 = 39,
 };
 
 #define MOST_WEIGHTS 256
@@ -38,6 +42,7 @@ struct format {
     struct integers multiples; /* the groups' scales, then their mins */
     bool curved;               /* a code's level is CURVE[code], and otherwise the code itself */
     bool folded;               /* the multiples are in the order of `FOLDED` */
+    const struct codebook *book; /* then only the sizes above apply */
 };
 
 /* Integers read {low, high, {{at, bits, span}, ...}}. */
@@ -61,6 +66,14 @@ static const struct format FORMATS[] = {
     [IQ4_NL] = {.weights = 32, .group = 32, .bytes = 18, .codes = {0, 15, {{2, 4, 16}}}, .curved = true},
     [IQ4_XS] = {.weights = 256, .group = 32, .bytes = 136, .codes = {0, 15, {{8, 4, 16}}},
                 .multiples = {-32, 31, {{4, 4, 1}, {2, 2, 1}}}, .curved = true},
+    [MXFP4] = {.weights = 32, .group = 32, .bytes = 17, .codes = {0, 15, {{1, 4, 16}}}},
+    [IQ1_S] = {.weights = 256, .group = 32, .bytes = 50, .book = &IQ1_S_BOOK},
+    [IQ1_M] = {.weights = 256, .group = 16, .bytes = 56, .book = &IQ1_M_BOOK},
+    [IQ2_XXS] = {.weights = 256, .group = 32, .bytes = 66, .book = &IQ2_XXS_BOOK},
+    [IQ2_XS] = {.weights = 256, .group = 16, .bytes = 74, .book = &IQ2_XS_BOOK},
+    [IQ2_S] = {.weights = 256, .group = 16, .bytes = 82, .book = &IQ2_S_BOOK},
+    [IQ3_XXS] = {.weights = 256, .group = 32, .bytes = 98, .book = &IQ3_XXS_BOOK},
+    [IQ3_S] = {.weights = 256, .group = 32, .bytes = 110, .book = &IQ3_S_BOOK},
 };
 
 /* Q4_K and Q5_K keep their 16 multiples of six bits in bytes 4 to 15, four at a time: `bits` bits
@@ -75,6 +88,9 @@ static const struct fold {
 static const float CURVE[16] = {
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 };
+
+/* An MXFP4 weight is one of these times 2^(e - 128), with e the block's first byte. */
+static const float E2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 /* The bytes of `count` weights of any type. */
 static inline size_t bytes_of(enum type type, size_t count) {
@@ -104,4 +120,11 @@ static inline int bias(const struct integers *kind) {
         FORMAT_CASE(Q3_K, __VA_ARGS__) FORMAT_CASE(Q4_K, __VA_ARGS__)       \
         FORMAT_CASE(Q5_K, __VA_ARGS__) FORMAT_CASE(Q6_K, __VA_ARGS__)       \
         FORMAT_CASE(IQ4_NL, __VA_ARGS__) FORMAT_CASE(IQ4_XS, __VA_ARGS__)   \
+    }
+#define WITH_CODEBOOK(type, ...)                                            \
+    switch (type) {                                                         \
+        FORMAT_CASE(IQ1_S, __VA_ARGS__) FORMAT_CASE(IQ1_M, __VA_ARGS__)     \
+        FORMAT_CASE(IQ2_XXS, __VA_ARGS__) FORMAT_CASE(IQ2_XS, __VA_ARGS__)  \
+        FORMAT_CASE(IQ2_S, __VA_ARGS__) FORMAT_CASE(IQ3_XXS, __VA_ARGS__)   \
+        FORMAT_CASE(IQ3_S, __VA_ARGS__)                                     \
     }

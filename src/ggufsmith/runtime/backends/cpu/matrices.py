@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufsmith import machine
-from ggufsmith.container import NATIVE_TYPES, Bytes, Tensor, TensorType
-from ggufsmith.container.types import MXFP4
+from ggufsmith.container import Bytes, Tensor, TensorType
+from ggufsmith.container.types import KERNEL_TYPES
 from ggufsmith.errors import Error, warn
 from ggufsmith.native.runner.binding import Kernels
 from ggufsmith.quantities import round_up
@@ -19,7 +19,6 @@ from ggufsmith.runtime.backends.widening import widened
 _MOST_FOR_WEIGHTS = 0.9
 # The same, where the pages of the experts' file need room as well.
 _MOST_BESIDE_EXPERTS = 0.5
-KERNEL_TYPES = (*NATIVE_TYPES, MXFP4)
 
 
 @dataclass(frozen=True)

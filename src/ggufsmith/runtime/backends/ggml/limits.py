@@ -12,11 +12,7 @@ from ggufsmith.runtime.backends.ggml.library import Library
 from ggufsmith.runtime.backends.widening import widened
 
 # The types that ggml multiplies: every usable version does, but for the newest.
-MATRIX_TYPES = {
-    *(type.name for type in (*NATIVE_TYPES, *NEWEST_TYPES)),
-    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
-    *("TQ1_0", "TQ2_0", "MXFP4"),
-}
+MATRIX_TYPES = {*(type.name for type in (*NATIVE_TYPES, *NEWEST_TYPES)), "TQ1_0", "TQ2_0"}
 _MOST_EXPERTS = 1024  # that a GPU sorts
 
 
