@@ -2,73 +2,75 @@
 
     python benchmarks/calibration.py wikitext-2-valid.txt wikitext-2-test.txt --work FOLDER
 
-llama-perplexity scores both sides, on text that neither has seen. Whatever FOLDER already holds is
-used again; delete the files named `ours*` to measure a change.
+Both sides are scored in stock llama.cpp against transformers, on text that neither has seen.
+Whatever FOLDER already holds is used again; delete what is named `ours*` to measure a change.
 """
 
 import argparse
-import json
-import re
 import statistics
 import sysconfig
 from pathlib import Path
 
 from charts import divergence_chart
-from common import GGUFSMITH, native_tool, print_header, print_row, run, seconds
+from common import GGUFSMITH, native_tool, print_header, print_row, seconds
 from models import TRAINED
+from scoring import Scorer
 
-REPOS = {"GPT-2": TRAINED["gpt2"], "SmolLM2": TRAINED["smollm2"], "Granite": TRAINED["granite"]}
-MIXES = {
-    "GPT-2": ["Q2_K", "Q3_K_M", "Q4_K_M"],
-    "SmolLM2": ["Q4_0", "Q5_K_M"],
-    "Granite": ["Q4_K_M"],
+REPOS = {
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "Granite": TRAINED["granite"],
+    "SmolLM2-135M": TRAINED["smollm2"],
+    "GPT-2": TRAINED["gpt2"],
+}
+MIXES = {  # the smallest first
+    "SmolLM2-1.7B": ["IQ2_M", "IQ3_XXS", "Q4_K_M"],
+    "Granite": ["IQ3_XXS", "Q4_K_M"],
+    "SmolLM2-135M": ["Q4_0", "Q5_K_M"],
+    "GPT-2": ["IQ2_M", "IQ3_XXS", "Q4_K_M"],
 }
 WAYS = {
     "size": "--calibrate TEXT --size",
+    "high": "--calibrate TEXT --size --effort high",
     "type": "--calibrate TEXT -t",
+    "imatrix": "--imatrix THEIRS -t",
     "self": "--calibrate self --size",
     "guess": "--size",
 }
-HELD_OUT = ("prose", "code", "legal")
-SCORED_CHUNKS = 8  # of each text, which makes 6,120 scored tokens in all
 PASSAGE = 2000  # characters
+SCORED_PASSAGES = 4  # of each kind of text
 
 
-def passages(text, count):
-    """Spread evenly over the text."""
-    step = (len(text) - PASSAGE) // count
-    return [text[i * step :][:PASSAGE] for i in range(count)]
+def passages(paths, count, length=PASSAGE):
+    """Spread evenly over the files."""
+    text = "".join(path.read_text() for path in paths)
+    step = (len(text) - length) // count
+    return [text[i * step :][:length] for i in range(count)]
 
 
-def write_texts(work, seen_prose, unseen_prose, licences):
-    def joined(paths):
-        return "".join(path.read_text() for path in paths)
-
+def texts(seen_prose, unseen_prose, licences):
+    """The calibration text, of about 8,000 tokens, and passages of each kind to score."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    texts = {
-        "calibration": passages(joined([seen_prose]), 18) + passages(joined(modules[::2]), 16),
-        "prose": passages(joined([unseen_prose]), 16),
-        "code": passages(joined(modules[1::2]), 16),
-        "legal": passages(joined(p for p in sorted(licences.iterdir()) if not p.is_symlink()), 16),
+    legal = [path for path in sorted(licences.iterdir()) if not path.is_symlink()]
+    unseen = {"Prose": [unseen_prose], "Code": modules[1::2], "Legal": legal}
+    return "\n".join(passages([seen_prose], 8) + passages(modules[::2], 8)), {
+        kind: passages(paths, SCORED_PASSAGES, 2 * PASSAGE) for kind, paths in unseen.items()
     }
-    for name, parts in texts.items():
-        (work / f"{name}.txt").write_text("\n".join(parts))
 
 
 class Contest:
-    """One model's files on both sides, and their scores."""
+    """One model's files on both sides, and the seconds that each took."""
 
     def __init__(self, model, work, threads):
-        self.repo, self.texts, self.threads = REPOS[model], work, threads
+        self.repo, self.text, self.threads = REPOS[model], work / "calibration.txt", threads
         self.folder = work / model
         self.folder.mkdir(exist_ok=True)
 
     def made(self, name, command):
-        """The file `name`; `command(path)` gives the arguments that write it."""
+        """The file or folder `name`; `command(path)` gives the arguments that write it."""
         path = self.folder / name
         if not path.exists():
             partial = path.with_name(f"partial-{name}")
-            run(*command(partial))
+            Path(f"{path}.seconds").write_text(f"{seconds(*command(partial)):.0f}")
             partial.rename(path)
         return path
 
@@ -76,40 +78,23 @@ class Contest:
         convert = [*GGUFSMITH, "convert", self.repo, "-o"]
         return self.made("base.gguf", lambda path: [*convert, path])
 
-    def llama(self, tool, model, *arguments):
-        return [native_tool(tool), "-m", model, "-t", self.threads, "-c", 512, *arguments]
+    def imatrix(self):
+        measure = [native_tool("llama-imatrix"), "-m", self.base(), "-t", self.threads, "-c", 512]
+        measure += ["-f", self.text, "--no-ppl"]
+        return self.made("imatrix.gguf", lambda path: [*measure, "-o", path])
 
     def theirs(self, mix):
-        text = ("-f", self.texts / "calibration.txt", "--no-ppl")
-        measure = self.llama("llama-imatrix", self.base(), *text)
-        imatrix = self.made("imatrix.gguf", lambda path: [*measure, "-o", path])
-        quantize = [native_tool("llama-quantize"), "--imatrix", imatrix, self.base()]
+        quantize = [native_tool("llama-quantize"), "--imatrix", self.imatrix(), self.base()]
         return self.made(f"theirs-{mix}.gguf", lambda path: [*quantize, path, mix, self.threads])
 
     def ours(self, name, *options):
-        """The files of one `convert` in order of size, and its seconds."""
-        folder = self.folder / f"ours-{name}"
-        if not (folder / "seconds").exists():
-            convert = [*GGUFSMITH, "convert", self.repo, "--threads", self.threads, "--force"]
-            taken = seconds(*convert, *options, "-o", f"{folder}/")
-            (folder / "seconds").write_text(f"{taken:.0f}")
-        files = sorted(folder.glob("*.gguf"), key=lambda path: path.stat().st_size)
-        return files, (folder / "seconds").read_text()
+        """The folder of one `quantize`."""
+        quantize = [*GGUFSMITH, "quantize", self.base(), "--threads", self.threads, "--force"]
+        return self.made(f"ours-{name}", lambda path: [*quantize, *options, "-o", f"{path}/"])
 
-    def divergences(self, model):
-        """Mean KL from the base on each held-out text."""
-        saved = model.with_suffix(".json")
-        if not saved.exists():
-            saved.write_text(json.dumps([self._divergence(model, text) for text in HELD_OUT]))
-        return json.loads(saved.read_text())
 
-    def _divergence(self, model, text):
-        options = ("-f", self.texts / f"{text}.txt", "--chunks", SCORED_CHUNKS, "-b", 512)
-        options += ("--kl-divergence-base",)
-        save = self.llama("llama-perplexity", self.base(), *options)
-        logits = self.made(f"{text}.logits", lambda path: [*save, path])
-        done = run(*self.llama("llama-perplexity", model, *options, logits, "--kl-divergence"))
-        return float(re.search(r"Mean +KLD: +([\d.]+)", done.stdout + done.stderr)[1])
+def taken(*paths):
+    return sum(int(Path(f"{path}.seconds").read_text()) for path in paths)
 
 
 def main():
@@ -118,42 +103,51 @@ def main():
     parser.add_argument("unseen_prose", type=Path)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--licences", type=Path, default=Path("/usr/share/common-licenses"))
-    parser.add_argument("--model", nargs="+", default=["GPT-2", "SmolLM2"], choices=REPOS)
+    parser.add_argument("--model", nargs="+", default=["SmolLM2-1.7B", "Granite"], choices=REPOS)
     parser.add_argument("--way", nargs="+", default=["size"], choices=WAYS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="write a plot of KL against size to this SVG")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    write_texts(options.work, options.seen_prose, options.unseen_prose, options.licences)
+    seen, unseen = texts(options.seen_prose, options.unseen_prose, options.licences)
+    (options.work / "calibration.txt").write_text(seen)
 
-    print_header("Model", "Mix", "Way", "Their KL", *map(str.title, HELD_OUT), "Mean", "Seconds")
-    curves = {}
+    print_header("Model", "Their type", "Our way", "Their KL", *unseen, "Mean")
+    curves, times = {}, []
     for model in options.model:
         contest, mixes = Contest(model, options.work, options.threads), MIXES[model]
+        score = Scorer(contest.repo, unseen, contest.folder, options.threads).divergences
         theirs = list(map(contest.theirs, mixes))
         sized = "--size", ",".join(str(path.stat().st_size) for path in theirs)
-        text = "--calibrate", options.work / "calibration.txt"
+        text, typed = ("--calibrate", contest.text), ("-t", ",".join(mixes))
         ways = {
             "size": (*text, *sized),
-            "type": (*text, "-t", ",".join(mixes)),
+            "high": (*text, *sized, "--effort", "high"),
+            "type": (*text, *typed),
+            "imatrix": ("--imatrix", contest.imatrix(), *typed),
             "self": ("--calibrate", "self", *sized),
             "guess": sized,
         }
         sides = {"llama-quantize --imatrix": theirs}
         for way in options.way:
-            ours, taken = contest.ours(way, *ways[way])
-            sides[WAYS[way]] = ours
-            for mix, our, their in zip(mixes, ours, theirs, strict=True):
-                kls = contest.divergences(their)
-                ratios = [a / b for a, b in zip(contest.divergences(our), kls, strict=True)]
-                cells = (f"{ratio:.2f}" for ratio in (*ratios, statistics.mean(ratios)))
-                print_row(
-                    model, mix, f"`{WAYS[way]}`", f"{statistics.mean(kls):.4f}", *cells, taken
-                )
+            folder, name = contest.ours(way, *ways[way]), f"`{WAYS[way]}`"
+            ours = sides[WAYS[way]] = sorted(folder.glob("*.gguf"), key=lambda f: f.stat().st_size)
+            pair = taken(folder), taken(*theirs, *[contest.imatrix()] * (way != "imatrix"))
+            times.append((model, name, *pair, f"{pair[0] / pair[1]:.2f}"))
+            for mix, our, their in zip(mixes, map(score, ours), map(score, theirs), strict=True):
+                ratios = [
+                    a / b for a, b in zip([*our, sum(our)], [*their, sum(their)], strict=True)
+                ]
+                cells = (f"{ratio:.2f}" for ratio in ratios)
+                print_row(model, mix, name, f"{statistics.mean(their):.4f}", *cells)
         curves[model] = {
-            side: [(f.stat().st_size, statistics.mean(contest.divergences(f))) for f in files]
+            side: [(file.stat().st_size, statistics.mean(score(file))) for file in files]
             for side, files in sides.items()
         }
+    print()
+    print_header("Model", "Our way", "Our seconds", "Theirs", "Ratio")
+    for row in times:
+        print_row(*row)
     if options.chart:
         divergence_chart(curves, options.chart)
 

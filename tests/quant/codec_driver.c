@@ -18,14 +18,14 @@ int main(int argc, char **argv) {
     size_t rows = atoi(argv[1]), width = atoi(argv[2]), count = rows * width;
     float *values = read_floats(count), *importance = read_floats(width);
     float *upper = read_floats(width * width);
-    float *errors = malloc(4 * count), *decoded = malloc(4 * count);
+    float *decoded = malloc(4 * count);
     for (int i = 3; i < argc; i++) {
         int type = atoi(argv[i]);
         uint8_t *stored = malloc(bytes_of(type, count));
         for (int way = 0; way < 3; way++) {
             struct codec_rows source = {
                 (uint8_t *)values, F32, rows, width, way ? importance : NULL,
-                way == 2 ? upper : NULL, errors,
+                way == 2 ? upper : NULL,
             };
             if (!encode(type, &source, stored)) return 1;
             decode(type, stored, count, decoded);

@@ -1,124 +1,198 @@
 """`--calibrate`: measures a model on a text, to choose its tensors' types and to round them."""
 
+import hashlib
+import zlib
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property, partial
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ggufsmith import arch
-from ggufsmith.calibrate import SELF
+from ggufsmith.calibrate import OWN_TEXT
 from ggufsmith.calibrate.allocation import Losses, smaller_types
 from ggufsmith.calibrate.curvature import Curvature
-from ggufsmith.calibrate.own_text import write_chunks
-from ggufsmith.calibrate.products import using_threads
-from ggufsmith.calibrate.rounding import encoded, summed_losses
-from ggufsmith.calibrate.sweep import scratch_bytes, sweep
+from ggufsmith.calibrate.hardware import Hardware
+from ggufsmith.calibrate.saved import saved_work
+from ggufsmith.calibrate.stacks import TensorRounder
+from ggufsmith.calibrate.sweep import Sweep, scratch_bytes
+from ggufsmith.calibrate.texts import DEFAULT_TOKENS, CalibrationText
 from ggufsmith.container import Bytes, Tensor, TensorType, Weights
-from ggufsmith.errors import Error, warn
-from ggufsmith.files import StrPath
+from ggufsmith.errors import listed, warn
+from ggufsmith.files import StrPath, real_path
 from ggufsmith.graph import Graph
-from ggufsmith.machine import thread_count
 from ggufsmith.outputs import nearest_folder
 from ggufsmith.progress import Progress
 from ggufsmith.quant.codec import refusing_out_of_range
 from ggufsmith.quant.mixes import quantizable
-from ggufsmith.runtime.backends import Indices, Placement
-from ggufsmith.runtime.chunks import chunk_length, read_chunks
+from ggufsmith.runtime.backends import Placement
 
-DEFAULT_TOKENS = 16384
-# Choosing types takes one number for each type of a matrix, which this many tokens settle.
-_SIZING_TOKENS = 4096
+# Choosing types takes one number for each matrix, which a quarter of the text settles, or this.
+_SIZING_TOKENS = 2048
 
 
 class Calibration:
-    """Making one checks the model and the text; its methods do the work."""
+    """Making one checks the model and the text."""
 
     def __init__(
         self,
         weights: Weights,
         text: StrPath,
         tokens: int | None,
+        effort: str,
         placement: Placement,
-        scratch: Path,
-        progress: Progress,
+        output: Path,
     ) -> None:
-        """Meanwhile, the folder `scratch` holds a nameless file of `scratch_bytes`."""
         self._weights, self._layers = weights, arch.trace(weights).layers
-        self._placement, self._progress = placement, progress
-        self._scratch = nearest_folder(scratch)
-        tokens = DEFAULT_TOKENS if tokens is None else tokens
-        length = chunk_length(weights)
-        if tokens < length:
-            raise Error(f"cannot calibrate on {tokens} tokens", f"choose {length} or more")
-        self._count, self._given = tokens // length, None
-        if text != SELF:
-            self._given = _spread(read_chunks(weights, text), self._count)
-            self._count = len(self._given)
-        if self._count < min(tokens, _SIZING_TOKENS) // length:
-            warn(
-                f"{text}: it has only {self._count * length:,} tokens in whole chunks; "
-                f"{DEFAULT_TOKENS:,} or more of varied text make a better file"
-            )
-        self.scratch_bytes = scratch_bytes(self._layers, self._count * length)
+        self._text = CalibrationText(weights, text, tokens, OWN_TEXT[effort])
+        self._placement, self._output = placement, real_path(output)
+
+    def scratch_bytes(self, output_bytes: int) -> int:
+        """Beside the outputs, whose matrices are saved too until all are rounded."""
+        return scratch_bytes(self._layers, int(np.prod(self._text.shape))) + output_bytes
+
+    @contextmanager
+    def started(self, chooses_types: bool, progress: Progress) -> Iterator["Fitting"]:
+        """The work is saved beside the output until the block ends."""
+        text, hardware = self._text, Hardware(self._placement)
+        key = _digest(_checksum(self._weights), text.shape, text.held_out, text.given.tobytes())
+        with saved_work(self._folder(), key) as saved, hardware.computing():
+            if "chunks" not in saved:
+                writing = partial(progress, "Writing its own text")
+                saved["chunks"] = text.chunks(hardware.placement, writing)
+            clock = _Clock(progress)
+            source, chunks = self._weights.source, saved["chunks"]
+            sweep = Sweep(source, self._layers, chunks, text.held_out, hardware, saved, clock.add)
+            fitting = Fitting(self._weights, sweep)
+            clock.total = fitting.work(chooses_types)
+            sweep.up()
+            yield fitting
+
+    def _folder(self) -> Path:
+        """In the nearest folder that exists, since a refusal should leave no new one."""
+        output = self._output
+        name = f".{output.name[:50]}.{_digest(output)[:8]}.calibration"
+        return nearest_folder(output.parent) / name
+
+
+class Fitting:
+    """The passes down the layers: one to choose types, and one to round to all of them."""
+
+    def __init__(self, weights: Weights, sweep: Sweep) -> None:
+        self._weights, self._sweep, self._saved = weights, sweep, sweep.saved
+        self._numbers = {name: number for number, name in enumerate(weights.tensors)}
+        count, length = sweep.chunks.shape
+        self._sizing_chunks = sweep.held_out + max(_SIZING_TOKENS // length, count // 4)
+
+    def work(self, chooses_types: bool) -> int:
+        sweep = self._sweep
+        sizing = sweep.work_down("sizing", self._sizing_chunks) * chooses_types
+        return sweep.work_up() + sizing + sweep.work_down("rounding", len(sweep.chunks))
 
     def losses(self) -> Losses:
-        chunks = _spread(self._chunks, _SIZING_TOKENS // self._chunks.shape[1])
-        losses = {}
-        for tensor, curvatures in self._curvatures(chunks, "Choosing types"):
+        for tensor, curvatures in self._down("sizing", self._sizing_chunks):
             with refusing_out_of_range(self._weights, tensor):
-                rounding = summed_losses(curvatures, smaller_types(tensor))
-            losses[tensor.name] = {
-                type: loss + sum(curvature.input_loss(type) for curvature in curvatures)
-                for type, loss in (rounding | {tensor.type: 0.0}).items()
-            }
-        return losses
+                rounding = TensorRounder(curvatures).losses(smaller_types(tensor))
+            self._saved[self._name(tensor, "losses")] = np.array(
+                [
+                    loss + sum(curvature.input_loss(type) for curvature in curvatures)
+                    for type, loss in (rounding | {tensor.type: 0.0}).items()
+                ]
+            )
+            del curvatures  # before the next layer's are made
+        return {
+            name: dict(zip([*smaller_types(t), t.type], self._saved[own].tolist(), strict=True))
+            for name, t in self._weights.tensors.items()
+            if (own := self._name(t, "losses")) in self._saved
+        }
 
     def encode(
         self, files: Collection[Mapping[str, TensorType]]
     ) -> Iterator[tuple[str, TensorType, Bytes]]:
-        """Each matrix in every block type that one of the files gives it; the last layer first."""
-        for tensor, curvatures in self._curvatures(self._chunks, "Calibrating"):
-            wanted = {types[tensor.name] for types in files} - {tensor.type}
-            blocks = sorted((type for type in wanted if type.quantized), key=str)
+        """Each matrix in every block type that a file gives it. All are rounded by the return."""
+        wanted = {
+            tensor: sorted({t for f in files if (t := f[name]).quantized} - {tensor.type}, key=str)
+            for name, tensor in self._weights.tensors.items()
+        }
+        self._start_over_unless(_digest(*wanted.values()))
+        for tensor, curvatures in self._down("rounding", len(self._sweep.chunks)):
             with refusing_out_of_range(self._weights, tensor):
-                for type, stored in encoded(curvatures, blocks):
-                    yield tensor.name, type, stored
-
-    @cached_property
-    def _chunks(self) -> Indices:
-        if self._given is not None:
-            return self._given
-        progress = partial(self._progress, "Writing its own text")
-        return write_chunks(self._weights, self._count, self._placement, progress)
-
-    def _curvatures(self, chunks: Indices, phase: str) -> Iterator[tuple[Tensor, list[Curvature]]]:
-        with using_threads(thread_count(self._placement.threads)):
-            progress = partial(self._progress, phase)
-            found = sweep(
-                self._weights.source, self._layers, chunks, self._placement, self._scratch, progress
+                self._round(tensor, curvatures, wanted[tensor])
+            del curvatures
+        if unfitted := [t.name for t in wanted if self._name(t, "unfitted") in self._saved]:
+            warn(
+                f"the fit did not hold on held-out text for {listed(unfitted, 2)}, so there the "
+                "file is rounded as with --imatrix; a longer or more varied text may do better"
             )
-            yield from ((tensor, own) for tensor, own in found if quantizable(tensor))
+        return (
+            (tensor.name, type, self._saved[own])
+            for tensor, types in wanted.items()
+            for type in types
+            if (own := self._name(tensor, type.name)) in self._saved
+        )
+
+    def _round(self, tensor: Tensor, curvatures: list[Curvature], types: list[TensorType]) -> None:
+        if not types:
+            return
+        rounder = TensorRounder(curvatures)
+        for type in types:
+            if not (fitted := rounder.helps(type)):
+                self._saved[self._name(tensor, "unfitted")] = np.empty(0)
+            self._saved[self._name(tensor, type.name)] = rounder.encode(type, fitted)
+
+    def _start_over_unless(self, types: str) -> None:
+        """A saved pass that rounded to other types is of no use."""
+        if "types" in self._saved and self._saved["types"] != types:
+            self._saved.discard("rounding-*")
+        self._saved["types"] = np.array(types)
+
+    def _down(self, name: str, count: int) -> Iterator[tuple[Tensor, list[Curvature]]]:
+        return filter(lambda found: quantizable(found[0]), self._sweep.down(name, count))
+
+    def _name(self, tensor: Tensor, what: str) -> str:
+        """A tensor's own name is a stranger's text, and no name for a file."""
+        stage = "sizing" if what == "losses" else "rounding"
+        return f"{stage}-{self._numbers[tensor.name]}-{what}"
 
 
-def calibration_memory(weights: Weights, tokens: int | None = None) -> int:
+class _Clock:
+    """One bar for all the passes, so that the time left is that of the whole."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._done, self.total = progress, 0, 0
+
+    def add(self, work: int) -> None:
+        self._done += work
+        self._progress("Calibrating", self._done, max(self._done, self.total))
+
+
+def calibration_memory(weights: Weights, tokens: int | None = None, effort: str = "normal") -> int:
     """Bytes at the peak, roughly: the hidden states, and the costliest layer's matrices."""
 
     def needs(layer: Graph) -> int:
         matrices = layer.matrices()
-        # H and G of each matrix or H of each expert, and the weights; then two factors of the
-        # widest, and scratch.
-        squares = (m.width**2 * max(2, len(m.matrices())) for m in matrices)
-        held = 4 * sum(squares) + 2 * sum(matrix.nbytes for matrix in matrices)
-        values = 8 * 1024 * sum(op.out.width for op in layer.ops)
-        return held + max(values, *(28 * matrix.width**2 for matrix in matrices), 0)
+        # H of each matrix or expert, G where it is kept, and the weights twice.
+        squares = sum(
+            m.width**2 * len(m.matrices()) + m.rows**2 * (m.rows <= m.width) for m in matrices
+        )
+        held = 4 * squares + 2 * sum(matrix.nbytes for matrix in matrices)
+        return held + 8 * 1024 * sum(op.out.width for op in layer.ops)
 
-    layers = arch.trace(weights).layers
-    hidden = 12 * (tokens or DEFAULT_TOKENS) * layers[0].end.width
-    return hidden + max(needs(layer.graph()) for layer in layers)
+    layers, tokens = arch.trace(weights).layers, (tokens or DEFAULT_TOKENS) * (1 + OWN_TEXT[effort])
+    return 16 * tokens * layers[0].end.width + max(needs(layer.graph()) for layer in layers)
 
 
-def _spread(chunks: Indices, most: int) -> Indices:
-    """From all parts of the text, which may be several texts end to end."""
-    count = min(most, len(chunks))
-    return chunks[(2 * np.arange(count) + 1) * len(chunks) // (2 * count)]
+def _checksum(weights: Weights) -> int:
+    """Of all that decides what the model computes."""
+    keys = {k: np.asarray(v).tolist() for k, v in weights.metadata.items() if "tokenizer." not in k}
+    checksum = zlib.crc32(ascii(keys).encode())
+    for tensor in weights.tensors.values():
+        checksum = zlib.crc32(ascii((tensor.name, tensor.shape, tensor.type)).encode(), checksum)
+        for start, stop in tensor.row_blocks(1 << 22):
+            checksum = zlib.crc32(np.ascontiguousarray(tensor.read(start, stop)).data, checksum)
+    return checksum
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

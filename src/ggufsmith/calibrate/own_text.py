@@ -8,7 +8,6 @@ from ggufsmith.container import Weights
 from ggufsmith.errors import Error
 from ggufsmith.progress import PhaseProgress
 from ggufsmith.runtime.backends import Indices, Placement
-from ggufsmith.runtime.chunks import chunk_length
 from ggufsmith.runtime.model import Model
 from ggufsmith.text.template_worker import NOW
 from ggufsmith.text.tokenizer import Tokenizer
@@ -54,10 +53,10 @@ _ANY_DAY = "2025-01-15"  # some templates print the date, which must not change 
 
 
 def write_chunks(
-    weights: Weights, count: int, placement: Placement, progress: PhaseProgress
+    weights: Weights, count: int, length: int, placement: Placement, progress: PhaseProgress
 ) -> Indices:
-    """[count, chunk length], the same on every run. This needs the whole model at once."""
-    length, chunks = chunk_length(weights), list[list[int]]()
+    """[count, length], the same on every run. This needs the whole model at once."""
+    chunks = list[list[int]]()
     with Model(weights, placement, context=length, parallel=len(_OPENINGS)) as model:
         prompts = [_prompt(model.tokenizer, text)[: length // 2] for text in _OPENINGS]
         while len(chunks) < count:

@@ -1,116 +1,166 @@
 """Measures every matrix's curvature: a pass up the layers, then one back down with gradients."""
 
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from ggufsmith.calibrate.curvature import Curvature, curvatures_of, shrink
 from ggufsmith.calibrate.gradients import Backward, MatrixUse
+from ggufsmith.calibrate.hardware import Hardware
+from ggufsmith.calibrate.saved import SavedWork
 from ggufsmith.container import BF16, Floats, Tensor
 from ggufsmith.errors import Error
-from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph import Layer
 from ggufsmith.graph.ops import Embed, Experts
-from ggufsmith.progress import PhaseProgress
 from ggufsmith.quant.codec import OutOfRange, decode, encode
-from ggufsmith.runtime.backends import Indices, Placement, open_backend
-from ggufsmith.runtime.layerwise import batches, run_layer
+from ggufsmith.runtime.backends import Batch, Indices
+from ggufsmith.runtime.layerwise import batches
 
 _HEAD_TOKENS = 256  # at once; a row of logits can take a megabyte
+# How long a layer takes for a token on the way down, if that on the way up is 1. Factoring and
+# rounding take as long as so many more tokens.
+_DOWN, _ROUNDING_TOKENS = 3, 2000
 
 
-def sweep(
-    source: str,
-    layers: list[Layer],
-    chunks: Indices,
-    placement: Placement,
-    scratch: Path,
-    progress: PhaseProgress,
-) -> Iterator[tuple[Tensor, list[Curvature]]]:
-    """Each matrix or stack once, from the last layer to the first.
+@dataclass(frozen=True)
+class Sweep:
+    """Each finished layer is saved, and is not done again."""
 
-    Meanwhile the layers' inputs wait in a nameless file in the folder `scratch`, in BF16.
-    """
-    uses = Counter(tensor for layer in layers for tensor in _matrices(layer))
-    pending: dict[Tensor, list[Curvature]] = {}  # a tied head waits for its use as the embedding
-    work = 4 * len(layers)  # a layer takes three times as long on the way down
-    damaged = Error(
-        "its activations are not finite", "the model is damaged, so fetch it again", file=source
-    )
-    with refusing_os_errors(scratch, "write"), tempfile.TemporaryFile(dir=scratch) as file:
-        hidden = gradient = None
-        for done, layer in enumerate(layers[:-1], 1):
-            hidden = run_layer(layer, chunks, hidden, placement)
-            try:
-                file.write(encode(hidden, BF16).data)
-            except OutOfRange as error:
-                raise damaged from error
-            progress(done, work)
-        for done, layer in enumerate(reversed(layers), 1):
-            hidden = _pop(file, chunks.size, layer.start.width) if layer.start else None
+    source: str
+    layers: list[Layer]
+    chunks: Indices
+    held_out: int  # the first so many chunks
+    hardware: Hardware
+    saved: SavedWork
+    advance: Callable[[int], None]  # by this much of the work
+
+    def work_up(self) -> int:
+        """What is left to do, in multiply-adds or so."""
+        left = (layer for layer in self.layers[:-1] if layer.name not in self.saved)
+        return self.chunks.size * sum(map(_work, left))
+
+    def work_down(self, name: str, count: int) -> int:
+        tokens = self.chunks[:count].size + _ROUNDING_TOKENS
+        return _DOWN * tokens * sum(_work(self.layers[index]) for index in self._left(name))
+
+    def up(self) -> None:
+        """Saves each layer's result, in BF16."""
+        for index, layer in enumerate(self.layers[:-1]):
+            if layer.name in self.saved:
+                continue
+            stored = np.empty((self.chunks.size, BF16.row_bytes(layer.end.width)), np.uint8)
+            with self.hardware.open(layer.graph()) as backend:
+                for rows, batch in batches(self.chunks, self._input(index, self.chunks.size)):
+                    try:
+                        stored[rows] = encode(backend.step(batch)[0], BF16)
+                    except OutOfRange as error:
+                        raise self._damaged from error
+                    self.advance(len(batch.tokens) * _work(layer))
+            self.saved[layer.name] = stored
+
+    def down(self, name: str, count: int) -> Iterator[tuple[Tensor, list[Curvature]]]:
+        """Each matrix or stack once, from the last layer to the first, on the first `count` chunks.
+
+        `name` is that of this pass. A layer is finished when the caller asks for what follows it.
+        """
+        chunks, left = self.chunks[:count], self._left(name)
+        tokens = chunks[self.held_out :].size
+        uses = Counter(tensor for index in left for tensor in _matrices(self.layers[index]))
+        pending: dict[Tensor, list[Curvature]] = {}  # a tied head waits for its use as embedding
+        for index in left:
+            layer, is_head = self.layers[index], index == len(self.layers) - 1
             for tensor in _matrices(layer):
-                pending.setdefault(tensor, curvatures_of(tensor, chunks.size))
+                pending[tensor] = pending.get(tensor) or curvatures_of(tensor, tokens)
+            gradient = None if is_head else self.saved[f"{name}-gradient-{index + 1}"]
             with np.errstate(all="ignore"):
-                gradient = _backward(layer, chunks, hidden, gradient, placement, pending)
+                gradient = self._backward(index, chunks, gradient, pending)
             if not all(curvature.finite for own in pending.values() for curvature in own):
-                raise damaged
+                raise self._damaged
             for op in (op for op in layer.ops if isinstance(op, Experts)):
                 for stack in op.matrices():
                     shrink(pending[stack], same_inputs=stack is not op.down)
             uses.subtract(_matrices(layer))
             for tensor in [tensor for tensor in pending if not uses[tensor]]:
                 yield tensor, pending.pop(tensor)
-            progress(len(layers) + 3 * done, work)
+            self.saved[f"{name}-gradient-{index}"] = gradient
+            self.saved.discard(f"{name}-gradient-{index + 1}")
+            self.advance(_DOWN * _ROUNDING_TOKENS * _work(layer))
+
+    def _left(self, name: str) -> list[int]:
+        """The layers that a pass down has yet to do, and the head again if it is tied to one."""
+        indices = range(len(self.layers))
+        first = next((i for i in indices if f"{name}-gradient-{i}" in self.saved), len(indices))
+        needed = {tensor for layer in self.layers[:first] for tensor in _matrices(layer)}
+        again = first < len(indices) and not needed.isdisjoint(_matrices(self.layers[-1]))
+        return [indices[-1]] * again + [*reversed(range(first))]
+
+    @property
+    def _damaged(self) -> Error:
+        way_out = "the model is damaged, so fetch it again"
+        return Error("its activations are not finite", way_out, file=self.source)
+
+    def _input(self, index: int, tokens: int) -> Floats | None:
+        return decode(self.saved[self.layers[index - 1].name][:tokens], BF16) if index else None
+
+    def _backward(
+        self,
+        index: int,
+        chunks: Indices,
+        gradient: Floats | None,
+        curvatures: dict[Tensor, list[Curvature]],
+    ) -> Floats:
+        """From the gradient at the layer's end, that at its start."""
+
+        def add(use: MatrixUse) -> None:
+            curvature = curvatures[use.tensor][use.expert]
+            curvature.add_product(use.x, use.gradient, use.x_gradient, held_out)
+
+        layer, hidden = self.layers[index], self._input(index, chunks.size)
+        graph = layer.graph([op.out for op in layer.graph().ops])
+        backward, random = Backward(graph, add), np.random.default_rng(0)
+        with self.hardware.open(graph) as backend:
+            for rows, batch in self._batches(layer, chunks, hidden):
+                held_out = rows.start < chunks[: self.held_out].size
+                values = dict(zip(graph.results, backend.step(batch), strict=True))
+                last = _probe(values[layer.end], random) if gradient is None else gradient[rows]
+                for op, own in backward.run(values, last, batch):
+                    if isinstance(op, Embed):
+                        curvatures[op.table][0].add_lookup(own, held_out)
+                    elif hidden is not None and op.out is layer.start:
+                        hidden[rows] = own
+                self.advance(_DOWN * len(batch.tokens) * _work(layer))
+        return np.empty(0, np.float32) if hidden is None else hidden
+
+    def _batches(
+        self, layer: Layer, chunks: Indices, hidden: Floats | None
+    ) -> Iterator[tuple[slice, Batch]]:
+        """None has both held-out tokens and others."""
+        first = 0
+        for part in np.split(chunks, [self.held_out]):
+            own = None if hidden is None else hidden[first:]
+            # The head treats each token alone, so its batches may be shorter than a chunk.
+            is_head = layer.name == "head"
+            pieces = (part.reshape(-1, 1), own, _HEAD_TOKENS) if is_head else (part, own)
+            for rows, batch in batches(*pieces):
+                yield slice(first + rows.start, first + rows.stop), batch
+            first += part.size
 
 
 def scratch_bytes(layers: list[Layer], tokens: int) -> int:
-    return tokens * sum(BF16.row_bytes(layer.end.width) for layer in layers[:-1])
+    """Each layer's result, and two gradients."""
+    results = sum(BF16.row_bytes(layer.end.width) for layer in layers[:-1])
+    return tokens * (results + 8 * layers[0].end.width)
+
+
+def _work(layer: Layer) -> int:
+    return sum(op.work(0) for op in layer.ops)
 
 
 def _matrices(layer: Layer) -> list[Tensor]:
     tables = [op.table for op in layer.ops if isinstance(op, Embed)]
     return tables + [matrix for op in layer.ops for matrix in op.matrices()]
-
-
-def _pop(file: BinaryIO, tokens: int, width: int) -> Floats:
-    start = file.seek(-tokens * BF16.row_bytes(width), 2)
-    stored = np.frombuffer(file.read(), np.uint8)
-    file.truncate(start)
-    return decode(stored.reshape(tokens, -1), BF16)
-
-
-def _backward(
-    layer: Layer,
-    chunks: Indices,
-    hidden: Floats | None,
-    gradient: Floats | None,
-    placement: Placement,
-    curvatures: dict[Tensor, list[Curvature]],
-) -> Floats | None:
-    """From the gradient at the layer's end, that at its start, written over `hidden`."""
-
-    def add(use: MatrixUse) -> None:
-        curvatures[use.tensor][use.expert].add_product(use.x, use.gradient, use.x_gradient)
-
-    graph = layer.graph([op.out for op in layer.graph().ops])
-    backward, random = Backward(graph, add), np.random.default_rng(0)
-    is_head = layer.name == "head"
-    # The head treats each token alone, so its batches may be shorter than a chunk.
-    pieces = (chunks.reshape(-1, 1), hidden, _HEAD_TOKENS) if is_head else (chunks, hidden)
-    with open_backend(graph, placement) as backend:
-        for rows, batch in batches(*pieces):
-            values = dict(zip(graph.results, backend.step(batch), strict=True))
-            last = _probe(values[layer.end], random) if gradient is None else gradient[rows]
-            for op, own in backward.run(values, last, batch):
-                if isinstance(op, Embed):
-                    curvatures[op.table][0].add_lookup(own)
-                elif hidden is not None and op.out is layer.start:
-                    hidden[rows] = own
-    return hidden
 
 
 def _probe(logits: Floats, random: np.random.Generator) -> Floats:

@@ -57,6 +57,10 @@ def _shared_options(
     calibration_tokens: Annotated[
         int | None, Option(metavar="N", help="How much of that text; by default 16384.")
     ] = None,
+    effort: Annotated[
+        str | None,
+        Option(metavar="normal|high", help="high adds text that the model writes; 4 times slower."),
+    ] = None,
     backend: Backend = None,
     device: Device = None,
     strict: Annotated[

@@ -49,7 +49,10 @@ def progress_bar() -> Iterator[Progress]:
     import rich.progress
 
     console = rich.console.Console(stderr=True)
-    bars = rich.progress.Progress(console=console, transient=True, redirect_stdout=False)
+    # The time left follows from the speed over a whole day, since a layer can take minutes.
+    bars = rich.progress.Progress(
+        console=console, transient=True, redirect_stdout=False, speed_estimate_period=86400
+    )
     tasks: dict[str, rich.progress.TaskID] = {}
 
     def update(phase: str, done: int, total: int) -> None:

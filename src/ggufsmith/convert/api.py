@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from ggufsmith import arch
 from ggufsmith.arch.registry import check_layout
@@ -14,6 +14,7 @@ from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container import Weights, read_gguf, whole_path
 from ggufsmith.convert.options import ConvertOptions, Targets
+from ggufsmith.convert.output import Output
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
@@ -21,6 +22,10 @@ from ggufsmith.errors import held_notices, notices, warn
 from ggufsmith.files import StrPath
 from ggufsmith.inputs import protect, tracking_inputs
 from ggufsmith.outputs import refuse_to_overwrite
+from ggufsmith.progress import unwatched
+
+if TYPE_CHECKING:
+    from ggufsmith.calibrate.calibration import Fitting
 
 
 @tracking_inputs()
@@ -94,24 +99,30 @@ def _prepare(
     calibration = plan_calibration(planned, options)
     dry_run, force = options.get("dry_run"), options.get("force", False)
     if not dry_run:
-        check_room(planned, force, calibration.scratch_bytes if calibration else 0)
+        size = sum(each.size for each in planned)
+        check_room(planned, force, calibration.scratch_bytes(size) if calibration else 0)
 
-    def write() -> list[Path]:
-        outputs = planned
-        if calibration and targets.sizes and dry_run:
-            warn("a dry run measures nothing, so --calibrate will choose other types than these")
-        elif calibration and targets.sizes:  # the planned types are only a guess
-            losses = calibration.losses()
-            outputs = [each.fitted(losses) for each in planned]
-            with notices():  # other types may make other shards, whose names must be free too
-                check_room(outputs, force)
+    def write(outputs: list[Output], fitting: "Fitting | None" = None) -> list[Path]:
         for each in outputs:
             if on_plan := options.get("on_plan"):
                 on_plan(each)
         if not dry_run:
             types = [{name: choice.type for name, choice in o.choices.items()} for o in outputs]
-            ready = calibration.encode(types) if calibration else ()
-            write_outputs(weights, outputs, options, ready)
+            write_outputs(weights, outputs, options, fitting.encode(types) if fitting else ())
         return [path for each in outputs for path in each.paths]
 
-    return write
+    def calibrate_and_write() -> list[Path]:
+        if calibration and targets.sizes and dry_run:
+            warn("a dry run measures nothing, so --calibrate will choose other types than these")
+        if not calibration or dry_run:
+            return write(planned)
+        outputs, progress = planned, options.get("progress") or unwatched
+        with calibration.started(bool(targets.sizes), progress) as fitting:
+            if targets.sizes:  # the planned types are only a guess
+                losses = fitting.losses()
+                outputs = [each.fitted(losses) for each in planned]
+                with notices():  # other types may make other shards, whose names must be free too
+                    check_room(outputs, force)
+            return write(outputs, fitting)
+
+    return calibrate_and_write

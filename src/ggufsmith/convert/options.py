@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self, TypedDict
 
+from ggufsmith.calibrate import OWN_TEXT
 from ggufsmith.container import TensorType
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, refuse_unknown_keywords
@@ -20,6 +21,7 @@ class ConvertOptions(TypedDict, total=False):
     imatrix: StrPath | None
     calibrate: StrPath | None  # a text file, or "self"
     calibration_tokens: int | None
+    effort: str | None  # of calibration: "normal" or "high"
     backend: str | None  # with `device`, where calibration runs the model
     device: str | None
     strict: bool  # refuse where a row length would force a larger type
@@ -44,6 +46,10 @@ class Targets(NamedTuple):
     def of(cls, options: ConvertOptions) -> Self:
         refuse_unknown_keywords(options, ConvertOptions.__optional_keys__)
         thread_count(options.get("threads"))
+        if (effort := options.get("effort")) not in (None, *OWN_TEXT):
+            raise Error(f"there is no effort {effort!r:.40}", f"choose {' or '.join(OWN_TEXT)}")
+        if effort == "high" and options.get("calibrate") is None:
+            raise Error("--effort is that of calibration", "add --calibrate, with a text or `self`")
         mixes = list(dict.fromkeys(map(mix_named, _listed(options.get("type")))))
         sizes = {size: byte_count(size, "--size") for size in _listed(options.get("size"))}
         if mixes and sizes:

@@ -13,7 +13,6 @@ from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.output import Output, lossless_types
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath, name_as_text, refusing_os_errors
-from ggufsmith.progress import unwatched
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT, fingerprint_keys
 from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, overridden, quantizable
 
@@ -50,6 +49,9 @@ def plan(
         if sizes:
             planned = replace(planned, most_bytes=sizes[mix.name], pinned=frozenset(pinned))
             planned = planned.fitted(guess_losses(weights))
+        if mix.experts and not any(len(t.shape) == 3 for t in weights.tensors.values()):
+            cause = f"{mix.name} is for a mixture's experts, and this model has none"
+            raise Error(cause, "choose Q4_K_M, or --tensor-type '*=MXFP4'", file=weights.source)
         _check_row_lengths(planned, options.get("strict", False))
         if not options.get("allow_requantize"):
             _refuse_to_requantize(planned)
@@ -67,8 +69,8 @@ def plan_calibration(outputs: list[Output], options: ConvertOptions) -> "Calibra
         from ggufsmith.runtime.backends import Placement
 
         placement = Placement(options.get("backend"), options.get("threads"), options.get("device"))
-        tokens, progress = options.get("calibration_tokens"), options.get("progress") or unwatched
-        return Calibration(weights, text, tokens, placement, outputs[0].path.parent, progress)
+        tokens, effort = options.get("calibration_tokens"), options.get("effort") or "normal"
+        return Calibration(weights, text, tokens, effort, placement, outputs[0].path)
     if not options.get("type"):
         raise Error("--calibrate has nothing to round", "add a type, such as -t Q4_K_M, or --size")
     warn(f"{weights.source}: {outputs[0].mix.name} has nothing for --calibrate to round")
@@ -86,9 +88,9 @@ def _importance(
     needy = [mix.name for mix in mixes if mix.needs_importance]
     if path is None:
         if needy:
-            raise Error(
-                f"{needy[0]} needs --imatrix or --calibrate", "or choose Q2_K", file=weights.source
-            )
+            cause = f"{needy[0]} needs --imatrix or --calibrate"
+            way_out = "`--calibrate self` needs no text, and Q2_K and IQ3_S need neither"
+            raise Error(cause, way_out, file=weights.source)
         return {}, {}
     importance = read_imatrix(path)
     check_importance(importance, weights, str(path), complete=bool(needy))

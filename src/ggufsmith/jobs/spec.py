@@ -49,6 +49,7 @@ class JobSettings(BaseModel):
     imatrix: str = ""
     calibrate: str = ""
     calibration_tokens: Count | None = None
+    effort: Literal["normal", "high"] = "normal"
     strict: bool = False
     split_max_size: Size = ""
     layout: Literal["stock", "native"] = "stock"
@@ -96,6 +97,7 @@ class Job(JobSettings):
             "imatrix": self.imatrix or None,
             "calibrate": self.calibrate or None,
             "calibration_tokens": self.calibration_tokens,
+            "effort": self.effort if self.calibrate else None,
             "strict": self.strict,
             "split_max_size": self.split_max_size or None,
             "backend": self.backend or None,

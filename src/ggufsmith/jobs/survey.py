@@ -100,7 +100,7 @@ def survey(job: Job) -> Survey:
         stale=stale,
         planned=planned,
         replaced_bytes=sum(path.stat().st_size for path in planned if path.is_file()),
-        scratch_bytes=calibration.scratch_bytes if calibration else 0,
+        scratch_bytes=calibration.scratch_bytes(sum(planned.values())) if calibration else 0,
         download_bytes=download_bytes,
         memory=_memory(job, weights, evaluating and evaluating + max(sizes)),
     )
@@ -123,7 +123,8 @@ def _order(job: Job, settings: Checkpoint) -> WorkOrder:
         [job.name, job.layout, job.tensor_types, job.split_max_size],
         job.imatrix and [Path(job.imatrix).name, file_digest(Path(job.imatrix))],
         job.calibrate
-        and [_text_digest(job.calibrate), job.calibration_tokens, job.backend, job.device],
+        and [_text_digest(job.calibrate), job.calibration_tokens, job.backend, job.device]
+        + [job.effort] * (job.effort != "normal"),  # which stored recipes do not name
     )
     evaluation = job.evaluation_text
     evaluation = evaluation and digest(_text_digest(evaluation), job.evaluation_chunks)
@@ -158,9 +159,10 @@ def _weight_bytes(weights: Weights) -> int:
 
 
 def _memory(job: Job, weights: Weights, evaluating: int) -> int:
+    writes_text = job.calibrate == SELF or (job.calibrate and job.effort == "high")
     phases = [
-        calibration_memory(weights, job.calibration_tokens) if job.calibrate else 0,
-        _weight_bytes(weights) if job.calibrate == SELF else 0,
+        calibration_memory(weights, job.calibration_tokens, job.effort) if job.calibrate else 0,
+        _weight_bytes(weights) if writes_text else 0,
         evaluating,
     ]
     return WORKER_BYTES + max(phases)

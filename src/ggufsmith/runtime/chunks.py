@@ -32,11 +32,16 @@ def read_chunks(
     if most is not None and most < 1:
         raise Error(f"cannot take {most} chunks of {text}", "choose 1 or more")
     length, tokenizer = chunk_length(weights, context), Tokenizer(weights)
+    return as_chunks(tokenizer, read_ids(tokenizer, text, length), length)[:most]
+
+
+def read_ids(tokenizer: Tokenizer, text: StrPath, length: int) -> list[int]:
+    """Of a text file that fills at least one chunk."""
     ids = tokenizer.encode(read_text(text, watch=False).removesuffix("\n"), parse_special=False)
     if len(ids) < length:
         cause = f"its {len(ids)} tokens do not fill one chunk of {length}"
         raise Error(cause, "use a longer text", file=text)
-    return as_chunks(tokenizer, ids, length)[:most]
+    return ids
 
 
 def as_chunks(tokenizer: Tokenizer, ids: Sequence[int], length: int) -> Indices:

@@ -32,8 +32,9 @@ class NumpyBackend(Backend):
 
     cache_dtype = np.float32
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, matmul: Matmul = np.matmul) -> None:
         super().__init__(graph)
+        self._matmul = matmul
         self._caches: dict[int, dict[ops.Attention, _Cached]] = {}  # by sequence
 
     def _step(self, batch: Batch) -> list[Floats]:
@@ -67,11 +68,12 @@ class NumpyBackend(Backend):
             case ops.Source():
                 return source_rows(op, batch)
             case ops.Linear():
-                return _linear(op, values[op.x])
+                return _linear(op, values[op.x], self._matmul)
             case ops.Experts():
                 out = np.zeros((len(values[op.x]), op.out.width), values[op.x].dtype)
-                for visit in visits(op, values):
-                    out[visit.rows] += visit.shares * _linear(visit.ops[-1], visit.hidden)
+                for visit in visits(op, values, self._matmul):
+                    result = _linear(visit.ops[-1], visit.hidden, self._matmul)
+                    out[visit.rows] += visit.shares * result
                 return out
             case ops.Columns():
                 return values[op.x][:, op.start : op.start + op.out.width]
@@ -151,7 +153,7 @@ def _linear(op: ops.Linear, x: Floats, matmul: Matmul = np.matmul) -> Floats:
     weight = op.weight
     stored = weight.mapped() if weight.mapped else None
     out = np.empty((len(x), weight.rows), x.dtype)
-    for start, stop in weight.row_blocks():
+    for start, stop in weight.row_blocks(1 << 22):
         block = weight.read(start, stop) if stored is None else stored[start:stop]
         out[:, start:stop] = matmul(x, decode(block, weight.type).T)
     return _biased(out, op.bias)
