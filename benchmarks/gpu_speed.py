@@ -13,25 +13,18 @@ import json
 import statistics
 import tempfile
 import time
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from common import print_header, print_row, run, spread
 from ggufsmith import arch
-from ggufsmith.arch.config import Config
-from ggufsmith.container.types import F32
-from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
-from ggufsmith.quant.codec import encode
-from ggufsmith.quant.mixes import choose_types, mix_named
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.base import Batch, Run
-from models import ONE_B
+from models import ONE_B, random_llama, random_tensor
 
 SEVEN_B = ONE_B | {"hidden_size": 4096, "intermediate_size": 11008, "num_key_value_heads": 32}
 VOCABULARY = 32000
@@ -39,31 +32,9 @@ EVERY_LAYER = 1 << 30
 _CUDA_MEMORY_KILOHERTZ, _CUDA_BUS_BITS = 36, 37  # enum CUdevice_attribute
 
 
-@cache
-def some_rows(width, type):
-    return encode(np.random.default_rng(0).normal(0, 0.02, (251, width)).astype(np.float32), type)
-
-
-def random_tensor(name, shape, type=F32):
-    if len(shape) == 1:
-        return Tensor.of(name, np.ones(shape))
-    rows = some_rows(shape[-1], type)
-    return Tensor(name, shape, type, lambda start, stop: rows[np.arange(start, stop) % len(rows)])
-
-
 def model_weights(layers):
-    llama = arch.from_config(Config("7B", SEVEN_B | {"num_hidden_layers": layers}))
-    tensors = {
-        row.name: random_tensor(row.name, tuple(VOCABULARY if n < 0 else n for n in row.shape))
-        for row in llama.written_rows().values()
-    }
     no_tokenizer = {"tokenizer.ggml.model": "none", "llama.vocab_size": np.uint32(VOCABULARY)}
-    weights = Weights("7B", llama.metadata() | no_tokenizer, tensors)
-    quantized = {
-        name: random_tensor(name, tensors[name].shape, choice.type)
-        for name, choice in choose_types(weights, mix_named("Q4_K_M")).items()
-    }
-    return replace(weights, tensors=quantized)
+    return random_llama(SEVEN_B | {"num_hidden_layers": layers}, VOCABULARY, no_tokenizer, "Q4_K_M")
 
 
 def median_seconds(backend, batches, rounds):

@@ -59,7 +59,9 @@ class Reference:
 
 
 def main():
-    uncalibrated = [mix.name for mix in MIXES if mix.base.quantized and not mix.needs_importance]
+    stock = {mix.file_type: mix for mix in reversed(MIXES) if mix.base.quantized}  # no _L twins
+    plain = (mix for mix in MIXES if not (mix.needs_importance or mix.experts))
+    uncalibrated = [mix.name for mix in plain if mix in stock.values()]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="gpt2", choices=models.TRAINED)

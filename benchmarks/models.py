@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -10,7 +12,10 @@ from common import PEERS
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
 from ggufsmith.checkpoint.hub import locate
+from ggufsmith.container import F32, Tensor, Weights
 from ggufsmith.convert import convert
+from ggufsmith.quant.codec import encode
+from ggufsmith.quant.mixes import choose_types, mix_named
 
 FOLDER = PEERS / "models"
 TRAINED = {
@@ -57,6 +62,33 @@ def gguf(name, type, config=ONE_B):
     if not path.exists():
         convert(checkpoint(name, config), path, type=type)
     return path
+
+
+@cache
+def some_rows(width, type):
+    return encode(np.random.default_rng(0).normal(0, 0.02, (251, width)).astype(np.float32), type)
+
+
+def random_tensor(name, shape, type=F32):
+    if len(shape) == 1:
+        return Tensor.of(name, np.ones(shape))
+    rows = some_rows(shape[-1], type)
+    return Tensor(name, shape, type, lambda start, stop: rows[np.arange(start, stop) % len(rows)])
+
+
+def random_llama(config, vocabulary, tokenizer_keys, mix):
+    """In memory, at no cost: each matrix repeats a few rows."""
+    llama = arch.from_config(Config("random", config))
+    tensors = {
+        row.name: random_tensor(row.name, tuple(vocabulary if n < 0 else n for n in row.shape))
+        for row in llama.written_rows().values()
+    }
+    weights = Weights("random", llama.metadata() | tokenizer_keys, tensors)
+    quantized = {
+        name: random_tensor(name, tensors[name].shape, choice.type)
+        for name, choice in choose_types(weights, mix_named(mix)).items()
+    }
+    return replace(weights, tensors=quantized)
 
 
 def tensor_shapes(config):

@@ -6,10 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from ggufsmith.calibrate import stacks
 from ggufsmith.calibrate.own_text import write_chunks
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
-from ggufsmith.errors import Error
+from ggufsmith.errors import Error, notices
 from ggufsmith.runtime.backends import Placement
 from support import peers
 from support import tiny as tiny_models
@@ -30,8 +31,10 @@ def loss(name, path):
 
 @pytest.mark.parametrize("name", tiny_models.NAMES)
 def test_calibration_lowers_the_divergence_of_every_architecture(name, tmp_path):
-    (path,) = convert(tiny(name).folder, tmp_path, type="Q4_1", **SELF)
-    assert loss(name, path) < 0.9 * loss(name, tiny(name).gguf("Q4_1"))
+    """Over several types, since one rounding of so small a model is lucky or not by 0.05."""
+    types = ["Q4_0", "Q4_1", "IQ4_NL", "Q5_0", "Q5_1"]
+    paths = zip(convert(tiny(name).folder, tmp_path, type=types, **SELF), types, strict=True)
+    assert np.mean([loss(name, path) / loss(name, tiny(name).gguf(t)) for path, t in paths]) < 0.9
 
 
 def test_a_calibrated_file_is_the_same_alone_or_among_others_and_runs_in_llama_cpp(tmp_path):
@@ -75,6 +78,22 @@ def test_memory_follows_a_layer_and_not_the_depth(tmp_path):
     assert peak(12) < 1.2 * peak(2)
 
 
+def test_high_effort_makes_up_for_a_short_text(tmp_path):
+    normal, high = (
+        convert(tiny().folder, tmp_path / effort, type="Q4_1", calibrate=PROSE, effort=effort)[0]
+        for effort in ("normal", "high")
+    )
+    assert loss("llama", high) < loss("llama", normal)
+
+
+def test_a_fit_that_does_not_hold_is_given_up_with_a_word(tmp_path, monkeypatch):
+    monkeypatch.setattr(stacks, "_MOST_HARM", 0)
+    with notices() as said:
+        (path,) = convert(tiny().folder, tmp_path, type="Q4_1", **SELF)
+    assert sum("rounded as with --imatrix" in line for line in said) == 1
+    assert loss("llama", path) < loss("llama", tiny().gguf("Q4_1"))
+
+
 def test_a_short_text_gets_a_warning(tmp_path):
     outcome = attempt("convert", tiny().folder, "-t", "Q4_0", "--calibrate", PROSE, "-o", tmp_path)
     assert outcome.status == 0
@@ -89,6 +108,8 @@ def test_a_short_text_gets_a_warning(tmp_path):
         (["--size", "1MB", "-t", "Q4_0"], "give either it or -t"),
         (["--calibrate", PROSE], "nothing to round"),
         (["--calibrate", "absent.txt", "-t", "Q4_0"], "absent.txt: cannot read"),
+        (["--calibrate", "self", "--effort", "most", "-t", "Q4_0"], "choose normal or high"),
+        (["--effort", "high", "-t", "Q4_0"], "add --calibrate"),
         (["--calibrate", "self", "--imatrix", PROSE, "-t", "Q4_0"], "only one of them"),
         (["--calibrate", "self", "--calibration-tokens", 3, "-t", "Q4_0"], "3 tokens"),
     ],
@@ -119,7 +140,7 @@ def test_a_damaged_model_is_refused(tmp_path, name):
 def test_the_models_own_text_depends_on_neither_the_clock_nor_a_working_template():
     def written(template):
         weights = altered(read_gguf(tiny().gguf()), {"tokenizer.chat_template": template})
-        return write_chunks(weights, 3, Placement(), lambda *_: None).tolist()
+        return write_chunks(weights, 3, 64, Placement(), lambda *_: None).tolist()
 
     clock = "{{ strftime_now('%f') }}{{ messages[0].content }}"
     assert written(clock) == written(clock) != written(None) == written("{% broken")

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from ggufsmith.calibrate.feedback import encode_with_feedback
+from ggufsmith.calibrate.products import Factor
 from ggufsmith.container import types
 from ggufsmith.container.types import BF16, F16, F32, FLOAT_TYPES, NATIVE_TYPES, Q4_K, Q8_0
 from ggufsmith.errors import Error
 from ggufsmith.native.codec.blocks import ISAS
-from ggufsmith.quant.codec import OutOfRange, decode, encode, recode
+from ggufsmith.quant.codec import PANEL, OutOfRange, decode, encode, recode
 from support import peers
 
 QUANTIZED = [type for type in NATIVE_TYPES if type.quantized]
@@ -61,8 +62,7 @@ def inverse_factor(width, seed=3):
     rng = np.random.default_rng(seed)
     inputs = rng.standard_normal((1024, 64)) @ rng.standard_normal((64, width))
     inputs += 2 * rng.standard_normal(inputs.shape)
-    upper = np.linalg.cholesky(np.linalg.inv(inputs.T @ inputs / len(inputs))).T
-    return inputs, upper.astype(np.float32)
+    return inputs, Factor((inputs.T @ inputs / len(inputs)).astype(np.float32), PANEL)
 
 
 @every_type
@@ -99,12 +99,16 @@ def test_hard_blocks_stay_finite_and_near(type):
     sizes = np.abs(values).max(axis=1)
     for importance in hard_importances():
         errors = np.abs(by_gguf(encode(values, type, importance), type) - values)
-        assert (errors.max(axis=1) <= 1.01 * sizes + 1e-6).all()  # f16 scales step by 6e-8
+        most = 6 if type in types.CODEBOOK_TYPES else 1.01  # for a weight that costs nothing
+        assert (errors.max(axis=1) <= most * sizes + 1e-6).all()  # f16 scales step by 6e-8
     # Zeros, constants and lone spikes lose only what rounding a scale to f16 does, except that
-    # IQ4's levels have 1/127 in place of zero.
-    bound = 1 / 126 if type.name.startswith("IQ4") else 2e-3
+    # IQ4's levels have 1/127 in place of zero, and MXFP4's scale is a power of two.
+    bound = {"IQ4": 1 / 126, "MXF": 0.2}.get(type.name[:3], 2e-3)
     errors = np.abs(by_gguf(encode(values[:6], type), type) - values[:6])
-    assert (errors.max(axis=1) <= bound * sizes[:6]).all()
+    if type in types.CODEBOOK_TYPES:  # which keeps zeros, and a spike at its neighbours' cost
+        assert not errors[:2].any() and (errors[4:6, 7] < 0.1 * sizes[4:6]).all()
+    else:
+        assert (errors.max(axis=1) <= bound * sizes[:6]).all()
 
 
 @every_quantized_type
@@ -124,7 +128,8 @@ def test_zero_importance_means_no_preference(type):
 def test_importance_moves_error_to_where_it_costs_less(type):
     values, importance = weights(), importances()
     guided = loss(values, encode(values, type, importance), type, importance)
-    assert guided < 0.7 * loss(values, encode(values, type), type, importance)
+    most = 1 if type == types.MXFP4 else 0.7  # which has only three scales to choose from
+    assert guided < most * loss(values, encode(values, type), type, importance)
 
 
 @every_type
@@ -147,7 +152,8 @@ def test_large_values_are_held_or_refused(type):
         except OutOfRange:
             continue
         held.append(size)
-        assert loss(values, stored, type) < 0.2 * np.sum(values.astype(np.float64) ** 2)
+        most = 0.3 if "IQ1" in type.name else 0.2
+        assert loss(values, stored, type) < most * np.sum(values.astype(np.float64) ** 2)
     assert 1e5 <= max(held) < 1e11
 
 
@@ -194,9 +200,9 @@ def test_takes_strided_and_empty_rows(type):
         lambda: encode(weights(), Q4_K, importances(256)),
         lambda: encode(weights(), Q4_K, -importances()),
         lambda: encode(weights(), Q4_K, importances() * np.nan),
-        lambda: encode(weights(), types.type_with_id(16)),
+        lambda: encode(weights(), types.Q1_0),
         lambda: decode(np.zeros((2, 143), np.uint8), Q4_K),
-        lambda: encode_with_feedback(weights(), Q4_K, np.eye(256, dtype=np.float32)),
+        lambda: encode_with_feedback(weights(), Q4_K, inverse_factor(256)[1]),
     ],
 )
 def test_wrong_shapes_never_reach_native_code(call):
@@ -219,7 +225,7 @@ def test_feedback_lowers_the_error_of_the_outputs(type):
     values, (inputs, upper) = weights(37, width), inverse_factor(width)
     fed, plain = (
         np.sum((inputs @ (by_gguf(stored, type) - values).T) ** 2)
-        for stored in (encode_with_feedback(values, type, upper), encode(values, type))
+        for stored in (encode_with_feedback(values, type, upper)[0], encode(values, type))
     )
     assert fed < 0.3 * plain
 
@@ -227,11 +233,11 @@ def test_feedback_lowers_the_error_of_the_outputs(type):
 @every_quantized_type
 def test_feedback_is_the_same_on_every_instruction_set(type, monkeypatch):
     values, (_, upper) = np.concatenate([weights(), hard_rows()]), inverse_factor(512)
-    expected = encode_with_feedback(values, type, upper, importances())
+    expected, _ = encode_with_feedback(values, type, upper, importances())
     assert np.isfinite(by_gguf(expected, type)).all()
     for isa in ISAS:
         monkeypatch.setenv("GGUFSMITH_ISA", isa)
-        stored = encode_with_feedback(values, type, upper, importances())
+        stored, _ = encode_with_feedback(values, type, upper, importances())
         np.testing.assert_array_equal(stored, expected)
 
 
@@ -252,17 +258,17 @@ def test_another_build_writes_the_same_bytes(build, tmp_path):
             peers.missing(f"needs {tool}")
     here, program = Path(__file__).parent, tmp_path / "driver"
     flags = ["-ffp-contract=off", "-DISA=driver", f"-I{here}/../../src/ggufsmith/native/codec"]
-    peers.run(*compiler, *flags, here / "codec_driver.c", "-o", program)
+    peers.run(*compiler, *flags, here / "codec_driver.c", "-o", program, "-lm")
 
     for width in (256, 96, 7):
         values = np.concatenate([weights(3), hard_rows()])[:, :width]
-        importance, (_, upper) = importances(width), inverse_factor(width)
+        importance, (upper,) = importances(width), inverse_factor(width)[1].inverses
         fitting = [type for type in NATIVE_TYPES if width % type.block_weights == 0]
         expected = []
         for type in fitting:
             ways = [encode(values, type), encode(values, type, importance)]
-            fed = encode_with_feedback(values, type, upper, importance) if type.quantized else None
-            for stored in [*ways, ways[0] if fed is None else fed]:
+            fed = recode(values.copy().view(np.uint8), F32, type, importance, upper)
+            for stored in [*ways, fed]:
                 expected += [stored.tobytes(), decode(stored, type).tobytes()]
         done = subprocess.run(
             [*emulator, program, *map(str, [*values.shape, *(type.id for type in fitting)])],

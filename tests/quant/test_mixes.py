@@ -1,10 +1,13 @@
 """Our files beside those that stock llama-quantize makes from the same input."""
 
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
 from ggufsmith.container.reader import read_gguf
-from ggufsmith.container.types import F16, F32, NATIVE_TYPES, Q4_K, type_with_id
+from ggufsmith.container.types import CODEBOOK_TYPES, F16, F32, NATIVE_TYPES, Q4_K, type_with_id
 from ggufsmith.container.weights import Tensor, Weights
 from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
@@ -17,7 +20,20 @@ from support.running import altered_file
 from support.skeleton import imatrix_file, random_importance, skeleton
 from support.tiny import IDS, tiny
 
-EVERY = [mix.name for mix in MIXES if not mix.needs_importance]
+LARGE = {
+    "Q2_K_L": "Q2_K",
+    "Q3_K_XL": "Q3_K_L",
+    "Q4_K_L": "Q4_K_M",
+    "Q5_K_L": "Q5_K_M",
+    "Q6_K_L": "Q6_K",
+}
+STOCK = [mix for mix in MIXES if mix.name not in LARGE]
+WITH_CODEBOOKS = [mix.name for mix in MIXES if mix.base in CODEBOOK_TYPES]
+EVERY = [
+    mix.name
+    for mix in STOCK
+    if not (mix.needs_importance or mix.experts or mix.name in WITH_CODEBOOKS)
+]
 WITH_RULES = ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M"]
 MODELS = {
     "grouped queries": (EVERY, {"layers": 22}),
@@ -62,6 +78,41 @@ def test_types_and_size_are_llama_quantizes(model, tmp_path):
         assert bare.stat().st_size == theirs.stat().st_size, name
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_the_mixes_that_are_slow_to_make_are_planned_as_by_llama_quantize(model, tmp_path):
+    shape, source = MODELS[model][1], tmp_path / "model.gguf"
+    weights = skeleton(source, **shape)
+    imatrix = imatrix_file(tmp_path / "imatrix.gguf", random_importance(weights))
+    for name in WITH_CODEBOOKS + ["MXFP4_MOE"] * ("experts" in shape):
+        options = "--dry-run", "--imatrix", imatrix, source, name
+        command = peers.stock_tool("llama-quantize"), *options
+        said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        theirs = dict(re.findall(r"\] (\S+) +- \[.*-> .*\((\w+)\)", said))
+        ours = choose_types(weights, mix_named(name), has_importance=True)
+        changed = {n: c.type.name for n, c in ours.items() if c.type != weights.tensors[n].type}
+        assert changed == {n: type.upper() for n, type in theirs.items()}, name
+
+
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_large_mix_is_what_publishers_make(name, tied, tmp_path):
+    skeleton(source := tmp_path / "model.gguf", layers=2, tied=tied)
+    options = "--output-tensor-type", "q8_0", "--token-embedding-type", "q8_0"
+    theirs = tmp_path / "theirs.gguf"
+    peers.run(peers.stock_tool("llama-quantize"), *options, source, theirs, LARGE[name], 1)
+    (ours,) = quantize(source, tmp_path, type=name)
+    assert ours.name == f"model-{name}.gguf"
+    assert summary(ours) == summary(theirs)
+
+
+def test_mxfp4_is_for_experts(tmp_path):
+    skeleton(source := tmp_path / "model.gguf", experts=4)
+    ours, theirs = map(summary, both(tmp_path, source, "MXFP4_MOE"))
+    assert ours == theirs
+    with pytest.raises(Error, match="this model has none"):
+        quantize(tiny().gguf(), tmp_path, type="MXFP4")
+
+
 def test_layers_without_a_feed_forward_and_a_second_embedding(tmp_path):
     weights = skeleton(tmp_path / "model.gguf", "deci", layers=16, tied=True)
     changes = {f"blk.{i}.ffn_{part}.weight": None for i in (1, 6) for part in ("up", "down")}
@@ -72,9 +123,11 @@ def test_layers_without_a_feed_forward_and_a_second_embedding(tmp_path):
     assert summary(ours) == summary(theirs)
 
 
-@pytest.mark.parametrize("name", [mix.name for mix in MIXES if mix.base.quantized])
+@pytest.mark.parametrize(
+    "name", [mix.name for mix in STOCK if mix.base.quantized and not mix.experts]
+)
 def test_with_importance_types_are_the_same_and_the_error_is_less(name, tmp_path):
-    weights = skeleton(tmp_path / "model.gguf", layers=9)
+    weights = skeleton(tmp_path / "model.gguf", layers=1 if name in WITH_CODEBOOKS else 9)
     importance = random_importance(weights)
     imatrix = imatrix_file(tmp_path / "imatrix.gguf", importance)
     ours, theirs = both(tmp_path, tmp_path / "model.gguf", name, imatrix)
@@ -91,7 +144,7 @@ def test_with_importance_types_are_the_same_and_the_error_is_less(name, tmp_path
 
 
 def test_stock_llama_cpp_runs_every_type_as_the_values_that_we_decode(tmp_path):
-    model = tiny("llama", hidden_size=256, intermediate_size=256, head_dim=64)
+    model = tiny("llama", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=3)
     matrices = [name for name, t in read_gguf(model.gguf()).tensors.items() if t.rows > 1]
     quantized = [type.name for type in NATIVE_TYPES if type.quantized]
     types = dict(zip(matrices, quantized, strict=False))

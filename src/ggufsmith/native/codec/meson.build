@@ -22,6 +22,7 @@ py.extension_module(
   'blocks',
   ['blocks.pyx', 'dispatch.c'],
   link_with: codec_libraries,
+  dependencies: meson.get_compiler('c').find_library('m', required: false),
   override_options: ['optimization=1'],
   subdir: 'ggufsmith/native/codec',
   install: true,

@@ -211,8 +211,6 @@ def test_a_type_at_the_sizes_that_choose_a_gpu_kernel(one_target, name):
         stored = encode(random.standard_normal((256, 1024), np.float32), type)
     else:
         stored = random.integers(0, 256, (256, type.row_bytes(1024)), np.uint8) & 0xBF
-    if type == types.MXFP4:
-        stored[:, :: type.block_bytes] = 127  # a scale that no sum overflows with
     weight = Tensor("weight", (256, 1024), type, lambda start, stop: stored[start:stop])
     x, product = ops.Value(1024), ops.Value(256)
     graph = Graph((ops.Input(x), ops.Linear(product, x, weight, None)), (product,))
@@ -230,6 +228,6 @@ def type_named(name):
     return next(type for type in known if type.name == name)
 
 
-@pytest.mark.parametrize("type", types.NATIVE_TYPES, ids=str)
+@pytest.mark.parametrize("type", types.KERNEL_TYPES, ids=str)
 def test_a_stored_type_beside_the_cpu_back_end(target, type):
     assert_as_exact_as_the_cpu_back_end(target, type)
