@@ -13,6 +13,7 @@ from pathlib import Path
 
 from charts import divergence_chart
 from common import GGUFSMITH, native_tool, print_header, print_row, seconds
+from ggufsmith.calibrate.common_text import COMMON_TEXT
 from models import TRAINED
 from scoring import Scorer
 
@@ -80,7 +81,7 @@ class Contest:
 
     def imatrix(self):
         measure = [native_tool("llama-imatrix"), "-m", self.base(), "-t", self.threads, "-c", 512]
-        measure += ["-f", self.text, "--no-ppl"]
+        measure += ["-f", self.text.with_name("their-text.txt"), "--no-ppl"]
         return self.made("imatrix.gguf", lambda path: [*measure, "-o", path])
 
     def theirs(self, mix):
@@ -111,6 +112,7 @@ def main():
     options.work.mkdir(parents=True, exist_ok=True)
     seen, unseen = texts(options.seen_prose, options.unseen_prose, options.licences)
     (options.work / "calibration.txt").write_text(seen)
+    (options.work / "their-text.txt").write_text(f"{seen}\n{COMMON_TEXT}")  # which ours adds itself
 
     print_header("Model", "Their type", "Our way", "Their KL", *unseen, "Mean")
     curves, times = {}, []

@@ -4,8 +4,11 @@ import filecmp
 
 import pytest
 
+from ggufsmith.calibrate.calibration import Calibration
+from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error, notices
+from ggufsmith.runtime.backends import Placement
 from support.edits import load_state, with_state
 from support.tiny import PROSE, tiny
 
@@ -45,7 +48,7 @@ def test_it_goes_on_to_the_same_bytes_and_leaves_nothing(name, stop_at, tmp_path
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.mark.parametrize("changed", ["weights", "text", "size"])
+@pytest.mark.parametrize("changed", ["weights", "text", "size", "backend"])
 def test_work_for_something_else_is_not_used(changed, tmp_path):
     source, changes = with_state(tiny(), tmp_path / "model", load_state(tiny().folder)), {}
     interrupt(source, tmp_path / "resumed.gguf", 0.9)
@@ -55,6 +58,8 @@ def test_work_for_something_else_is_not_used(changed, tmp_path):
         source = with_state(tiny(), tmp_path / "other" / "model", state)
     elif changed == "text":
         changes = {"calibration_tokens": 256}
+    elif changed == "backend":
+        changes = {"backend": "numpy"}
     else:
         changes = {"size": tiny().gguf("Q4_1").stat().st_size}
     for name in ("resumed.gguf", "whole.gguf"):
@@ -80,3 +85,25 @@ def test_two_runs_do_not_share_a_folder(tmp_path):
 
     convert(tiny().folder, tmp_path / "out.gguf", on_plan=meanwhile, **options)
     assert [path.name for path in tmp_path.iterdir()] == ["out.gguf"]
+
+
+def test_a_mistake_another_name_and_a_new_folder_lose_no_work(tmp_path):
+    source, path = tiny().folder, tmp_path / "new" / "out.gguf"
+    with notices() as said:
+        interrupt(source, path, 0.9)
+        with pytest.raises(Error, match="unknown back end"):
+            calibrated(source, path, backend="cpuu")
+        path.parent.mkdir()
+        calibrated(source, path, name="other")
+    assert any("holds the work so far" in line for line in said)
+    assert any("going on" in line for line in said)
+    assert list(tmp_path.iterdir()) == [path.parent]
+
+
+def test_saved_work_counts_toward_the_room_that_it_needs(tmp_path):
+    weights = open_weights(tiny().folder)
+    calibration = Calibration(weights, PROSE, None, "normal", Placement(), tmp_path / "out.gguf")
+    whole = calibration.scratch_bytes(10**7)
+    interrupt(tiny().folder, tmp_path / "out.gguf", 0.9)
+    held = sum(path.stat().st_size for path in tmp_path.glob(".*/*"))
+    assert 0 < held == whole - calibration.scratch_bytes(10**7)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ggufsmith.calibrate import knapsack
 from ggufsmith.container import F16, FLOAT_TYPES, NATIVE_TYPES, Tensor, TensorType, Weights
+from ggufsmith.container.types import CODEBOOK_TYPES
 from ggufsmith.container.values import alignment_of
 from ggufsmith.quant.codec import decode, encode
 from ggufsmith.quant.mixes import quantizable
@@ -43,8 +44,9 @@ def smaller_types(tensor: Tensor) -> list[TensorType]:
     ]
 
 
-def guess_losses(weights: Weights) -> Losses:
-    """From names and shapes alone, for a model of any architecture."""
+def guess_losses(weights: Weights, codebooks: bool = True) -> Losses:
+    """From names and shapes alone, for a model of any architecture. The codebook types are poor
+    without an importance."""
     matrices = {tensor: _kind(tensor) for tensor in weights.tensors.values() if quantizable(tensor)}
     counts = Counter(matrices.values())
     losses = {}
@@ -52,7 +54,8 @@ def guess_losses(weights: Weights) -> Losses:
         sensitivity = _SENSITIVITY.get(kind, max(_SENSITIVITY.values())) / counts[kind]
         if kind == "token_embd" and "output" not in counts:
             sensitivity += _SENSITIVITY["output"]
-        smaller = {type: sensitivity * _relative_error(type) for type in smaller_types(tensor)}
+        types = [type for type in smaller_types(tensor) if codebooks or type not in CODEBOOK_TYPES]
+        smaller = {type: sensitivity * _relative_error(type) for type in types}
         losses[tensor.name] = smaller | {tensor.type: 0.0}
     return losses
 

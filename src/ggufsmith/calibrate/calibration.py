@@ -1,10 +1,12 @@
 """`--calibrate`: measures a model on a text, to choose its tensors' types and to round them."""
 
 import hashlib
+import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from ggufsmith.calibrate import OWN_TEXT
 from ggufsmith.calibrate.allocation import Losses, smaller_types
 from ggufsmith.calibrate.curvature import Curvature
 from ggufsmith.calibrate.hardware import Hardware
-from ggufsmith.calibrate.saved import saved_work
+from ggufsmith.calibrate.saved import saved_bytes, saved_work
 from ggufsmith.calibrate.stacks import TensorRounder
 from ggufsmith.calibrate.sweep import Sweep, scratch_bytes
 from ggufsmith.calibrate.texts import DEFAULT_TOKENS, CalibrationText
@@ -50,13 +52,15 @@ class Calibration:
 
     def scratch_bytes(self, output_bytes: int) -> int:
         """Beside the outputs, whose matrices are saved too until all are rounded."""
-        return scratch_bytes(self._layers, int(np.prod(self._text.shape))) + output_bytes
+        whole = scratch_bytes(self._layers, int(np.prod(self._text.shape))) + output_bytes
+        return max(0, whole - saved_bytes(self._folder()))
 
     @contextmanager
     def started(self, chooses_types: bool, progress: Progress) -> Iterator["Fitting"]:
         """The work is saved beside the output until the block ends."""
         text, hardware = self._text, Hardware(self._placement)
-        key = _digest(_checksum(self._weights), text.shape, text.held_out, text.given.tobytes())
+        means = version("ggufsmith"), self._placement.backend, self._placement.device
+        key = _digest(_checksum(self._weights), means, text.shape, text.given.tobytes())
         with saved_work(self._folder(), key) as saved, hardware.computing():
             if "chunks" not in saved:
                 writing = partial(progress, "Writing its own text")
@@ -70,10 +74,12 @@ class Calibration:
             yield fitting
 
     def _folder(self) -> Path:
-        """In the nearest folder that exists, since a refusal should leave no new one."""
+        """In the nearest folder that exists, since a refusal should leave no new one. A nearer
+        one may have been made since."""
         output = self._output
         name = f".{output.name[:50]}.{_digest(output)[:8]}.calibration"
-        return nearest_folder(output.parent) / name
+        begun = (folder / name for folder in output.parents if os.path.isdir(folder / name))  # noqa: PTH112
+        return next(begun, nearest_folder(output.parent) / name)
 
 
 class Fitting:
@@ -144,7 +150,9 @@ class Fitting:
     def _start_over_unless(self, types: str) -> None:
         """A saved pass that rounded to other types is of no use."""
         if "types" in self._saved and self._saved["types"] != types:
+            done = self._sweep.work_down("rounding", len(self._sweep.chunks))
             self._saved.discard("rounding-*")
+            self._sweep.advance(done - self._sweep.work_down("rounding", len(self._sweep.chunks)))
         self._saved["types"] = np.array(types)
 
     def _down(self, name: str, count: int) -> Iterator[tuple[Tensor, list[Curvature]]]:
@@ -163,7 +171,8 @@ class _Clock:
         self._progress, self._done, self.total = progress, 0, 0
 
     def add(self, work: int) -> None:
-        self._done += work
+        """Negative work is more to do."""
+        self._done, self.total = self._done + max(0, work), self.total - min(0, work)
         self._progress("Calibrating", self._done, max(self._done, self.total))
 
 
@@ -184,8 +193,12 @@ def calibration_memory(weights: Weights, tokens: int | None = None, effort: str 
 
 
 def _checksum(weights: Weights) -> int:
-    """Of all that decides what the model computes."""
-    keys = {k: np.asarray(v).tolist() for k, v in weights.metadata.items() if "tokenizer." not in k}
+    """Of all that decides what the model computes and writes."""
+    keys = {
+        key: value.tobytes() if isinstance(value, np.ndarray) else value
+        for key, value in weights.metadata.items()
+        if not key.startswith("general.")
+    }
     checksum = zlib.crc32(ascii(keys).encode())
     for tensor in weights.tensors.values():
         checksum = zlib.crc32(ascii((tensor.name, tensor.shape, tensor.type)).encode(), checksum)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ggufsmith.calibrate.products import computing_on, multiply
 from ggufsmith.errors import warn
-from ggufsmith.graph import Graph
+from ggufsmith.graph import Graph, Value, ops
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends import Backend, Placement, open_backend
 from ggufsmith.runtime.backends.numpy import NumpyBackend
@@ -25,6 +25,8 @@ class Hardware:
         self.placement = replace(placement, device=None) if self._only_torch else placement
         if name.lower() != "cpu" and not self._device:
             warn(f"torch has no device {name}, so most of the calibration stays on the CPU")
+        x = Value(1)
+        self.open(Graph((ops.Input(x),), (x,))).close()  # which refuses what it cannot use
 
     def computing(self) -> AbstractContextManager[None]:
         return computing_on(self._threads, self._device)

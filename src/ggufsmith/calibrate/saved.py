@@ -32,6 +32,7 @@ class SavedWork:
         with refusing_os_errors(self._folder, "read"):
             data = self._path(name).read_bytes()
         if len(data) < 4 or _checksum(memoryview(data)[:-4]) != data[-4:]:
+            self.discard("*")
             raise Error("the work saved here is damaged", "run this again", file=self._folder)
         return np.load(io.BytesIO(data))
 
@@ -55,7 +56,7 @@ class SavedWork:
 @contextmanager
 def saved_work(folder: Path, key: str) -> Iterator[SavedWork]:
     """What `folder` holds under another `key` is dropped. The folder goes when the block ends,
-    unless that is by an interruption or a failure of the machine."""
+    unless that is by an error or an interruption that leaves work in it."""
     key = f"{VERSION}-{key}"
     with refusing_os_errors(folder, "write"):
         folder.mkdir(exist_ok=True)
@@ -63,20 +64,30 @@ def saved_work(folder: Path, key: str) -> Iterator[SavedWork]:
     try:
         _lock(descriptor, folder)
         with refusing_os_errors(folder, "write"):
-            for path in folder.iterdir():
-                if not path.name.startswith(key):
-                    path.unlink()
+            others = [path for path in folder.iterdir() if not path.name.startswith(key)]
+            for path in others:
+                path.unlink()
         if any(folder.iterdir()):
             warn(f"{folder}: going on with the calibration that is saved here")
+        elif others:
+            warn(f"{folder}: held a calibration of another model, text or setting; starting over")
         try:
             yield SavedWork(folder, key)
-        except Error as error:
-            if not isinstance(error.__cause__, OSError) or not any(folder.glob(f"{key}*")):
+        except BaseException:
+            if len(list(folder.iterdir())) > 1:  # more than its tokens
+                warn(f"{folder}: holds the work so far; run the same again to go on, or delete it")
+            else:
                 shutil.rmtree(folder, ignore_errors=True)
             raise
         shutil.rmtree(folder, ignore_errors=True)
     finally:
         os.close(descriptor)
+
+
+def saved_bytes(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(path.stat().st_size for path in folder.iterdir())
+    return 0
 
 
 def _lock(descriptor: int, folder: Path) -> None:

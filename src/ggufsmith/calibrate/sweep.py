@@ -56,7 +56,7 @@ class Sweep:
                     try:
                         stored[rows] = encode(backend.step(batch)[0], BF16)
                     except OutOfRange as error:
-                        raise self._damaged from error
+                        raise self._damaged() from error
                     self.advance(len(batch.tokens) * _work(layer))
             self.saved[layer.name] = stored
 
@@ -77,7 +77,7 @@ class Sweep:
             with np.errstate(all="ignore"):
                 gradient = self._backward(index, chunks, gradient, pending)
             if not all(curvature.finite for own in pending.values() for curvature in own):
-                raise self._damaged
+                raise self._damaged()
             for op in (op for op in layer.ops if isinstance(op, Experts)):
                 for stack in op.matrices():
                     shrink(pending[stack], same_inputs=stack is not op.down)
@@ -96,8 +96,8 @@ class Sweep:
         again = first < len(indices) and not needed.isdisjoint(_matrices(self.layers[-1]))
         return [indices[-1]] * again + [*reversed(range(first))]
 
-    @property
     def _damaged(self) -> Error:
+        self.saved.discard("*")
         way_out = "the model is damaged, so fetch it again"
         return Error("its activations are not finite", way_out, file=self.source)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ggufsmith.calibrate import SELF
+from ggufsmith.calibrate.common_text import COMMON_TEXT
 from ggufsmith.calibrate.own_text import write_chunks
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error, warn
@@ -17,6 +18,7 @@ DEFAULT_TOKENS = 16384
 _LENGTH = 256
 _LEAST_CHUNKS = 8
 _FEW_TOKENS = 4096
+_MOST_COMMON_TOKENS = 1024
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 1024  # one chunk in so many, up to so many tokens
 
 
@@ -35,8 +37,10 @@ class CalibrationText:
         count = tokens // length
         self.given: Indices = np.empty((0, length), np.int32)
         if ids is not None:
-            self.given = _spread(as_chunks(tokenizer, ids, length), count)
-        self.shape = count * (1 + own), length
+            common = tokenizer.encode(COMMON_TEXT)[: min(tokens, _MOST_COMMON_TOKENS)]
+            sample = _spread(as_chunks(tokenizer, ids, length), count)
+            self.given = _mixed(np.concatenate([sample, as_chunks(tokenizer, common, length)]))
+        self.shape = max(count, len(self.given)) + count * own, length
         self.held_out = max(1, min(count // _HELD_OUT_SHARE, _MOST_HELD_OUT // length))  # chunks
         if tokens < min(asked, _FEW_TOKENS):
             warn(
@@ -55,6 +59,9 @@ class CalibrationText:
 
 def _spread(chunks: Indices, count: int) -> Indices:
     """From all parts of the text, which may be several texts end to end."""
-    evenly = chunks[(2 * np.arange(count) + 1) * len(chunks) // (2 * count)]
-    # Steps of the golden ratio never bunch.
-    return evenly[np.argsort(np.argsort((0.3 + np.arange(count) * (5**0.5 - 1) / 2) % 1))]
+    return chunks[(2 * np.arange(count) + 1) * len(chunks) // (2 * count)]
+
+
+def _mixed(chunks: Indices) -> Indices:
+    """Steps of the golden ratio never bunch."""
+    return chunks[np.argsort(np.argsort((0.3 + np.arange(len(chunks)) * (5**0.5 - 1) / 2) % 1))]

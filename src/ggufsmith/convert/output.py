@@ -11,9 +11,11 @@ from ggufsmith.calibrate.imatrix import Importance
 from ggufsmith.container import F32, FileLayout, Metadata, TensorType, Weights, scalar
 from ggufsmith.container.types import IQ2_S, MXFP4
 from ggufsmith.errors import Error
+from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
 from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, mix_named
 
 QUANTIZATION_VERSION = 2
+_OR_CALIBRATE = ", or add --calibrate, which can use smaller types"
 _UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
 
 
@@ -82,7 +84,8 @@ class Output:
             if types == allocate(self.weights, free, current, -self.layout.size):
                 raise Error(
                     f"its smallest file has {output.size:,} bytes, more than {self.most_bytes:,}",
-                    "allow a larger --size",
+                    "allow a larger --size"
+                    + ("" if self.importance or CALIBRATION_TEXT in self.keys else _OR_CALIBRATE),
                     file=self.weights.source,
                 )
             growth -= excess  # more shards have more headers

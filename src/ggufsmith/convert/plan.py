@@ -19,7 +19,8 @@ from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, overridd
 if TYPE_CHECKING:
     from ggufsmith.calibrate.calibration import Calibration
 
-_TYPE_SUFFIX = re.compile(f"(?<=.)[-._]({'|'.join(mix.name for mix in MIXES)})$", re.IGNORECASE)
+_TYPE_SUFFIX = re.compile(f"(?<=.)[-._](MXFP4|{'|'.join(m.name for m in MIXES)})$", re.IGNORECASE)
+_NEED_GUIDANCE = {mix.name for mix in MIXES if mix.needs_importance}
 
 
 def plan(
@@ -30,7 +31,10 @@ def plan(
         raise Error("it holds no weight matrices", "name a model", file=weights.source)
     mixes, sizes, overrides, shard_bytes = targets
     importance, keys = _importance(weights, mixes, options)
-    recipes = [(mix, choose_types(weights, mix, has_importance=bool(keys))) for mix in mixes]
+    guided = bool(keys)
+    recipes = [(mix, choose_types(weights, mix, has_importance=guided)) for mix in mixes]
+    if not guided and (coarse := sorted({t.name for t in overrides.values()} & _NEED_GUIDANCE)):
+        warn(f"{weights.source}: {listed(coarse)} loses very much without --imatrix or --calibrate")
     keys |= fingerprint_keys(weights, blank=True)
     if not mixes:
         mix, choices = lossless_types(weights)
@@ -48,7 +52,7 @@ def plan(
         planned = Output(path, weights, mix, choices | pinned, importance, keys, shard_bytes)
         if sizes:
             planned = replace(planned, most_bytes=sizes[mix.name], pinned=frozenset(pinned))
-            planned = planned.fitted(guess_losses(weights))
+            planned = planned.fitted(guess_losses(weights, codebooks=guided))
         if mix.experts and not any(len(t.shape) == 3 for t in weights.tensors.values()):
             cause = f"{mix.name} is for a mixture's experts, and this model has none"
             raise Error(cause, "choose Q4_K_M, or --tensor-type '*=MXFP4'", file=weights.source)
@@ -70,7 +74,7 @@ def plan_calibration(outputs: list[Output], options: ConvertOptions) -> "Calibra
 
         placement = Placement(options.get("backend"), options.get("threads"), options.get("device"))
         tokens, effort = options.get("calibration_tokens"), options.get("effort") or "normal"
-        return Calibration(weights, text, tokens, effort, placement, outputs[0].path)
+        return Calibration(weights, text, tokens, effort, placement, min(o.path for o in outputs))
     if not options.get("type"):
         raise Error("--calibrate has nothing to round", "add a type, such as -t Q4_K_M, or --size")
     warn(f"{weights.source}: {outputs[0].mix.name} has nothing for --calibrate to round")

@@ -96,7 +96,7 @@ def _proof(found: Findings, order: Order, has_fingerprint: bool) -> tuple[bool, 
     if found.unordered:
         if direction and has_fingerprint:
             return True, f"{holds}, and its fingerprint names these weights"
-        how = "is calibrated" if keeps_order(found.unordered[0]) else "uses codebooks"
+        how = "is calibrated" if any(map(keeps_order, found.unordered)) else "uses codebooks"
         but = f"the file {how}, so a close relative's would pass too{claim}"
         return False, f"{holds}, but {but}" if direction else but
     if order.split_ties:
