@@ -20,7 +20,8 @@ from support.measures import mean_kl
 from support.running import altered, file_logits
 from support.tiny import IDS, PROSE, tiny
 
-UNSEEN = np.random.default_rng(1).integers(3, 512, (12, len(IDS))).tolist()
+# A ratio of two files' losses varies by 0.02 between samples of 12 texts.
+UNSEEN = np.random.default_rng(1).integers(3, 512, (48, len(IDS))).tolist()
 SELF = {"calibrate": "self", "calibration_tokens": 4096}
 
 
