@@ -45,7 +45,7 @@ def main():
     parser.add_argument("--device", nargs="+", default=["cpu"])
     options = parser.parse_args()
     weights = model(options.shape, options.layers)
-    print_header("Device", "Seconds", "Peak, GB", "What a batch job sets aside, GB")
+    print_header("Device", "Seconds", "Peak, GB", "Estimated for the arrays, GB")
     with tempfile.TemporaryDirectory() as folder:
         source, text = Path(folder, "model.gguf"), Path(folder, "text.txt")
         write_gguf(source, weights)
