@@ -8,19 +8,20 @@ import pytest
 from ggufsmith import arch
 from ggufsmith.container import read_gguf
 from ggufsmith.graph import Value, ops
-from ggufsmith.runtime.backends import Batch
+from ggufsmith.runtime.backends import Batch, Run
+from ggufsmith.runtime.backends.checks import check_shapes
 from ggufsmith.runtime.backends.numpy import NumpyBackend
 from support.graphs import random_graph, random_tokens
 from support.tiny import tiny
 
-GRAPH, BATCH = random_graph(), Batch.whole(random_tokens(9))
+GRAPH, BATCH = random_graph(hybrid=True), Batch.whole(random_tokens(9))
 
 
 def test_the_random_graph_has_every_op():
     """So each back end, and the gradients, are tested on every op."""
     kinds = {x for x in vars(ops).values() if isinstance(x, type) and issubclass(x, ops.Op)}
     used = {type(op) for op in GRAPH.selecting_outputs().ops + GRAPH.layers[1].graph().ops}
-    assert kinds - used == {ops.Op, ops.Source}
+    assert kinds - used == {ops.Op, ops.Source, ops.Recurrence}
 
 
 def test_an_op_fits_until_one_of_its_values_has_another_width():
@@ -36,8 +37,21 @@ def test_an_op_needs_all_rows_exactly_if_a_row_alone_comes_out_otherwise():
     values = dict(zip(graph.results, NumpyBackend(graph).step(BATCH), strict=True))
     last = {x: value[-1:] for x, value in values.items()}
     for op in set(graph.ops) - set(graph.sources):
+        if isinstance(op, ops.Rope):  # which is told each row's position
+            continue
         alone = NumpyBackend(graph)._execute(op, last, Batch.whole(BATCH.tokens[-1:]))
         assert op.needs_all_rows != np.allclose(alone, last[op.out], atol=1e-5), op
+
+
+def test_the_last_layers_that_share_caches_run_only_on_the_rows_asked_for():
+    graph = GRAPH.selecting_outputs()
+    shared = [op for op in graph.ops if isinstance(op, ops.SharedAttention)]
+    assert [op.owner for op in shared] == graph.attentions == GRAPH.attentions[:2]
+    assert {op.out for op in shared} <= check_shapes(graph)
+    runs, outputs = [Run(0, 0, 30), Run(1, 0, 4), Run(2, 0, 6)], np.array([3, 20, 29, 39], np.int32)
+    batch = Batch(random_tokens(40), runs, outputs)
+    (some,), (every,) = (NumpyBackend(each).step(batch) for each in (graph, GRAPH))
+    np.testing.assert_allclose(some, every[outputs], atol=1e-5)
 
 
 def test_the_state_is_what_a_back_end_keeps():
@@ -67,3 +81,11 @@ def test_layers_share_the_ops_out_and_run_one_after_another(name):
     for layer in graph.layers:
         (hidden,) = NumpyBackend(layer.graph()).step(replace(BATCH, hidden=hidden))
     np.testing.assert_array_equal(hidden, NumpyBackend(graph).step(BATCH)[0])
+
+
+def test_a_layer_hands_on_what_later_ones_read():
+    hidden = None
+    for layer in GRAPH.layers:
+        hidden = np.hstack(NumpyBackend(layer.graph()).step(replace(BATCH, hidden=hidden)))
+    np.testing.assert_array_equal(hidden, NumpyBackend(GRAPH).step(BATCH)[0])
+    assert [len(layer.outputs) for layer in GRAPH.layers] == [1, 4, 6, 6, 4, 1, 1]

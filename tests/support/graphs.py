@@ -1,5 +1,7 @@
 """Small random graphs that use every op, for testing a back end against the numpy one."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ggufsmith.container.types import F32
@@ -28,13 +30,15 @@ def random_graph(
     chosen=2,
     context=400,
     long=400,
+    hybrid=False,
 ):
     """Its even layers are like Gemma 2's, and its odd ones like GPT-J's with fused projections.
     They have experts as well, which rounding may choose otherwise unless all are `chosen`.
-    A text of more than `long` tokens is rotated otherwise."""
+    A text of more than `long` tokens is rotated otherwise.
+    A `hybrid` one goes on with a recurrent layer, and two that share earlier keys and values."""
     random = np.random.default_rng(seed)
     tensors = {}
-    t = Tracer(tensors)
+    t, owners = Tracer(tensors), []
 
     def matrix(name, rows, columns, deviation, stacked=()):
         values = random.normal(0, deviation, (*stacked, rows, columns)).astype(np.float32)
@@ -78,6 +82,7 @@ def random_graph(
         v = linear(h, f"{name}.v", kv_width, bias=True)
         vector("attn_sinks.weight", heads, 1)
         attended = t.attention(q, k, v, head_width, scale=0.2, softcap=2, window=11)
+        owners.append(t._ops[-1])
         del tensors["attn_sinks.weight"]
         x = t.add(x, linear(attended, f"{name}.o", width))
         h = rms_norm(x, f"{name}.ffn_norm")
@@ -94,19 +99,51 @@ def random_graph(
         q, k = rope(q, head_width // 4 + 1, True, 1.2), rope(k, head_width // 4 + 1, True)
         k = t.add(k, t.scale_rows(rope(k, 1, False), ops.TextIs, long, True))
         x = t.add(x, experts(h, name, "gelu_erf", False))
-        x = t.add(x, linear(t.attention(q, k, v, head_width), f"{name}.o", width))
+        attended = t.attention(q, k, v, head_width)
+        owners.append(t._ops[-1])
+        x = t.add(x, linear(attended, f"{name}.o", width))
         plain = t.activate(linear(h, f"{name}.up", hidden), "relu")
         mixed = t.add(plain, t.activate(gate, "silu", times=up))
         return t.add(x, linear(mixed, f"{name}.down", width, True))
 
+    def recurrent(x, name):
+        h, key_heads = rms_norm(x, f"{name}.norm"), heads // 2 or 1
+        qkv = linear(h, f"{name}.qkv", (2 * key_heads + heads) * head_width)
+        steps, strengths = linear(h, f"{name}.alpha", heads), linear(h, f"{name}.beta", heads)
+        tensors["taps"] = Tensor.of("taps", random.normal(0, 0.7, (qkv.width, 4)))
+        tensors["ssm_a"] = Tensor.of("ssm_a", -np.geomspace(0.01, 8, heads))
+        vector("ssm_dt.bias", heads, 0)
+        mixed = t.delta_rule(t.convolve(qkv, "taps"), steps, strengths, key_heads)
+        mixed = t.activate(linear(h, f"{name}.z", mixed.width), "silu", times=t.scale(mixed, 8))
+        vector(f"{name}.ffn_down_exps.scale", EXPERTS, 1)
+        vector(f"{name}.share.weight", width, 0)
+        share = t.activate(t.linear(h, f"{name}.share"), "sigmoid")
+        x = t.add(
+            x, t.record(ops.ScaleRows(ops.Value(width), experts(h, name, "gelu", True), share))
+        )
+        return t.add(x, linear(mixed, f"{name}.o", width))
+
+    def sharing(x, name, owner):
+        both = linear(rms_norm(x, f"{name}.norm"), f"{name}.q", 2 * heads * head_width)
+        q, gate = t.split(both, head_width, head_width, groups=heads)
+        q = rope(q, head_width // 2, False)
+        attended = t.record(replace(owner, out=ops.Value(q.width), q=q))
+        x = t.add(x, linear(t.activate(gate, "sigmoid", times=attended), f"{name}.o", width))
+        vector(f"{name}.scalar", 1, 0.8)
+        return t.scale_by(t.add(x, linear(embedded, f"{name}.own", width)), f"{name}.scalar")
+
     matrix("token_embd", VOCABULARY, width, 0.1)
     matrix("position_embd", context, width, 0.3)
-    x = t.tap(
+    x = embedded = t.tap(
         "embedding", t.add(t.scale(t.embed("token_embd"), 8), t.embed("position_embd", "position"))
     )
     for index, count in enumerate(kv_heads):
         layer = parallel if index % 2 else sequential
         x = t.tap(f"blk.{index}", layer(x, f"blk.{index}", count * head_width))
+    if hybrid:
+        x = t.tap(f"blk.{len(owners)}", recurrent(x, "recurrent"))
+        for index, owner in enumerate(owners[-2:], len(owners) + 1):
+            x = t.tap(f"blk.{index}", sharing(x, f"blk.{index}", owner))
     return t.finish(t.softcap(t.linear(rms_norm(x, "output_norm"), "token_embd"), 5))
 
 

@@ -12,10 +12,11 @@ from ggufsmith.container import Floats, Tensor
 NormKind = Literal["rms", "layer"]
 # gelu is the tanh form. clamped_silu, which is only gated, is
 # g * sigmoid(CLAMPED_SLOPE * g) * (u + 1), with g = min(x, CLAMP) and u held within +-CLAMP.
-Activation = Literal["silu", "gelu", "gelu_erf", "relu", "clamped_silu"]
+Activation = Literal["silu", "gelu", "gelu_erf", "relu", "clamped_silu", "sigmoid"]
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 # Positions that a window's ring keeps beyond the window: so far can a sequence go back.
 REWIND = 512
+UNIT_EPSILON = 1e-6  # added to a sum of squares, where the delta rule makes a unit vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Op:
     """Each subclass is a frozen dataclass. The defaults suit an op that works value by value."""
 
     out: Value
-    # It reads positions or other rows, so a step cannot drop the unwanted rows before it.
+    # It reads other rows or keeps state, so a step cannot drop the unwanted rows before it.
     needs_all_rows: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -68,7 +69,9 @@ class Source(Op):
 
 
 class Input(Source):
-    """The batch's `hidden`: where a graph that was cut out of a larger one starts."""
+    """Columns of the batch's `hidden`: where a graph that was cut out of a larger one starts."""
+
+    start: int = 0
 
 
 class Embed(Source):
@@ -126,7 +129,7 @@ class Experts(Op):
     """Each token goes through the `chosen` gated feed-forwards that score highest for it.
 
     Their results are mixed by the softmax of the scores: of the chosen ones alone if `normalized`,
-    and else of all. Of equal scores, the first wins.
+    and else of all. Of equal scores, the first wins. An expert's scale multiplies its share.
     """
 
     x: Value
@@ -140,6 +143,7 @@ class Experts(Op):
     gate_bias: Tensor | None  # [experts, hidden]
     up_bias: Tensor | None
     down_bias: Tensor | None
+    scales: Tensor | None = None  # [experts]
 
     @property
     def count(self) -> int:
@@ -160,10 +164,12 @@ class Experts(Op):
         )
 
     def fits(self) -> bool:
+        biases = filter(None, (self.gate_bias, self.up_bias, self.down_bias))
         return (
             0 < self.chosen <= self.count
             and all(stack.shape[:-2] == (self.count,) for stack in self.matrices())
-            and all(t.shape[0] == self.count and t.shape[1:] for t in self.tensors().values())
+            and all(t.shape[0] == self.count and t.shape[1:] for t in biases)
+            and _is_vector(self.scales, self.count)
             and all(op.fits() for op in self.expert(0))
         )
 
@@ -175,13 +181,16 @@ class Experts(Op):
 
 
 class Columns(Op):
-    """x[:, start : start + out.width], which takes fused projections apart."""
+    """From each of x's equal `groups`, the columns from `start` on. It takes fused projections
+    apart, whether their parts follow each other or take turns head by head."""
 
     x: Value
     start: int
+    groups: int = 1
 
     def fits(self) -> bool:
-        return 0 <= self.start <= self.x.width - self.out.width
+        are_whole = _divides(self.groups, self.x.width) and _divides(self.groups, self.out.width)
+        return are_whole and 0 <= self.start * self.groups <= self.x.width - self.out.width
 
 
 class Norm(Op):
@@ -211,7 +220,6 @@ class Rope(Op):
     frequencies: Floats
     interleaved: bool
     length: float = 1
-    needs_all_rows = True
 
     def fits(self) -> bool:
         pairs_fit = self.frequencies.ndim == 1 and 2 * len(self.frequencies) <= self.head_width
@@ -263,6 +271,99 @@ class Attention(Op):
         return 2, positions - self.oldest_seen(positions - REWIND), self.k.width
 
 
+class SharedAttention(Op):
+    """As `owner` attends, over what that has stored by now, but with other queries."""
+
+    q: Value
+    owner: Attention
+
+    def fits(self) -> bool:
+        return self.q.width == self.out.width == self.owner.q.width
+
+    def work(self, seen: int) -> int:
+        return self.owner.work(seen)
+
+
+class Recurrence(Op):
+    """Keeps a float32 state of a fixed size for each sequence, which is zero at position 0."""
+
+    needs_all_rows = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the state."""
+        raise NotImplementedError
+
+    def state_shape(self, positions: int) -> tuple[int, ...]:
+        return self.shape
+
+
+class Convolve(Recurrence):
+    """silu of each column's own causal convolution. The last tap weighs the token itself."""
+
+    x: Value
+    weight: Tensor  # [x.width, taps]
+
+    @property
+    def taps(self) -> int:
+        return self.weight.width
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The last rows of x, the oldest first."""
+        return self.taps - 1, self.x.width
+
+    def fits(self) -> bool:
+        return super().fits() and self.weight.shape == (self.x.width, self.taps) and self.taps > 1
+
+    def work(self, seen: int) -> int:
+        return self.x.width * self.taps
+
+
+class DeltaRule(Recurrence):
+    """The gated delta rule. Each head keeps a square matrix S, from keys to values.
+
+    Head h takes q and k from key head h % key_heads, and divides each by
+    sqrt(its sum of squares + UNIT_EPSILON). Then, token by token:
+
+        S *= exp(rates[h] * softplus(steps[h] + step_bias[h]))
+        S += outer(k, sigmoid(strengths[h]) * (v - k @ S))
+        out = q @ S / sqrt(head_width)
+    """
+
+    qkv: Value  # the key heads' queries, then their keys, then all heads' values
+    steps: Value  # one column for each head
+    strengths: Value
+    rates: Tensor  # [heads], negative
+    step_bias: Tensor
+    key_heads: int
+
+    @property
+    def heads(self) -> int:
+        return self.steps.width
+
+    @property
+    def head_width(self) -> int:
+        return self.out.width // self.heads
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Each head's S, row by row."""
+        return self.heads, self.head_width**2
+
+    def fits(self) -> bool:
+        return (
+            _divides(self.heads, self.out.width)
+            and _divides(self.key_heads, self.heads)
+            and self.qkv.width == (2 * self.key_heads + self.heads) * self.head_width
+            and self.strengths.width == self.heads
+            and all(_is_vector(vector, self.heads) for vector in (self.rates, self.step_bias))
+        )
+
+    def work(self, seen: int) -> int:
+        return 3 * self.heads * self.head_width**2
+
+
 class Activate(Op):
     """function(x), multiplied by `times` in a gated feed-forward."""
 
@@ -280,8 +381,14 @@ class Add(Op):
 
 
 class Scale(Op):
+    """x * factor, and times the one number of `weight`."""
+
     x: Value
     factor: float
+    weight: Tensor | None = None
+
+    def fits(self) -> bool:
+        return super().fits() and _is_vector(self.weight, 1)
 
 
 class ScaleRows(Op):

@@ -1,6 +1,7 @@
 """What a part's forward pass is written against: each call records one op."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from itertools import accumulate
 from typing import Literal
 
@@ -22,7 +23,7 @@ class Tracer:
         self.scope = ""  # what names start with, such as "blk.0."
         self._ops: list[ops.Op] = []
         self._taps: dict[str, Value] = {}
-        self._columns: dict[Hashable, Value] = {}
+        self.kept: dict[Hashable, Value] = {}  # by one layer, for later ones
 
     def finish(self, logits: Value) -> Graph:
         return Graph(tuple(self._ops), (logits,), self._taps)
@@ -41,13 +42,16 @@ class Tracer:
     def linear(self, x: Value, name: str, fallback: str = "") -> Value:
         """The weight is that of `fallback` if the file has none under `name`."""
         weight = self.find(f"{name}.weight") or self.tensors[f"{self.scope}{fallback}.weight"]
+        if len(weight.shape) == 1:
+            weight = replace(weight, shape=(1, weight.width))
         product = self.record(ops.Linear(Value(weight.rows), x, weight, self.find(f"{name}.bias")))
         return self.scale(product, self._factors.get(self.scope + name, 1))
 
-    def split(self, x: Value, *widths: int) -> list[Value]:
+    def split(self, x: Value, *widths: int, groups: int = 1) -> list[Value]:
+        """`widths` are those within each group."""
         starts = accumulate(widths[:-1], initial=0)
         parts = zip(starts, widths, strict=True)
-        return [self.record(ops.Columns(Value(width), x, start)) for start, width in parts]
+        return [self.record(ops.Columns(Value(groups * n), x, at, groups)) for at, n in parts]
 
     def norm(self, x: Value, name: str, kind: NormKind, epsilon: float) -> Value:
         weight, bias = self.find(f"{name}.weight"), self.find(f"{name}.bias")
@@ -85,15 +89,23 @@ class Tracer:
             ops.Attention(out, q, k, v, heads, kv_heads, scale, softcap, window, sinks)
         )
 
+    def convolve(self, x: Value, name: str) -> Value:
+        return self.record(ops.Convolve(Value(x.width), x, self.tensors[self.scope + name]))
+
+    def delta_rule(self, qkv: Value, steps: Value, strengths: Value, key_heads: int) -> Value:
+        out = Value(qkv.width // (2 * key_heads + steps.width) * steps.width)
+        rates, bias = (self.tensors[self.scope + name] for name in ("ssm_a", "ssm_dt.bias"))
+        return self.record(ops.DeltaRule(out, qkv, steps, strengths, rates, bias, key_heads))
+
     def experts(
         self, x: Value, scores: Value, chosen: int, function: Activation, normalized: bool = True
     ) -> Value:
         names = [f"ffn_{name}_exps" for name in ("gate", "up", "down")]
         gate, up, down = (self.tensors[f"{self.scope}{name}.weight"] for name in names)
-        biases = (self.find(f"{name}.bias") for name in names)
+        extras = [*(self.find(f"{name}.bias") for name in names), self.find(f"{names[2]}.scale")]
         out = Value(down.shape[-2])
         return self.record(
-            ops.Experts(out, x, scores, chosen, normalized, function, gate, up, down, *biases)
+            ops.Experts(out, x, scores, chosen, normalized, function, gate, up, down, *extras)
         )
 
     def activate(self, x: Value, function: Activation, *, times: Value | None = None) -> Value:
@@ -105,11 +117,16 @@ class Tracer:
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.record(ops.Scale(Value(x.width), x, factor))
 
+    def scale_by(self, x: Value, name: str) -> Value:
+        """By the one number of a tensor, if the file has it."""
+        weight = self.find(name)
+        return self.record(ops.Scale(Value(x.width), x, 1, weight)) if weight else x
+
     def scale_rows(self, x: Value, source: Callable[..., ops.Source], *settings: float) -> Value:
         """By the one column that `source` makes with these settings. All layers share it."""
-        if (key := (source, *settings)) not in self._columns:
-            self._columns[key] = self.record(source(Value(1), *settings))
-        return self.record(ops.ScaleRows(Value(x.width), x, self._columns[key]))
+        if (key := (source, *settings)) not in self.kept:
+            self.kept[key] = self.record(source(Value(1), *settings))
+        return self.record(ops.ScaleRows(Value(x.width), x, self.kept[key]))
 
     def softcap(self, x: Value, cap: float | None) -> Value:
         return x if cap is None else self.record(ops.Softcap(Value(x.width), x, cap))

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,11 +14,14 @@ from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph
 from ggufsmith.runtime.backends.history import Histories
+from ggufsmith.runtime.backends.recurrences import state_fits
+from ggufsmith.runtime.backends.snapshots import Snapshots, most_snapshots
 from ggufsmith.runtime.closable import Closable
 
 Indices = NDArray[np.int32]
 # For each attention, the keys and values of a sequence's last positions: [2, positions, width],
-# in the back end's `cache_dtype`. One without a window has them all.
+# in the back end's `cache_dtype`. One without a window has them all. Then each recurrence's state
+# after those positions, in float32.
 CacheContents = list[NDArray[np.floating]]
 
 
@@ -56,6 +59,13 @@ class Batch:
     def text_length(self, run: Run) -> int:
         return self.text_lengths.get(run.sequence, run.start + run.count)
 
+    def spans(self) -> Iterator[tuple[Run, slice]]:
+        """Each run, with its rows."""
+        first = 0
+        for run in self.runs:
+            yield run, slice(first, first + run.count)
+            first += run.count
+
     def positions(self) -> Indices:
         spans = [np.arange(run.start, run.start + run.count, dtype=np.int32) for run in self.runs]
         return np.concatenate(spans)
@@ -75,7 +85,7 @@ class Backend(Closable):
     A sequence is any integer that the caller picks. Its cache appears with its first run and grows
     on demand. The caller keeps the books: a run starts at or before the end of what its sequence
     holds, and whatever lay from there on is forgotten, which is all that rewinding takes. Where
-    `resumes` says no, the run must start at 0.
+    `resumes` says no, the run must start at the `resume_point`.
     """
 
     cache_dtype: type[np.floating] = np.float16
@@ -85,21 +95,51 @@ class Backend(Closable):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._histories = Histories(graph)
+        self._snapshots: dict[int, Snapshots] = {}  # by sequence, if the graph has recurrences
+        self._recurrent_bytes = 4 * sum(math.prod(op.shape) for op in graph.recurrences)
         # Each step asks for sizes, and a model's attentions are of very few kinds.
         kinds = {(op.window, op.k.width): op for op in graph.attentions}
         self._attention_counts = Counter(kinds[op.window, op.k.width] for op in graph.attentions)
         tensors = (tensor for op in graph.ops for tensor in op.tensors().values())
         self._file_checks = {tensor.check_mapped for tensor in tensors if tensor.check_mapped}
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self._recurrent_bytes > 0
+
+    @property
+    def position_bytes(self) -> int:
+        """What one more position of a short sequence takes."""
+        return self.cache_bytes(1) - self.cache_bytes(0)
+
     def cache_bytes(self, positions: int) -> int:
-        """Of one sequence of this length."""
+        """Of one sequence of this length, with as many snapshots as it may have."""
         counts = self._attention_counts.items()
         values = sum(count * math.prod(op.state_shape(positions)) for op, count in counts)
-        return values * np.dtype(self.cache_dtype).itemsize
+        states = 1 + most_snapshots(positions)
+        return values * np.dtype(self.cache_dtype).itemsize + states * self._recurrent_bytes
 
     def resumes(self, sequence: int, start: int, text_length: int) -> bool:
         """Whether a text of this length can go on from `start` with what the sequence holds."""
-        return self._histories.resumes(sequence, start, text_length)
+        return self.resume_point(sequence, start, text_length) == start
+
+    def resume_point(self, sequence: int, most: int, text_length: int) -> int:
+        """The last position up to `most` that it can go on from, which may be 0."""
+        if self.is_recurrent:
+            most = self._snapshots[sequence].nearest(most) if sequence in self._snapshots else 0
+        return most if self._histories.resumes(sequence, most, text_length) else 0
+
+    def keep_snapshot(self, sequence: int, position: int, branches: bool) -> None:
+        """Offer a resume point to keep, before a run from there. One at which a later text
+        probably `branches` off is taken more readily, and lasts longer."""
+        held = self._snapshots.get(sequence)
+        if held is not None and held.wants(position, branches):
+            held.add(position, self._states_at(sequence, position), branches)
+
+    def share_snapshots(self, source: int, sequence: int) -> None:
+        """With a sequence that was just written with what was read from `source`."""
+        if source in self._snapshots and sequence in self._snapshots:
+            self._snapshots[sequence].inherit(self._snapshots[source])
 
     def check_files(self) -> None:
         """Raise if a file that the weights may be mapped from was written to."""
@@ -115,9 +155,13 @@ class Backend(Closable):
                 raise Error(f"a sequence's cache cannot go on from position {start}", "start at 0")
         for span in spans:
             self._histories.begin(*span)
+        for run in batch.runs if self.is_recurrent else ():
+            self._go_back(run.sequence, run.start)
         results = self._step(batch)
         for span in spans:
             self._histories.advance(*span)
+        for run in batch.runs if self.is_recurrent else ():
+            self._snapshots[run.sequence].current = run.start + run.count
         self.check_files()
         return results
 
@@ -127,21 +171,40 @@ class Backend(Closable):
             raise Error(f"a sequence's cache no longer holds a text of {length} tokens")
         earliest = min(length, self._histories.earliest(sequence))
         firsts = [op.oldest_seen(earliest) for op in self.graph.attentions]
-        return self._read_cache(sequence, firsts, length)
+        return [*self._read_cache(sequence, firsts, length), *self._states_at(sequence, length)]
 
     def write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
         """Replace a sequence with `contents`, which end at `length` and have any float dtype."""
         if not contents_fit(self.graph, [kv.shape for kv in contents], length):
             raise Error("the saved KV cache is of another model", "feed the tokens again")
-        ringed = zip(contents, self.graph.state_shapes(length), strict=True)
-        kept = [kv[:, max(0, kv.shape[1] - most) :] for kv, (_, most, _) in ringed]
+        ringed = zip(contents, self.graph.attentions, strict=False)
+        kept = [kv[:, max(0, kv.shape[1] - op.state_shape(length)[1]) :] for kv, op in ringed]
+        self._snapshots.pop(sequence, None)
         self._write_cache(sequence, kept, length)
+        if self.is_recurrent:
+            states = [np.asarray(state, np.float32) for state in contents[len(kept) :]]
+            self._write_states(sequence, states, length)
+            self._snapshots[sequence] = Snapshots(length)
         self._histories.restore(sequence, length, [kv.shape[1] for kv in kept])
 
     def release(self, sequence: int) -> None:
         """Free a sequence's cache, if it has one."""
         self._histories.forget(sequence)
+        self._snapshots.pop(sequence, None)
         self._release(sequence)
+
+    def _states_at(self, sequence: int, position: int) -> list[Floats]:
+        if not (position and self.is_recurrent):
+            return [np.zeros(op.shape, np.float32) for op in self.graph.recurrences]
+        return self._snapshots[sequence].at(position) or self._read_states(sequence, position)
+
+    def _go_back(self, sequence: int, start: int) -> None:
+        """A step changes the states in place, so until it is over only the snapshots hold."""
+        held = self._snapshots.setdefault(sequence, Snapshots())
+        was_there, held.current = held.current == start, 0
+        held.forget_after(start)
+        if start and not was_there:
+            self._write_states(sequence, self._states_at(sequence, start), start)
 
     @abstractmethod
     def _step(self, batch: Batch) -> list[Floats]:
@@ -154,15 +217,27 @@ class Backend(Closable):
     @abstractmethod
     def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None: ...
 
+    def _read_states(self, sequence: int, length: int) -> list[Floats]:
+        """A copy of each recurrence's state as it is now, after `length` positions."""
+        raise NotImplementedError
+
+    def _write_states(self, sequence: int, states: list[Floats], length: int) -> None:
+        """Copy them in. A delta rule's may have pending tokens, which `settled` folds in."""
+        raise NotImplementedError
+
     @abstractmethod
     def _release(self, sequence: int) -> None: ...
 
 
 def contents_fit(graph: Graph, shapes: list[tuple[int, ...]], length: int) -> bool:
     """Whether a sequence of this length can go on from contents of these shapes."""
-    return len(shapes) == len(graph.attentions) and all(
+    attentions, recurrences = graph.attentions, graph.recurrences
+    if len(shapes) != len(attentions) + len(recurrences):
+        return False
+    states = zip(recurrences, shapes[len(attentions) :], strict=True)
+    return all(state_fits(op, shape, length) for op, shape in states) and all(
         len(shape) == 3
         and shape[::2] == (2, op.k.width)
         and length - op.oldest_seen(length) <= shape[1] <= length
-        for op, shape in zip(graph.attentions, shapes, strict=True)
+        for op, shape in zip(attentions, shapes, strict=False)
     )

@@ -16,6 +16,7 @@ def check_shapes(graph: Graph) -> frozenset[ops.Value]:
     for op in graph.ops:
         kinds = {selected.get(x) for x in op.operands().values()}
         rows_agree = kinds <= {False} or (kinds == {True} and not op.needs_all_rows)
+        rows_agree &= not isinstance(op, ops.SharedAttention) or op.owner.out in selected
         if not (rows_agree and 0 < op.out.width <= MOST_COLUMNS and op.fits()):
             what = next((t.name for t in op.tensors().values()), f"a {type(op).__name__} op")
             raise Error(f"the shapes around {what} do not fit together", "the model is damaged")

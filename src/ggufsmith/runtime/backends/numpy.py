@@ -10,6 +10,8 @@ from ggufsmith.container import Floats, Tensor
 from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices
+from ggufsmith.runtime.backends.checks import check_shapes
+from ggufsmith.runtime.backends.recurrences import convolve, delta_rule, settled, sigmoid
 from ggufsmith.runtime.backends.sources import source_rows
 
 Matmul = Callable[[Floats, Floats], Floats]
@@ -36,6 +38,8 @@ class NumpyBackend(Backend):
         super().__init__(graph)
         self._matmul = matmul
         self._caches: dict[int, dict[ops.Attention, _Cached]] = {}  # by sequence
+        self._states: dict[int, dict[ops.Recurrence, Floats]] = {}
+        self._selected = check_shapes(graph)
 
     def _step(self, batch: Batch) -> list[Floats]:
         last_reader = {x: op for op in self.graph.ops for x in op.operands().values()}
@@ -57,11 +61,20 @@ class NumpyBackend(Backend):
             op: _Cached(length - kv.shape[1], kv.astype(np.float32)) for op, kv in layers
         }
 
+    def _read_states(self, sequence: int, length: int) -> list[Floats]:
+        return [self._states[sequence][op].copy() for op in self.graph.recurrences]
+
+    def _write_states(self, sequence: int, states: list[Floats], length: int) -> None:
+        pairs = zip(self.graph.recurrences, states, strict=True)
+        self._states[sequence] = {op: settled(op, state) for op, state in pairs}
+
     def _release(self, sequence: int) -> None:
         self._caches.pop(sequence, None)
+        self._states.pop(sequence, None)
 
     def close(self) -> None:
         self._caches.clear()
+        self._states.clear()
 
     def _execute(self, op: ops.Op, values: dict[ops.Value, Floats], batch: Batch) -> ArrayLike:
         match op:
@@ -76,19 +89,27 @@ class NumpyBackend(Backend):
                     out[visit.rows] += visit.shares * result
                 return out
             case ops.Columns():
-                return values[op.x][:, op.start : op.start + op.out.width]
+                groups = values[op.x].reshape(-1, op.x.width // op.groups)
+                stop = op.start + op.out.width // op.groups
+                return groups[:, op.start : stop].reshape(-1, op.out.width)
             case ops.Norm():
                 return _norm(op, values[op.x])
             case ops.Rope():
-                return rope(op, values[op.x], batch.positions())
+                return rope(op, values[op.x], batch.positions()[self._rows(op, batch)])
             case ops.Attention():
                 return self._attention(op, values[op.q], values[op.k], values[op.v], batch)
+            case ops.SharedAttention():
+                return self._shared_attention(op, values[op.q], batch)
+            case ops.Convolve():
+                return self._recur(op, convolve, values, batch)
+            case ops.DeltaRule():
+                return self._recur(op, delta_rule, values, batch)
             case ops.Activate():
                 return _activate(op, values)
             case ops.Add():
                 return values[op.x] + values[op.y]
             case ops.Scale():
-                return values[op.x] * op.factor
+                return values[op.x] * factor_of(op)
             case ops.ScaleRows():
                 return values[op.x] * values[op.factors]
             case ops.Softcap():
@@ -97,20 +118,49 @@ class NumpyBackend(Backend):
                 return values[op.x][batch.outputs]
         raise NotImplementedError(op)
 
+    def _rows(self, op: ops.Op, batch: Batch) -> NDArray[np.integer]:
+        """Those of the batch that the op works on."""
+        return batch.outputs if op.out in self._selected else np.arange(len(batch.tokens))
+
+    def _recur(
+        self,
+        op: ops.Recurrence,
+        function: Callable[..., tuple[Floats, Floats]],
+        values: dict[ops.Value, Floats],
+        batch: Batch,
+    ) -> Floats:
+        results = []
+        for run, rows in batch.spans():
+            states = self._states.setdefault(run.sequence, {})
+            state = states[op] if run.start else np.zeros(op.shape, np.float32)
+            result, states[op] = function(
+                op, state, *(values[x][rows] for x in op.operands().values())
+            )
+            results.append(result)
+        return np.concatenate(results)
+
+    def _shared_attention(self, op: ops.SharedAttention, q: Floats, batch: Batch) -> Floats:
+        out, rows = np.empty_like(q), self._rows(op, batch)
+        for run, span in batch.spans():
+            own = (span.start <= rows) & (rows < span.stop)
+            cached = self._caches[run.sequence][op.owner]
+            places = rows[own] - span.start + run.start - cached.first
+            out[own] = _attend(op.owner, q[own], places, *cached.kv)
+        return out
+
     def _attention(
         self, op: ops.Attention, q: Floats, k: Floats, v: Floats, batch: Batch
     ) -> Floats:
-        attended, first = [], 0
-        for run in batch.runs:
-            rows = slice(first, first + run.count)
+        attended = []
+        for run, rows in batch.spans():
             cache = self._caches.setdefault(run.sequence, {})
             kv, stop = np.stack([k[rows], v[rows]]), run.start + run.count
             if run.start:
                 oldest = op.oldest_seen(min(run.start, stop - ops.REWIND))
                 kv = np.concatenate([cache[op].between(oldest, run.start), kv], 1)
             cache[op] = _Cached(stop - kv.shape[1], kv)
-            attended.append(_attend(op, q[rows], *kv))
-            first += run.count
+            places = np.arange(kv.shape[1] - run.count, kv.shape[1])
+            attended.append(_attend(op, q[rows], places, *kv))
         return np.concatenate(attended)
 
 
@@ -140,6 +190,7 @@ def visits(
     op: ops.Experts, values: Mapping[ops.Value, Floats], matmul: Matmul = np.matmul
 ) -> Iterator[Visit]:
     is_chosen, shares = routed(op, values[op.scores])
+    shares = shares if op.scales is None else shares * floats(op.scales)
     for expert in np.flatnonzero(is_chosen.any(0)).tolist():
         rows = np.flatnonzero(is_chosen[:, expert])
         gate, up, activate, _ = own = op.expert(expert)
@@ -157,6 +208,10 @@ def _linear(op: ops.Linear, x: Floats, matmul: Matmul = np.matmul) -> Floats:
         block = weight.read(start, stop) if stored is None else stored[start:stop]
         out[:, start:stop] = matmul(x, decode(block, weight.type).T)
     return _biased(out, op.bias)
+
+
+def factor_of(op: ops.Scale) -> float:
+    return op.factor * (float(floats(op.weight)[0, 0]) if op.weight else 1)
 
 
 def _biased(x: Floats, bias: Tensor | None) -> Floats:
@@ -181,16 +236,18 @@ def rope(op: ops.Rope, x: Floats, positions: Indices) -> Floats:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
         first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-    heads = x.reshape(len(x), -1, op.head_width)
+    heads = x.reshape(len(x), op.x.width // op.head_width, op.head_width)
     rotated = heads.copy()
     rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
     rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
     return rotated.reshape(x.shape)
 
 
-def _attend(op: ops.Attention, q: Floats, keys: Floats, values: Floats) -> Floats:
-    """The queries are the last len(q) of the len(keys) positions."""
-    distance = np.arange(len(keys) - len(q), len(keys))[:, None] - np.arange(len(keys))
+def _attend(
+    op: ops.Attention, q: Floats, places: NDArray[np.integer], keys: Floats, values: Floats
+) -> Floats:
+    """`places` are those of the queries' own keys, among `keys`."""
+    distance = places[:, None] - np.arange(len(keys))
     visible = (distance >= 0) & (distance < (op.window or len(keys)))  # [queries, keys]
     sinks = np.full(op.heads, -np.inf, np.float32) if op.sinks is None else floats(op.sinks)[0]
     out = np.empty_like(q)
@@ -213,6 +270,8 @@ def _softmax(scores: Floats) -> Floats:
 
 def _activate(op: ops.Activate, values: Mapping[ops.Value, Floats]) -> Floats:
     x, times = values[op.x], values[op.times] if op.times else 1
+    if op.function == "sigmoid":
+        return sigmoid(x) * times
     if op.function == "clamped_silu":
         x, times = np.minimum(x, ops.CLAMP), np.clip(times, -ops.CLAMP, ops.CLAMP) + 1
     activated: Floats = x * gate_of(op.function, x) * times
@@ -220,10 +279,10 @@ def _activate(op: ops.Activate, values: Mapping[ops.Value, Floats]) -> Floats:
 
 
 def gate_of(function: ops.Activation, x: Floats) -> NDArray[Any]:
-    """Each function is x * gate(x)."""
+    """Each function is x * gate(x), but for sigmoid, which is the gate alone."""
     match function:
-        case "silu":  # sigmoid(x) = (1 + tanh(x / 2)) / 2, which cannot overflow
-            return 0.5 + 0.5 * np.tanh(0.5 * x)
+        case "silu" | "sigmoid":
+            return sigmoid(x)
         case "clamped_silu":
             return gate_of("silu", ops.CLAMPED_SLOPE * x)
         case "gelu":

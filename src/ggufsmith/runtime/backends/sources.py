@@ -22,10 +22,16 @@ def source_rows(op: ops.Source, batch: Batch) -> Floats:
             return np.repeat(
                 np.array(answers, np.float32), [run.count for run in batch.runs], axis=0
             )
-    shape = len(batch.tokens), op.out.width
-    if batch.hidden is None or batch.hidden.shape != shape:
-        raise Error(f"this part of a model needs hidden states of shape {shape}")
-    return np.array(batch.hidden, np.float32, order="C")
+        case ops.Input():
+            return _columns(batch, op.start, op.start + op.out.width)
+    raise NotImplementedError(op)
+
+
+def _columns(batch: Batch, start: int, stop: int) -> Floats:
+    hidden, tokens = batch.hidden, len(batch.tokens)
+    if hidden is None or hidden.ndim != 2 or len(hidden) != tokens or hidden.shape[1] < stop:
+        raise Error(f"this part of a model needs hidden states of shape {tokens, stop}")
+    return np.array(hidden[:, start:stop], np.float32, order="C")
 
 
 def _look_up(table: Tensor, indices: Indices, what: str) -> Floats:

@@ -1,0 +1,62 @@
+"""The positions that a recurrent sequence can go back to, since its state cannot be cut short."""
+
+from typing import NamedTuple
+
+from ggufsmith.container import Floats
+
+MOST_SNAPSHOTS = 6
+NEAREST = 16  # positions between two snapshots: fewer are as quickly read again
+PERIOD = 512  # and between those that are taken for no other reason
+_BRANCH_WORTH = 8  # how much likelier a text is to go on from a branch than from elsewhere
+
+
+class _Snapshot(NamedTuple):
+    states: list[Floats]  # never written to, so sequences share them
+    branches: bool
+
+
+def most_snapshots(length: int) -> int:
+    return min(MOST_SNAPSHOTS, length // NEAREST)
+
+
+class Snapshots:
+    """One sequence's."""
+
+    def __init__(self, current: int = 0) -> None:
+        self.current = current  # where the back end's own state is; 0 if that is unknown
+        self._kept: dict[int, _Snapshot] = {}  # by position, ascending
+
+    def nearest(self, most: int) -> int:
+        return max(position for position in (0, self.current, *self._kept) if position <= most)
+
+    def at(self, position: int) -> list[Floats] | None:
+        return self._kept[position].states if position in self._kept else None
+
+    def wants(self, position: int, branches: bool) -> bool:
+        """Whether the current state, if it is at this position, is worth a copy."""
+        gap = position - max(self._kept, default=0)
+        return position == self.current and gap >= (NEAREST if branches else PERIOD)
+
+    def add(self, position: int, states: list[Floats], branches: bool) -> None:
+        self._kept[position] = _Snapshot(states, branches)
+        if len(self._kept) > MOST_SNAPSHOTS:
+            del self._kept[self._least_worth()]
+
+    def inherit(self, other: "Snapshots") -> None:
+        self._kept = dict(other._kept)
+        self.forget_after(self.current)
+
+    def forget_after(self, position: int) -> None:
+        self._kept = {at: kept for at, kept in self._kept.items() if at <= position}
+
+    def _least_worth(self) -> int:
+        """Each saves the tokens since the one before it, and the further back it lies, the less
+        often. So they thin out towards the start. The newest always stays."""
+        *older, newest = self._kept
+        worth = {
+            at: (at - before)
+            / (newest - before)
+            * (_BRANCH_WORTH if self._kept[at].branches else 1)
+            for before, at in zip([0, *older], older, strict=False)
+        }
+        return min(older, key=worth.__getitem__)
