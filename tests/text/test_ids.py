@@ -196,16 +196,17 @@ def test_stock_llama_cpp_tokenizes_our_keys_as_transformers_does(name, tmp_path)
     "name",
     [
         *("llama-spm", "gpt-2", "llama-bpe", "qwen2", "starcoder", "refact", "command-r", "mpt"),
-        *("deepseek-coder", "deepseek-llm", "falcon", "qwen35", "phi-3"),
+        *("deepseek-coder", "deepseek-llm", "falcon", "qwen35", "phi-3", "gemma-4"),
     ],
 )
 def test_published_vectors(name):
     path = published(name)
     tokenizer = Tokenizer(read_gguf(path))
-    inputs = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    listing, end = path.with_suffix(".gguf.inp").read_bytes().decode(), "\n__ggml_vocab_test__\n"
+    inputs = listing.removesuffix(end).split(end)
     outputs = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(outputs) > 40
-    for text, line in zip(inputs[:-1], outputs, strict=True):
+    for text, line in zip(inputs, outputs, strict=True):
         ids = tokenizer.encode(text, add_special=False, parse_special=False)
         assert ids == list(map(int, line.split())), repr(text)
         assert tokenizer.decode(ids) == text

@@ -80,10 +80,9 @@ def test_a_very_long_word_is_no_trouble(tokenizer, character):
     assert tokenizer.decode(tokenizer.encode(text), skip_special=True) == text
 
 
-@pytest.mark.parametrize(("name", "named"), [("bert-bge", "'bert'"), ("gemma-4", "'gemma4'")])
-def test_other_tokenizers_are_refused_by_name(name, named):
-    with pytest.raises(Error, match=f"{name}.gguf: .*{named}"):
-        Tokenizer(read_gguf(published(name)))
+def test_other_tokenizers_are_refused_by_name():
+    with pytest.raises(Error, match=r"bert-bge\.gguf: .*'bert'"):
+        Tokenizer(read_gguf(published("bert-bge")))
 
 
 @pytest.mark.parametrize("key", [keys.PRE, keys.OWN + "pre"])

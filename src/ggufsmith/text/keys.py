@@ -40,6 +40,7 @@ SAMPLING_KEYS: dict[str, tuple[str, Any]] = {
 
 # The values of MODEL.
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
+GEMMA4 = "gemma4"  # SentencePiece's pieces, with MERGES in the place of SCORES
 SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # where no key says otherwise
 
 # The standard keys have no list of stop tokens, so llama.cpp knows these by their spelling.
@@ -51,6 +52,12 @@ WELL_KNOWN_STOPS = frozenset({
 # It makes control tokens of these, whatever a file says. For Qwen and Gemma, </s> is plain HTML.
 _INFILLING = {"<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"}
 ALWAYS_CONTROL = WELL_KNOWN_STOPS - {"</s>"} | _INFILLING
+GEMMA4_STOPS = frozenset({"<turn|>", "<|tool_response>"})  # it does both with these too
+# Control tokens print nothing, and a server needs these to find reasoning and calls in an answer.
+GEMMA4_VISIBLE = frozenset({
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>",
+    "<tool_response|>", '<|"|>',
+})  # fmt: skip
 
 # In a model with such a general.name, it lets every added token but three swallow the whitespace
 # after it. It fails to load the file unless those three are there, and </s>.

@@ -30,6 +30,7 @@ def _byte_alphabet() -> str:
 
 BYTE_ALPHABET = _byte_alphabet()
 _AFTER_WORD = re.compile(r"(?<=\S)(?= )")  # most pre-tokenizers cut here too, and are slower
+_LINE_EDGE = r"(?<=\n)(?!\n)|(?<!\n)(?=\n)"
 _CACHED_WORDS, _LONGEST_CACHED = 1 << 16, 64
 
 
@@ -75,6 +76,8 @@ class Merger:
         for id in table.ids_of_type(*SPECIAL_TYPES, TokenType.UNUSED):
             if len(table.tokens[id]) > 1:
                 self._ids.pop(table.tokens[id], None)
+        listed = table.merges if table.lists_merges else []
+        self._listed_ranks = dict(zip(listed, range(len(listed)), strict=True))
         self._cached = functools.lru_cache(_CACHED_WORDS)(self._word_ids)
 
     def encode(self, text: str) -> list[int]:
@@ -89,11 +92,13 @@ class Merger:
     def _word_ids(self, word: str) -> list[int]:
         raise NotImplementedError
 
+    def _rank_by_list(self, left: str, right: str) -> int | None:
+        return self._listed_ranks.get(f"{left} {right}") if left + right in self._ids else None
+
 
 class ByteLevelMerger(Merger):
     def __init__(self, table: TokenTable) -> None:
         super().__init__(table)
-        self._ranks = dict(zip(table.merges, range(len(table.merges)), strict=True))
         self._split = SPLITS[table.rules.pre]
         self._cut = cutter(self._split.patterns)
         # A byte that has no token is dropped, as it is by transformers and llama.cpp.
@@ -107,11 +112,8 @@ class ByteLevelMerger(Merger):
         for part in [word] if self._split.spans_spaces else self._cut(word):
             part = part.encode().decode("latin-1").translate(self._spelling)
             whole = self._table.rules.whole_words and part in self._ids
-            symbols += [part] if whole else merge(part, self._rank)
+            symbols += [part] if whole else merge(part, self._rank_by_list)
         return [self._ids[symbol] for symbol in symbols]
-
-    def _rank(self, left: str, right: str) -> int | None:
-        return self._ranks.get(f"{left} {right}") if left + right in self._ids else None
 
 
 class SentencePieceMerger(Merger):
@@ -121,7 +123,7 @@ class SentencePieceMerger(Merger):
             self._ids[table.tokens[id].replace(" ", SPACE)] = id
         self._byte_ids = [self._ids.get(f"<0x{byte:02X}>") for byte in range(256)]
 
-        self._rank: Rank = self._rank_by_score
+        self._rank: Rank = self._rank_by_list if table.lists_merges else self._rank_by_score
         if table.merge_ids is not None:
             pairs = table.merge_ids.astype(np.int64)
             codes = pairs[0::2] << 32 | pairs[1::2]
@@ -131,9 +133,9 @@ class SentencePieceMerger(Merger):
 
         # A word starts at each space, unless some piece has a space after that same character.
         inner = "" if table.rules.cut_at_spaces else "".join(self._before_inner_spaces())
-        self._word_start = re.compile(
-            f"(?<![{re.escape(inner)}])(?={SPACE})" if inner else f"(?={SPACE})"
-        )
+        start = f"(?<![{re.escape(inner)}])(?={SPACE})" if inner else f"(?={SPACE})"
+        by_line = table.rules.cut_at_newlines
+        self._word_start = re.compile(f"{start}|{_LINE_EDGE}" if by_line else start)
 
     def _before_inner_spaces(self) -> set[str]:
         spanning = (token for token in self._ids if token.rfind(SPACE) > 0)
@@ -145,7 +147,8 @@ class SentencePieceMerger(Merger):
     def _word_ids(self, word: str) -> list[int]:
         ids: list[int] = []
         unknown = self._table.named.get("unk_token")
-        for symbol in merge(word, self._rank):
+        whole = self._table.rules.cut_at_newlines and word[:1] == "\n" and word in self._ids
+        for symbol in [word] if whole else merge(word, self._rank):
             if symbol in self._ids:
                 ids.append(self._ids[symbol])
                 continue

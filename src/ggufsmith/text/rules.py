@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ggufsmith.text.keys import GEMMA4
 from ggufsmith.text.splits import SPLITS
 
 SPACE = "▁"  # how SentencePiece writes a space
@@ -23,6 +24,7 @@ class Rules:
     whole_words: bool = False  # byte-level: a word in the vocabulary is taken without merging
     early_escape: bool = False  # spaces are U+2581 by the time that normalized tokens are sought
     cut_at_spaces: bool = False  # SentencePiece: no piece runs across a space
+    cut_at_newlines: bool = False  # likewise, and a run of them that is a piece is taken whole
 
     @property
     def usually_has_bos(self) -> bool:
@@ -30,8 +32,10 @@ class Rules:
         return not self.pre or SPLITS[self.pre].add_bos
 
     @classmethod
-    def standard(cls, pre: str, add_space_prefix: bool) -> "Rules":
+    def standard(cls, model: str, pre: str, add_space_prefix: bool) -> "Rules":
         """What llama.cpp makes of the standard keys."""
         if pre:
             return cls(pre, whole_words=SPLITS[pre].whole_words)
+        if model == GEMMA4:
+            return cls(early_escape=True, cut_at_newlines=True)
         return cls(space_prefix="always" if add_space_prefix else "none", early_escape=True)

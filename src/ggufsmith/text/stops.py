@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Mapping
 
 from ggufsmith.errors import Error, warn
-from ggufsmith.text.keys import ADDED_TYPES, WELL_KNOWN_STOPS, TokenType
+from ggufsmith.text.keys import ADDED_TYPES, TokenType
 from ggufsmith.text.table import TokenTable
 from ggufsmith.text.template import render_template
 
@@ -24,7 +24,7 @@ def stop_ids_of(table: TokenTable) -> frozenset[int]:
         if _ends_only_a_part(token, added):
             ids -= {id} if recorded is None else set()
         elif (
-            token in WELL_KNOWN_STOPS
+            token in table.well_known_stops
             and not is_html
             and (recorded is None or token in table.chat_template)
         ):

@@ -19,46 +19,53 @@ class TokenTable:
         self._weights = weights
         self.source = weights.source
         model = scalar(weights, keys.MODEL, str)
-        if model not in (keys.SENTENCEPIECE, keys.BYTE_LEVEL):
+        if model not in (keys.SENTENCEPIECE, keys.GEMMA4, keys.BYTE_LEVEL):
             found = f"a tokenizer of the kind {model[:40]!r}" if model else "no tokenizer"
             raise Error(
-                f"has {found}, and only SentencePiece (llama) and byte-level BPE (gpt2) are "
-                "supported",
+                f"has {found}, and only SentencePiece (llama, gemma4) and byte-level BPE (gpt2) "
+                "are supported",
                 "convert the model from its checkpoint",
                 file=self.source,
             )
         if (scalar(weights, keys.OWN_VERSION, int) or 0) > keys.VERSION:
             raise Error("its tokenizer keys are too new", "update ggufsmith", file=self.source)
+        self.model: str = model
         self.byte_level = model == keys.BYTE_LEVEL
+        self.lists_merges = model != keys.SENTENCEPIECE
+        is_ours, is_gemma4 = keys.OWN_VERSION in weights.metadata, model == keys.GEMMA4
+        own_stops = keys.GEMMA4_STOPS if is_gemma4 else frozenset()
+        self.well_known_stops = keys.WELL_KNOWN_STOPS | own_stops
 
         self.tokens = self._strings(keys.TOKENS)
         if not self.tokens:
             raise self._damaged(keys.TOKENS, "is missing or empty")
         self.types = self._per_token(keys.TYPES, "iu", TokenType.NORMAL)
-        if keys.OWN_VERSION not in weights.metadata:  # llama.cpp mends what old converters mistyped
-            ids = [id for id, token in enumerate(self.tokens) if token in keys.ALWAYS_CONTROL]
+        # llama.cpp mends what old converters mistyped.
+        if control := own_stops if is_ours else own_stops | keys.ALWAYS_CONTROL:
+            ids = [id for id, token in enumerate(self.tokens) if token in control]
             self.types = self.types.copy()
             self.types[ids] = TokenType.CONTROL
         self.flags = self._per_token(keys.OWN_FLAGS, "iu", 0)
-        if keys.OWN_VERSION not in weights.metadata and self._is_named_phi3():
+        if not is_ours and self._is_named_phi3():
             ids = self.ids_of_type(*keys.ADDED_TYPES)
             ids = [id for id in ids if self.tokens[id] not in keys.PHI3_UNSTRIPPED]
             self.flags = self.flags.copy()
             self.flags[ids] |= Flag.RSTRIP.value
         self.scores = self._per_token(keys.SCORES, "iuf", 0)
         self.merges = self._strings(keys.MERGES)
-        if self.byte_level and keys.MERGES not in weights.metadata:
+        if self.lists_merges and keys.MERGES not in weights.metadata:
             raise self._damaged(keys.MERGES, "is missing")
         self.merge_ids = self._ids(keys.OWN_MERGES)
         if self.merge_ids is not None and len(self.merge_ids) % 2:
             raise self._damaged(keys.OWN_MERGES, "does not hold pairs")
         self.rules = self._rules()
 
-        defaults = {} if self.byte_level else keys.SENTENCEPIECE_IDS
+        defaults = keys.SENTENCEPIECE_IDS if model == keys.SENTENCEPIECE else {}
         named = {role: self._id(key, defaults.get(role)) for role, key in keys.NAMED_IDS.items()}
         self.named = {role: id for role, id in named.items() if id is not None}
         self.unnamed = self._strings(keys.OWN_UNNAMED)
         self.add_bos = self._switch(keys.ADD_BOS, self.rules.usually_has_bos)
+        self.add_bos |= is_gemma4 and not is_ours  # llama.cpp overrules the key
         self.add_eos = self._switch(keys.ADD_EOS, False)
         ends = self.named.get("eos_token"), self._id(keys.EOT_ID), self._id(keys.EOM_ID)
         self.end_ids = {id for id in ends if id is not None}
@@ -75,7 +82,7 @@ class TokenTable:
 
     def _rules(self) -> Rules:
         pre = self._pre() if self.byte_level else ""
-        rules = Rules.standard(pre, self._switch(keys.ADD_SPACE_PREFIX, True))
+        rules = Rules.standard(self.model, pre, self._switch(keys.ADD_SPACE_PREFIX, True))
         for field in fields(Rules):
             value = scalar(self._weights, keys.OWN + field.name, type(field.default))  # type: ignore[type-var]
             if value is not None:

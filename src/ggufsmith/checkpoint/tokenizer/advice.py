@@ -12,6 +12,7 @@ from ggufsmith.checkpoint.tokenizer.pieces import (
     vocabulary_files,
 )
 from ggufsmith.checkpoint.tokenizer.source import BYTE_LEVEL_CLASSES, FIX_SPLIT, SourceTokenizer
+from ggufsmith.checkpoint.tokenizer.steps import QWEN_SPLITS
 from ggufsmith.errors import Error, listed
 from ggufsmith.files import read_json
 from ggufsmith.text import keys
@@ -63,8 +64,9 @@ def _about_steps(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterato
             "saving it through the wrong tokenizer class has dropped its own split, copy "
             f"{PIPELINE} and tokenizer_config.json {FROM_THE_BASE}"
         )
-    if source.picked_class == "Qwen2" and not source.class_name:
-        yield "is followed as it stands, where transformers would put Qwen2's steps in its place"
+    if source.picked_class in QWEN_SPLITS and not source.class_name:
+        name = source.picked_class.replace("_", ".")
+        yield f"is followed as it stands, where transformers would put {name}'s steps in its place"
     if source.mends_split and not source.settings.get(FIX_SPLIT):
         yield (
             "has Llama 3's split for a Mistral vocabulary, a known mistake, so the converted file "

@@ -29,6 +29,7 @@ from ggufsmith.checkpoint.tokenizer.pieces import (
 )
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.checkpoint.tokenizer.steps import (
+    QWEN_SPLITS,
     Steps,
     byte_level_steps,
     class_steps,
@@ -43,6 +44,7 @@ from ggufsmith.text.splits import SPLITS
 _END_OF_TEXT = "<|endoftext|>"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT)
+_QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT)
 # The classes that bring their own steps, with the tokens that they name unless told otherwise.
 _CLASS_TOKENS = {
     "Llama": _LLAMA_TOKENS,
@@ -50,15 +52,21 @@ _CLASS_TOKENS = {
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2": _GPT2_TOKENS,
     "GPTNeoX": _GPT2_TOKENS | {"pad_token": "<|padding|>"},
-    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    **dict.fromkeys(QWEN_SPLITS, _QWEN_TOKENS),
 }
-BYTE_LEVEL_CLASSES = ("GPT2", "GPTNeoX", "Qwen2")
+BYTE_LEVEL_CLASSES = ("GPT2", "GPTNeoX", *QWEN_SPLITS)
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")  # which take the files as they are
 # For these model types AutoTokenizer takes the files as they are, whatever class they declare.
 _PLAIN_TYPES = (
     *("granite", "granitemoe", "olmo2", "olmo3", "phi3"),
     *("ministral", "ministral3", "mistral", "mistral3", "mixtral"),
 )
+# And for these it takes a class of its own choice. qwen3_5_text is not among them.
+_FORCED_CLASSES = {
+    "qwen2": "Qwen2",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
+}
+_GEMMA4_TYPES = ("gemma4", "gemma4_text")  # it has no class for them, unless they declare one
 _TEKKEN_MARKERS = ["<s>", "</s>", "[INST]", "[/INST]"]  # ids 1 to 4 in each of its versions
 FIX_SPLIT = "fix_mistral_regex"
 _INFILLING_TOKENS = {
@@ -83,6 +91,7 @@ class SourceTokenizer:
     picked_class: str  # the key that AutoTokenizer would pick, if any
     declared_class: str  # the one that the settings name, without "Tokenizer"
     mends_split: bool  # the file has Llama 3's split in the place of tekken's
+    is_gemma4: bool  # llama.cpp's kind of that name fits it
 
     @property
     def overrules_transformers(self) -> bool:
@@ -128,9 +137,13 @@ def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
             defaults = _present(_LLAMA_TOKENS | {"pad_token": "<pad>"}, pieces)
         added = read_added_tokens(pieces, settings, defaults, rebuilt=bool(name))
         before, after = _surrounding_ids(pieces, settings, added.named, name)
+        is_gemma4 = model_type in _GEMMA4_TYPES and steps.only_escapes_spaces
+        # The chat models leave the BOS to their template, and write nonsense in a text without it.
+        if is_gemma4 and not before and "bos_token" in added.named:
+            before = [added.named["bos_token"]]
     return SourceTokenizer(
         pieces, merges, steps, saved or steps, added, before, after, settings,
-        name, picked, declared, mends_split,
+        name, picked, declared, mends_split, is_gemma4,
     )  # fmt: skip
 
 
@@ -163,7 +176,9 @@ def _picked_class(outer_type: str, model_type: str, declared: str) -> str:
     """
     if outer_type in _PLAIN_TYPES:
         return ""
-    if declared and outer_type != "qwen2":
+    if outer_type in _FORCED_CLASSES:
+        return _FORCED_CLASSES[outer_type]
+    if declared or model_type in _GEMMA4_TYPES:
         return declared if declared in _CLASS_TOKENS else ""
     classes = {type: cls.tokenizer_class for cls in architectures() for type in cls.model_types}
     return (classes | {"gemma": "Gemma"}).get(model_type, "")
@@ -189,8 +204,12 @@ def _fitting_class(
             f"copy {PIPELINE} and tokenizer_config.json {FROM_THE_BASE}",
             file=pieces.path,
         )
-    # transformers ignores what a Qwen2 model declares, so that no setting would bring its split.
-    insists = declared in _PLAIN_CLASSES and saved and not saved.splits_as("qwen2")
+    # Qwen3.5 declares Qwen2's class, and saving through that one replaces its split.
+    if picked == "Qwen3_5" and saved and saved.splits_as("qwen2"):
+        return picked, None
+    # transformers ignores what a Qwen model declares, so that no setting would bring its split.
+    own_split = QWEN_SPLITS.get(picked, "qwen2")
+    insists = declared in _PLAIN_CLASSES and saved and not saved.splits_as(own_split)
     return picked if fits and not insists and pieces.path.name != TEKKEN else "", saved
 
 

@@ -44,6 +44,13 @@ class Steps:
         metaspace = any(step["type"] == "Metaspace" for step in self.pre_tokenizers)
         return self.byte_level or metaspace or _ESCAPE_SPACES in self.normalizers
 
+    @property
+    def only_escapes_spaces(self) -> bool:
+        """Whether they are SentencePiece's, and put no space in front of a text."""
+        with suppress(UnknownRuleError):
+            return not self.byte_level and recognize(self).space_prefix == "none"
+        return False
+
     def splits_as(self, pre: str) -> bool:
         with suppress(UnknownRuleError):
             return recognize(self).pre == pre
@@ -68,6 +75,7 @@ def flattened(step: Any, children: str) -> Iterator[dict[str, Any]]:
 _PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _NFC = {"type": "NFC"}
+QWEN_SPLITS = {"Qwen2": "qwen2", "Qwen3_5": "qwen35"}  # by class
 # Other ways in which files write parts of the same patterns.
 _SPELLINGS = {
     "\r": r"\r",
@@ -112,8 +120,8 @@ def class_steps(name: str, settings: Mapping[str, Any]) -> Steps:
         return Steps(
             [_NFC] if name == "GPTNeoX" else [], byte_level_steps([GPT2_WORDS], bool(prefix))
         )
-    if name == "Qwen2":
-        return Steps([_NFC], byte_level_steps(SPLITS["qwen2"].patterns, bool(prefix)))
+    if name in QWEN_SPLITS:
+        return Steps([_NFC], byte_level_steps(SPLITS[QWEN_SPLITS[name]].patterns, bool(prefix)))
     if name == "Gemma":
         return Steps([_ESCAPE_SPACES], [])
     if prefix is not None and not prefix:

@@ -90,10 +90,11 @@ def _rule_keys(source: SourceTokenizer) -> Metadata:
     prefixed = not saved.pre and rules.space_prefix != "none"
     pre = saved.pre and (SPLITS[saved.pre].stock_name or saved.pre)
     settings = Config(str(path.with_name("tokenizer_config.json")), source.settings)
-    standard = asdict(Rules.standard(pre, prefixed))
+    model = keys.BYTE_LEVEL if pre else keys.GEMMA4 if source.is_gemma4 else keys.SENTENCEPIECE
+    standard = asdict(Rules.standard(model, pre, prefixed))
     return {
-        keys.MODEL: keys.BYTE_LEVEL if saved.pre else keys.SENTENCEPIECE,
-        keys.PRE: pre or "default",
+        keys.MODEL: model,
+        keys.PRE: pre or (model if source.is_gemma4 else "default"),
         keys.ADD_SPACE_PREFIX: prefixed,
         keys.CLEAN_SPACES: all(settings.optional(name, bool) for name in _CLEANING),
         **{keys.OWN + name: rule for name, rule in asdict(rules).items() if rule != standard[name]},
@@ -227,6 +228,8 @@ def _token_keys(
         marks_turns |= id in stop_ids and not text.isspace()
         if id == source.added.named.get("unk_token") and not byte_level and id not in stop_ids:
             types[id] = TokenType.UNKNOWN
+        elif source.is_gemma4 and text in keys.GEMMA4_VISIBLE:
+            types[id] = TokenType.USER_DEFINED
         elif token.special or marks_turns or text in keys.ALWAYS_CONTROL:
             types[id] = TokenType.CONTROL
         elif is_piece and (types[id] == TokenType.BYTE or (byte_level and not text.isascii())):
@@ -252,19 +255,25 @@ def _merge_keys(source: SourceTokenizer, tokens: list[str]) -> Metadata:
             kept[id] = False
     merges = source.merges[kept[source.merges].all(axis=1)]
     if source.steps.byte_level:
-        pairs = zip(merges[:, 0].tolist(), merges[:, 1].tolist(), strict=True)
-        return {keys.MERGES: [f"{tokens[left]} {tokens[right]}" for left, right in pairs]}
+        return {keys.MERGES: _spelled(merges, tokens)}
     lacking = (int(piece[3:5], 16) for piece in _BYTE_PIECES.difference(tokens))
     if any(byte > 0x7F or chr(byte) not in tokens for byte in lacking):  # Gemma's tab is itself
         warn(
             f"{pieces.path}: has no byte fallback, so llama.cpp will fail on a character that is "
             "not in the vocabulary"
         )
+    if source.is_gemma4:  # a piece with a plain space is never made, and would be read as two
+        return {keys.MERGES: [merge for merge in _spelled(merges, tokens) if merge.count(" ") == 1]}
     scores = _scores_from_merges(merges, len(tokens))
     if pieces.sentencepiece:
         saved = pieces.sentencepiece.scores[: len(tokens)]
         scores[: len(saved)] = saved
     return {keys.SCORES: scores, keys.OWN_MERGES: merges[:, :2].ravel()}
+
+
+def _spelled(merges: Merges, tokens: list[str]) -> list[str]:
+    pairs = zip(merges[:, 0].tolist(), merges[:, 1].tolist(), strict=True)
+    return [f"{tokens[left]} {tokens[right]}" for left, right in pairs]
 
 
 def _scores_from_merges(merges: Merges, count: int) -> NDArray[np.float32]:

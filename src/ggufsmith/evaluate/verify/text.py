@@ -96,7 +96,7 @@ def _check_ids(
     if wrong:
         table = TokenTable(file)
         scores = set(table.scores[table.types == TokenType.NORMAL].tolist())
-        lost = "" if table.byte_level or len(scores) > 1 else "; its scores give merges no order"
+        lost = "" if table.lists_merges or len(scores) > 1 else "; its scores give merges no order"
         return Check(name, False, first_difference(ours, encoded, among=wrong) + lost)
     if keys.OWN + "pre" in expected.metadata:
         cause = "the file splits text as the checkpoint's own file does, and transformers does not"
@@ -136,7 +136,7 @@ def _vocabulary_problems(found: TokenTable, wanted: TokenTable) -> Iterator[str]
             yield f"token {id} is {found.tokens[id]!r:.60}, not {token!r:.60}"
         elif type != right and not {type, right} <= _types_alike(token):
             yield f"token {id} {token!r:.60} has the type {_named(type)}, not {_named(right)}"
-    if found.byte_level and found.merges != wanted.merges:
+    if found.lists_merges and wanted.lists_merges and found.merges != wanted.merges:
         yield f"{keys.MERGES} differs"
     for role in ("bos_token", "eos_token"):
         if role not in wanted.unnamed and found.named.get(role) != wanted.named.get(role):

@@ -34,6 +34,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         split = steps.Split(tokenizers.Regex(pattern), "isolated")
         as_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.backend_tokenizer.pre_tokenizer = steps.Sequence([split, as_bytes])
+    if source.is_gemma4 and source.before:  # its chat models' files ask for no BOS
+        tokenizer.add_bos_token, tokenizer.add_eos_token = True, bool(source.after)
     return tokenizer
 
 
@@ -47,6 +49,8 @@ def _load(checkpoint: Checkpoint, source: SourceTokenizer) -> Any:
         raise Error(cause, f"run pip install '{needed}'", file=path)
     # Of several files without a tokenizer.json, transformers takes the first that the disk lists.
     options = _OPTIONS if path.name == PIPELINE else _OPTIONS | {"vocab_file": str(path)}
+    if name == "Qwen3_5" and path.name == VOCAB:  # this class looks for neither of the two files
+        options = options | {"merges": str(path.with_name("merges.txt")), "vocab": str(path)}
     if source.mends_split:
         options = options | {FIX_SPLIT: True}  # or it warns of what we mend
     with blaming(checkpoint, "tokenizer"):
