@@ -2,12 +2,13 @@
 
 Ollama guesses at a Jinja template that it does not know. So the template is probed with sample
 chats for the text between messages, and written out only if that text explains a longer chat too.
+Where it is that of a family with reasoning, the Modelfile names Ollama's own code for the family.
 """
 
 from contextlib import suppress
 from typing import NamedTuple
 
-from ggufsmith.container import Weights
+from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error, printable, warn
 from ggufsmith.text.tokenizer import Tokenizer, opening_bos
 
@@ -25,6 +26,25 @@ class Joints(NamedTuple):
     ending: str  # after the last question
 
 
+def _turns(start: str, end: str, assistant: str, reasoning: str) -> Joints:
+    user, answer = f"{start}user\n", f"{end}\n{start}{assistant}\n"
+    next_user = f"{end}\n{user}"
+    return Joints(user, f"{start}system\n", next_user, answer, next_user, answer + reasoning)
+
+
+_GEMMA4, _QWEN35 = ("<|turn>", "<turn|>", "model"), ("<|im_start|>", "<|im_end|>", "assistant")
+# Ollama's renderer and parser, by architecture and by what the published templates write.
+_BUILT_IN = {
+    ("gemma4", _turns(*_GEMMA4, "")): ("gemma4-small", "gemma4"),
+    ("gemma4", _turns(*_GEMMA4, "<|channel>thought\n<channel|>")): ("gemma4-large", "gemma4"),
+    **{
+        (architecture, _turns(*_QWEN35, reasoning)): ("qwen3.5", "qwen3.5")
+        for architecture in ("qwen35", "qwen35moe")
+        for reasoning in ("<think>\n", "<think>\n\n</think>\n\n")
+    },
+}
+
+
 def modelfile(path: str, weights: Weights) -> str:
     """`path` is the model's, absolute or from the Modelfile's folder."""
     tokenizer = Tokenizer(weights)
@@ -33,6 +53,8 @@ def modelfile(path: str, weights: Weights) -> str:
         lines.append("TEMPLATE {{ .Prompt }}")
     elif joints := find_joints(tokenizer):
         lines.append(f'TEMPLATE """{_go_template(joints)}"""')
+        if names := _BUILT_IN.get((scalar(weights, "general.architecture", str) or "", joints)):
+            lines += [f"RENDERER {names[0]}", f"PARSER {names[1]}"]
     else:
         warn(f"{weights.source}: its chat template has no simple form, so Ollama will pick its own")
     stops = [tokenizer.decode([id]) for id in sorted(tokenizer.stop_ids)]
