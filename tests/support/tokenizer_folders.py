@@ -5,15 +5,20 @@ import itertools
 import json
 import re
 import shutil
+import subprocess
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.wrappers import text_config
 from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.container.writer import write_gguf
+from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.files import read_json
 from ggufsmith.text.tokenizer import Tokenizer
 from support import peers
@@ -178,3 +183,33 @@ def stock_ids(gguf, text):
 def published(name):
     """One of the vocabulary-only files that llama.cpp tests itself with."""
     return peers.source() / "models" / f"ggml-vocab-{name}.gguf"
+
+
+def template(name):
+    return (peers.source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def checkpoint_of(folder, name="tuned"):
+    config = text_config(Config("config.json", folder.read("config.json")))
+    paths = {"folder": folder.path, "tokenizer_folder": folder.path, "adapter": None}
+    return SimpleNamespace(**paths, config=config, name=name, source="")
+
+
+def written(folder, metadata):
+    path = folder.path.with_name("named.gguf")
+    write_gguf(path, Weights("", {"general.architecture": "llama", **metadata}, {}))
+    return path
+
+
+def stock_stops(gguf):
+    command = [peers.stock_tool("llama-tokenize"), "-m", gguf, "-p", "a"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {int(id) for id in re.findall(r"EOG token += (\d+)", log)}
+
+
+def verified(folder, metadata):
+    from ggufsmith.evaluate.verify.tokenizer import load_tokenizer  # which imports transformers
+
+    expected, reference = Weights("", folder.keys(), {}), load_tokenizer(checkpoint_of(folder))
+    checks = check_text(Weights("", metadata, {}), expected, reference, CORPUS)
+    return {check.name: (check.passed, check.warning) for check in checks}

@@ -1,21 +1,11 @@
 """What the model's type changes about its tokenizer, on stand-ins in the families' own forms."""
 
-import re
-import subprocess
-from types import SimpleNamespace
-
 import pytest
 
-from ggufsmith.arch.config import Config
 from ggufsmith.arch.registry import architectures
-from ggufsmith.arch.wrappers import text_config
 from ggufsmith.checkpoint.general import general_keys
 from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS, probe_texts
 from ggufsmith.checkpoint.tokenizer.source import read_source
-from ggufsmith.container.weights import Weights
-from ggufsmith.container.writer import write_gguf
-from ggufsmith.evaluate.verify.text import check_text
-from ggufsmith.evaluate.verify.tokenizer import load_tokenizer
 from ggufsmith.text import keys
 from support import peers
 from support.tokenizer_folders import (
@@ -23,11 +13,16 @@ from support.tokenizer_folders import (
     CORPUS,
     LLAMA3_PATTERN,
     Folder,
+    checkpoint_of,
     split_by,
     standard_keys,
     stock_ids,
+    stock_stops,
+    template,
     tokenizer_of,
+    verified,
     write_tekken,
+    written,
 )
 
 TALK = [
@@ -41,34 +36,6 @@ CONFIGS = [
     {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}},
     {"model_type": "mistral3", "text_config": {"model_type": "llama"}},
 ]
-
-
-def template(name):
-    return (peers.source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
-
-
-def checkpoint_of(folder, name="tuned"):
-    config = text_config(Config("config.json", folder.read("config.json")))
-    paths = {"folder": folder.path, "tokenizer_folder": folder.path, "adapter": None}
-    return SimpleNamespace(**paths, config=config, name=name, source="")
-
-
-def written(folder, metadata):
-    path = folder.path.with_name("named.gguf")
-    write_gguf(path, Weights("", {"general.architecture": "llama", **metadata}, {}))
-    return path
-
-
-def stock_stops(gguf):
-    command = [peers.stock_tool("llama-tokenize"), "-m", gguf, "-p", "a"]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return {int(id) for id in re.findall(r"EOG token += (\d+)", log)}
-
-
-def verified(folder, metadata):
-    expected, reference = Weights("", folder.keys(), {}), load_tokenizer(checkpoint_of(folder))
-    checks = check_text(Weights("", metadata, {}), expected, reference, CORPUS)
-    return {check.name: (check.passed, check.warning) for check in checks}
 
 
 @pytest.mark.parametrize("declared", [None, "GPT2Tokenizer", "PreTrainedTokenizerFast"])
