@@ -65,11 +65,17 @@ class Tiny:
         generator = torch.Generator().manual_seed(0)
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 1:
+            if name.endswith("A_log"):  # from heads that forget at once to those that hardly do
+                parameter.data = torch.linspace(-4, 1, len(noise)) + 0.3 * noise
+            elif parameter.ndim == 1:
                 parameter.data += 0.3 * noise
+                parameter.data *= self._gains.get(name.split(".")[-2], 1)
             else:
                 gain = self._gains.get(name.rpartition(".")[2], 1)  # as far as a clamp, say
                 parameter.data = 1.5 * gain * noise / parameter.shape[-1] ** 0.5
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.4, 0.8, generator=generator)
         _settle_routers(model, generator)
         return model
 
@@ -94,15 +100,20 @@ def _settle_routers(model, generator):
     import torch
 
     def settle(router, inputs):
-        x, bias = inputs[0].flatten(0, -2), getattr(router, "bias", None)
+        x, bias, chosen = inputs[0].flatten(0, -2), getattr(router, "bias", None), choosing[router]
+        size = x.shape[1] ** -0.5 if isinstance(router, torch.nn.Linear) else 1  # of x's values
+        router.weight.div_(size)
         while True:
             scores = torch.nn.functional.linear(x, router.weight, bias).sort(descending=True).values
-            if (scores[:, router.top_k - 1] - scores[:, router.top_k]).min() > 0.03:
+            if (scores[:, chosen - 1] - scores[:, chosen]).min() > 0.03:
                 return
-            router.weight.normal_(0, 1.5 / x.shape[1] ** 0.5, generator=generator)
+            router.weight.normal_(0, 1.5 / x.shape[1] ** 0.5 / size, generator=generator)
 
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    choosing = [router for router in routers if router.top_k < len(router.weight)]
+    counts = {
+        getattr(x, "proj", x): getattr(x, "top_k", 0) or x.config.top_k_experts for x in routers
+    }
+    choosing = {router: count for router, count in counts.items() if count < len(router.weight)}
     hooks = [router.register_forward_pre_hook(settle) for router in choosing]
     if hooks:
         transformers_logits(model, IDS)

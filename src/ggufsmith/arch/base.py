@@ -75,6 +75,8 @@ class Architecture(Hyperparameters, ABC):
     leftovers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # transformers', for settings left out
     config_aliases: ClassVar[Mapping[str, str]] = {}  # its `attribute_map`; an alias wins
+    per_layer_settings: ClassVar[tuple[str, ...]] = ()  # which it reads from `per_layer_config`
+    is_hybrid: ClassVar[bool] = False  # `layer_types` names recurrent layers, and no windows
     has_experts: ClassVar[bool] = False
     uniform: ClassVar[bool] = True  # every layer has the same heads and feed-forward width
     neutral_keys: ClassVar[Mapping[str, float]] = {
@@ -99,8 +101,8 @@ class Architecture(Hyperparameters, ABC):
     def __post_init__(self) -> None:
         """Raise ValueError for numbers that make no model, whether from a config or a file."""
         for name, _, value in self.flattened():
-            most = 3.4e38 if isinstance(value, float) else 1 << 31  # C's float and int
             for number in value if isinstance(value, tuple) else [value]:
+                most = 3.4e38 if isinstance(number, float) else 1 << 31  # C's float and int
                 if isinstance(number, int | float) and not 0 <= number < most:
                     raise ValueError(f"{name} is {number}")
         counts = (self.ffn_widths, self.heads, self.kv_heads)
@@ -136,6 +138,10 @@ class Architecture(Hyperparameters, ABC):
     def written_rows(self) -> dict[str, Row]:
         """Those that converting this model writes, by name."""
         return {row.name: row for row in self.table() if row.when is not False}
+
+    def passes_over(self, name: str) -> bool:
+        """Whether a checkpoint or a file may hold this tensor, which nothing reads."""
+        return name.endswith(self.leftovers)
 
     def settled(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Where several values of a tensor give one function: with those that round best.

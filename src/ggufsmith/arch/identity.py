@@ -27,8 +27,8 @@ def identify(
     if by_class and by_class.own_code:
         return by_class, None
     if (family := by_type or by_class) is None:
-        wrappers = (name for name, _ in WRAPPERS.values())
-        known = ", ".join(sorted([*(cls.checkpoint_classes[0] for cls in families), *wrappers]))
+        wrappers = (wrapper.checkpoint_class for wrapper in WRAPPERS.values())
+        known = ", ".join(sorted({*(cls.checkpoint_classes[0] for cls in families), *wrappers}))
         cause = f"unknown architecture {saved or model_type}"
         raise Error(cause, f"the known ones are {known}", file=config.source)
     usual = family.checkpoint_classes[0]

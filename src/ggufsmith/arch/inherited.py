@@ -1,11 +1,13 @@
 """The settings that transformers obeys for every family: in its base config, masks and cache."""
 
+from collections.abc import Collection
+
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.parts.windows import sliding_layers, window_within
 from ggufsmith.errors import Error
 
 
-def refuse_unimplemented(config: Config) -> None:
+def refuse_unimplemented(config: Config, per_layer_settings: Collection[str]) -> None:
     if config.values.get("configuration_files"):
         raise Error(
             "configuration_files makes transformers read another file in place of this one",
@@ -19,7 +21,8 @@ def refuse_unimplemented(config: Config) -> None:
     layers = config.section("per_layer_config")
     for layer in layers.values:
         for name, value in layers.section(layer).values.items():
-            if value != config.values.get(name, [] if name == "skip" else ...):
+            usual = config.values.get(name, [] if name == "skip" else ...)
+            if value != usual and name not in per_layer_settings:
                 what = f"{name:.60} for one layer, in per_layer_config,"
                 raise config.unsupported(what, "the same settings in every layer")
 

@@ -12,6 +12,8 @@ from ggufsmith.container import Metadata, Weights, scalar
 from ggufsmith.errors import Error
 
 PerLayer = tuple[int, ...]  # stored as one number when all layers agree
+Flags = tuple[bool, ...]  # one for each layer, and always stored so
+Sections = tuple[int, int, int, int]
 MOST_LAYERS = 1024
 
 
@@ -40,6 +42,8 @@ class Hyperparameters:
         for declared, value in self._stored():
             if declared.type == PerLayer:
                 value = value[0] if len(set(value)) == 1 else np.array(value, np.int32)
+            elif declared.type in (Flags, Sections):
+                value = np.array(value, bool if declared.type == Flags else np.int32)
             elif value is not None:
                 value = _kind(declared)(value)
             if value is not None:
@@ -63,10 +67,7 @@ class Hyperparameters:
             names = [f"{prefix}.{name}" for name in declared.metadata["keys"]]
             if declared.metadata["formerly"] and names[0] not in weights.metadata:
                 names = [f"{prefix}.{declared.metadata['formerly']}"]
-            if declared.type == PerLayer:
-                found = {_per_layer(weights, name, earlier["layers"]) for name in names} - {None}
-            else:
-                found = {scalar(weights, name, _kind(declared)) for name in names} - {None}
+            found = {_read(weights, name, declared, earlier) for name in names} - {None}
             absent = declared.metadata["absent"]
             if len(found) > 1:
                 raise ValueError(f"{' and '.join(names)} differ")
@@ -99,7 +100,8 @@ def key(
 ) -> Any:
     """A field that is stored as `{architecture}.{name}`, under each of `names`.
 
-    Its annotation gives the type: int, float, bool, str, one of those or None, or PerLayer.
+    Its annotation gives the type: int, float, bool, str, one of those or None, PerLayer, Flags or
+    Sections.
     `absent` is what a file without the key means: a value, or a function of the earlier fields.
     `formerly` is the name in old files, which is only read.
     A file that lacks an `expected` key is outdated, and its user is told what was assumed.
@@ -120,11 +122,16 @@ def _kind(declared: Field[Any]) -> Any:
     return get_args(declared.type)[0] if isinstance(declared.type, UnionType) else declared.type
 
 
-def _per_layer(weights: Weights, name: str, layers: int) -> PerLayer | None:
-    value = weights.metadata.get(name)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        if not 0 < len(value) == layers:
-            raise ValueError(f"{name} has {len(value)} values for {layers} layers")
-        return tuple(value.tolist())
+def _read(weights: Weights, name: str, declared: Field[Any], earlier: Mapping[str, Any]) -> Any:
+    if declared.type not in (PerLayer, Flags, Sections):
+        return scalar(weights, name, _kind(declared))
+    count, what = (4, "sections") if declared.type == Sections else (earlier["layers"], "layers")
+    value, kind = weights.metadata.get(name), bool if declared.type == Flags else int
+    if isinstance(value, np.ndarray) and value.dtype.kind in ("biu" if kind is bool else "iu"):
+        if not 0 < len(value) == count:
+            raise ValueError(f"{name} has {len(value)} values for {count} {what}")
+        return tuple(map(kind, value.tolist()))
+    if value is not None and declared.type != PerLayer:
+        raise ValueError(f"{name} is no list of {count} values")
     number = scalar(weights, name, int)
-    return None if number is None else per_layer(number, layers)
+    return None if number is None else per_layer(number, count)

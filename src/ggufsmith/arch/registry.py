@@ -16,7 +16,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.identity import identify
 from ggufsmith.arch.inherited import check_cache, refuse_unimplemented
 from ggufsmith.arch.wrappers import text_config
-from ggufsmith.container import Weights, scalar
+from ggufsmith.container import Tensor, Weights, scalar
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.graph import Graph, Tracer, Value
 
@@ -49,11 +49,13 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
     given, aliases = config.values, family.config_aliases
     renamed = {name: given[alias] for alias, name in aliases.items() if alias in given}
     config = Config(config.source, {**family.config_defaults, **given, **renamed})
-    refuse_unimplemented(config)
+    refuse_unimplemented(config, family.per_layer_settings)
     with _refusing_nonsense(config.source, "check the config against the base model's"):
         native = family.from_config(config)
         has_window = "sliding_window" in family.config_defaults
-        left_out = passed_over, check_cache(config, native.layers, native.context, has_window)
+        left_out = [passed_over]
+        if not family.is_hybrid:
+            left_out.append(check_cache(config, native.layers, native.context, has_window))
         native = replace(native, left_out=tuple(filter(None, left_out)))
         return (native.stock_form() if layout == "stock" else native).assembled()
 
@@ -91,8 +93,8 @@ def trace(weights: Weights) -> Graph:
             f"{weights.source} is outdated and lacks keys; assuming {', '.join(assumed)}, "
             "as in the published models"
         )
-    tensors = architecture.settled(storage.as_run(weights.tensors))
-    tracer = Tracer(tensors, storage.factors(weights.tensors))
+    stored = _read(architecture, weights)
+    tracer = Tracer(architecture.settled(storage.as_run(stored)), storage.factors(stored))
     with _refusing_nonsense(weights.source, "convert the model again"):
         tokens = Value(0)  # a stand-in: the embedding reads the batch
         return tracer.finish(architecture.parts().forward(tracer, tokens))
@@ -112,7 +114,7 @@ def unfused(weights: Weights) -> Weights:
     with suppress(Error, ValueError):
         architecture = from_weights(weights)
         rows = {row.name: row for row in architecture.table()}
-        tensors = architecture.settled(storage.as_in_table(rows, weights.tensors))
+        tensors = architecture.settled(storage.as_in_table(rows, _read(architecture, weights)))
         return replace(weights, tensors=dict(tensors))
     return weights
 
@@ -123,7 +125,7 @@ def misfits(architecture: Architecture, weights: Weights) -> Iterator[str]:
             yield f"{name} is stored as {stored.type}"
     rows = {row.name: row for row in architecture.table()}
     try:
-        unclaimed = storage.as_in_table(rows, weights.tensors)
+        unclaimed = storage.as_in_table(rows, _read(architecture, weights))
     except ValueError as error:
         yield str(error)
         return
@@ -142,6 +144,10 @@ def misfits(architecture: Architecture, weights: Weights) -> Iterator[str]:
         head = _OTHER_HEADS.get(name.partition(".")[0])
         what = f"{head}, which is not implemented" if head else f"no part of {architecture.name}"
         yield f"{name} is {what}"
+
+
+def _read(architecture: Architecture, weights: Weights) -> dict[str, Tensor]:
+    return {name: t for name, t in weights.tensors.items() if not architecture.passes_over(name)}
 
 
 @contextmanager

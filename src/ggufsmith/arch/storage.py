@@ -1,5 +1,5 @@
-"""Other ways in which llama.cpp lets a file store a table's tensors: Q, K and V fused into one
-matrix, and a factor for the whole of a matrix beside it.
+"""Other ways in which llama.cpp lets a file store a table's tensors: those of one input fused into
+one, and a factor for the whole of a matrix beside it.
 
 A matrix's `.input_scale` is accepted and unused, as in llama.cpp: it only serves to round
 activations, which the file's function does not include.
@@ -13,37 +13,47 @@ from itertools import accumulate
 import numpy as np
 
 from ggufsmith.arch.table import Row
+from ggufsmith.arch.transforms import half
 from ggufsmith.container import FLOAT_TYPES, Tensor
 from ggufsmith.quant.codec import floats
 
 _SCALE, _INPUT_SCALE = ".scale", ".input_scale"
+# Beside Q, K and V, which may have biases too.
+_FUSED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+_FUSED_STACK, _STACKS = "ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")
 
 
 def as_in_table(rows: Mapping[str, Row], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """With factors multiplied in, and fused tensors cut apart. What fits neither form stays as it
     is. Raises ValueError for one that has the name of a form and not its shape."""
-    tensors = dict(stored)
+    tensors = _stacks_apart(stored)
     for stem, factor in factors(stored).items():
         del tensors[stem + _SCALE]
         tensors[f"{stem}.weight"] = _times(tensors[f"{stem}.weight"], factor)
     for stem in _stems(stored, _INPUT_SCALE):
         del tensors[stem + _INPUT_SCALE]
+
+    def cut(fused: str, names: list[str]) -> None:
+        if fused in tensors and all(name in rows and name not in stored for name in names):
+            tensors.update((p.name, p) for p in _cut(tensors.pop(fused), [rows[n] for n in names]))
+
     for layer in _fused_layers(stored):
         if _apart(layer, "weight")[0] not in rows:
             continue
         if 0 < sum(name in stored for name in _apart(layer, "bias")) < 3:
             raise ValueError(f"{layer}attn_qkv.weight has biases for only some of Q, K and V")
         for kind in ("weight", "bias"):
-            fused, names = tensors.get(f"{layer}attn_qkv.{kind}"), _apart(layer, kind)
-            if fused and all(name in rows and name not in stored for name in names):
-                del tensors[fused.name]
-                tensors |= {part.name: part for part in _cut(fused, [rows[n] for n in names])}
+            cut(f"{layer}attn_qkv.{kind}", _apart(layer, kind))
+    for whole, parts in _FUSED.items():
+        for layer in _fused_layers(stored, whole):
+            cut(f"{layer}{whole}.weight", [f"{layer}{part}.weight" for part in parts])
     return tensors
 
 
 def as_run(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The matrices as they are, each with the one bias that its product takes before its factor."""
-    tensors = dict(stored)
+    """The matrices as they are, each with the one bias that its product takes before its factor.
+    Only a fused stack is cut apart."""
+    tensors = _stacks_apart(stored)
     for layer in _fused_layers(stored):
         if biases := [floats(stored[name])[0] for name in _apart(layer, "bias") if name in stored]:
             fused = Tensor.of(f"{layer}attn_qkv.bias", np.concatenate(biases))
@@ -70,12 +80,24 @@ def _stems(stored: Mapping[str, Tensor], ending: str) -> Iterator[str]:
     """Of the matrices that are multiplied, and have a companion with this ending."""
     for stem in (name.removesuffix(ending) for name in stored if name.endswith(ending)):
         matrix = stored.get(f"{stem}.weight")
-        if matrix and len(matrix.shape) == 2 and not stem.endswith("_embd"):
+        is_norm = stem.endswith("ffn_gate_inp") and stored[stem + ending].shape != (1,)
+        if matrix and len(matrix.shape) == 2 and not stem.endswith("_embd") and not is_norm:
             yield stem
 
 
-def _fused_layers(stored: Mapping[str, Tensor]) -> list[str]:
-    ending = "attn_qkv.weight"
+def _stacks_apart(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    tensors = dict(stored)
+    for layer in _fused_layers(stored, _FUSED_STACK):
+        fused, names = f"{layer}{_FUSED_STACK}.weight", [f"{layer}{x}.weight" for x in _STACKS]
+        shape = stored[fused].shape
+        if len(shape) == 3 and all(shape) and shape[1] % 2 == 0 and not stored.keys() & names:
+            stack = tensors.pop(fused)
+            tensors |= {name: replace(half(i)(stack), name=name) for i, name in enumerate(names)}
+    return tensors
+
+
+def _fused_layers(stored: Mapping[str, Tensor], fused: str = "attn_qkv") -> list[str]:
+    ending = f"{fused}.weight"
     return [name.removesuffix(ending) for name in stored if name.endswith(ending)]
 
 

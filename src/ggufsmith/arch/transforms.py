@@ -99,6 +99,18 @@ def without_first_rows(count: int) -> Transform:
     return transform
 
 
+def without_axis(axis: int) -> Transform:
+    """Drop an axis of size 1, which is not the last. In F32, as llama.cpp needs such tensors."""
+
+    def transform(tensor: Tensor) -> Tensor:
+        shape = tensor.shape
+        if shape[:-1][axis : axis + 1] != (1,):
+            raise ValueError(f"has the shape {list(shape)}, whose axis {axis} is not of size 1")
+        return replace(in_f32(tensor), shape=shape[:axis] + shape[axis + 1 :])
+
+    return transform
+
+
 def stacked(*parts: Tensor) -> Tensor:
     """Weights, or biases, of one shape: the outputs of the first, then those of the next."""
     first = parts[0]

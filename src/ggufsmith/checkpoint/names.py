@@ -31,7 +31,10 @@ _RENAMED = {
     "w3": "up_proj",
 }
 _OLD_NAME = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, _RENAMED))})(?![^.])")
-_OTHER_SENSES = ("vision_tower", "multi_modal_projector")  # of a multimodal wrapper
+_OTHER_SENSES = (  # of a multimodal wrapper
+    *("vision_tower", "multi_modal_projector", "visual", "embed_vision"),
+    *("audio_tower", "embed_audio"),
+)
 _BUFFERS = (".position_ids", ".cos_cached", ".sin_cached", "._extra_state")
 
 
@@ -67,6 +70,8 @@ def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor
             raise Error(cause, "save the model again, into an empty folder", file=source)
     if value_head := [name for name in kept if name.startswith("v_head.")]:
         warn(f"{source}: leaving out {listed(value_head)}, which only training uses")
+    if drafts := [name for name in kept if bare(name).startswith("mtp.")]:
+        warn(f"{source}: leaving out its mtp layers, which only draft tokens ahead")
     senses = {
         name: part for name in kept if (part := bare(name).partition(".")[0]) in _OTHER_SENSES
     }
@@ -76,5 +81,5 @@ def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor
             f"{source}: leaving out its {' and '.join(dict.fromkeys(senses.values()))} "
             f"({human_bytes(size)}), so the model takes text and no images"
         )
-    left_out = {*value_head, *senses}
+    left_out = {*value_head, *drafts, *senses}
     return {name: tensor for name, tensor in kept.items() if name not in left_out}

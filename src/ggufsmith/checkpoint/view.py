@@ -96,7 +96,7 @@ def map_tensors(architecture: Architecture, checkpoint: Checkpoint) -> dict[str,
 
     claimed = {bare(name) for row in rows for name in row.sources}
     for name, tensor in held.items():
-        if name not in claimed and not name.endswith(architecture.leftovers) and not _idle(tensor):
+        if name not in claimed and not architecture.passes_over(name) and not _idle(tensor):
             problems.append(f"{tensor.name} is no part of {architecture.name}")
     if problems:
         raise Error(

@@ -201,7 +201,7 @@ _LEFT_ALONE = re.compile(
     r"|\.position_embd|sam\.(pos_embd|neck|net_)|\.rel_pos|\.patch_(embd|merger)"
     r"|rvq\.codebook|code_embd"
 )
-_ATTN_V = re.compile(r"attn_(v|qkv|kv_b)\.weight$")
+_ATTN_V = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight$")
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 

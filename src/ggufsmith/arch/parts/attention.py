@@ -32,13 +32,14 @@ class SelfAttention(Part):
     window: int | None = None
     sinks: str | None = None  # their source
     temperature: tuple[float, int] | None = None  # beta and period, for Q after the rotation
+    gated: bool = False  # each head of attn_q goes on with a gate, whose sigmoid scales its result
 
     def rows(self) -> Iterator[Row]:
         d, (q, k, v) = self.sizes.width, self._widths
         outputs = {"attn_q": q, "attn_k": k, "attn_v": v, "attn_qkv": q + k + v}
         output_bias = self.bias if self.output_bias is None else self.output_bias
         for name, source in self.sources.items():
-            shape = (d, q) if name == "attn_output" else (outputs[name], d)
+            shape = (d, q // (1 + self.gated)) if name == "attn_output" else (outputs[name], d)
             bias = output_bias if name == "attn_output" else self.bias
             yield from Projection(name, source, shape, self._transform(name), bias).rows()
         yield from Chain(self.qk_norms).rows()
@@ -50,6 +51,8 @@ class SelfAttention(Part):
             q, k, v = g.split(g.linear(x, "attn_qkv"), *self._widths)
         else:
             q, k, v = (g.linear(x, name) for name in ("attn_q", "attn_k", "attn_v"))
+        if self.gated:
+            q, gate = g.split(q, *[self.sizes.head_width] * 2, groups=self.sizes.heads)
         if self.qk_norms:
             q, k = self.qk_norms[0].forward(g, q), self.qk_norms[1].forward(g, k)
         if self.rotation:
@@ -59,12 +62,14 @@ class SelfAttention(Part):
         attended = g.attention(
             q, k, v, self.sizes.head_width, self.scale, self.softcap, self.window
         )
+        if self.gated:
+            attended = g.activate(gate, "sigmoid", times=attended)
         return g.linear(attended, "attn_output")
 
     @property
     def _widths(self) -> list[int]:
-        sizes = self.sizes
-        return [heads * sizes.head_width for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+        counts = self.sizes.heads * (1 + self.gated), self.sizes.kv_heads, self.sizes.kv_heads
+        return [heads * self.sizes.head_width for heads in counts]
 
     def _transform(self, name: str) -> Transform | None:
         own, width = self.transforms.get(name), self.sizes.head_width

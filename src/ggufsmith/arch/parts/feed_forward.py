@@ -22,6 +22,7 @@ class FeedForward(Part):
     bias: Bias = False
     inner: Sequence[Part] = ()  # between the activation and ffn_down
     fused: bool = False  # ffn_up has the gate's outputs, and then its own
+    suffix: str = ""  # of each GGUF name
 
     def rows(self) -> Iterator[Row]:
         width, hidden = self.sizes.width, self.sizes.ffn_width
@@ -29,15 +30,20 @@ class FeedForward(Part):
             if name == "ffn_down":
                 yield from Chain(self.inner).rows()
             own = (width, hidden) if name == "ffn_down" else (hidden * (1 + self.fused), width)
-            yield from Projection(name, source, own, self.transforms.get(name), self.bias).rows()
+            yield from Projection(
+                name + self.suffix, source, own, self.transforms.get(name), self.bias
+            ).rows()
 
     def forward(self, g: Tracer, x: Value) -> Value:
+        def linear(x: Value, name: str) -> Value:
+            return g.linear(x, name + self.suffix)
+
         if self.fused:
-            gate, up = g.split(g.linear(x, "ffn_up"), *[self.sizes.ffn_width] * 2)
+            gate, up = g.split(linear(x, "ffn_up"), *[self.sizes.ffn_width] * 2)
             x = g.activate(gate, self.activation, times=up)
         elif "ffn_gate" in self.sources:
-            gate, up = g.linear(x, "ffn_gate"), g.linear(x, "ffn_up")
+            gate, up = linear(x, "ffn_gate"), linear(x, "ffn_up")
             x = g.activate(gate, self.activation, times=up)
         else:
-            x = g.activate(g.linear(x, "ffn_up"), self.activation)
-        return g.linear(Chain(self.inner).forward(g, x), "ffn_down")
+            x = g.activate(linear(x, "ffn_up"), self.activation)
+        return linear(Chain(self.inner).forward(g, x), "ffn_down")

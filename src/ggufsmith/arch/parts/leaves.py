@@ -55,6 +55,18 @@ class LayerNorm(Part):
         return g.norm(x, self.name, "layer", self.epsilon)
 
 
+class LayerScalar(Part):
+    """One number that multiplies a layer's result, if the file has it."""
+
+    source: str
+
+    def rows(self) -> list[Row]:
+        return [Row("layer_output_scale.weight", self.source, (1,), when=True)]
+
+    def forward(self, g: Tracer, x: Value) -> Value:
+        return g.scale_by(x, "layer_output_scale.weight")
+
+
 class Embedding(Part):
     """A model's first part, which starts from the tokens and not from x."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ggufsmith.arch.base import Architecture, Departure, KeyGroup, Sizes
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.keys import key
+from ggufsmith.arch.keys import Sections, key
 from ggufsmith.arch.parts.windows import FULL, SLIDING
 from ggufsmith.arch.table import Row
 from ggufsmith.arch.transforms import constant
@@ -19,7 +19,7 @@ from ggufsmith.errors import Error
 from ggufsmith.graph import Tracer, Value
 from ggufsmith.quant.codec import floats
 
-_DIVISORS = "rope_freqs.weight"
+DIVISORS = "rope_freqs.weight"
 _ROUNDS = "rope.scaling.yarn_truncate"
 ORIGINAL = "original_max_position_embeddings"
 
@@ -28,6 +28,7 @@ class Rotation(KeyGroup):
     """Of whole heads."""
 
     is_partial: ClassVar[bool] = False
+    yarn_may_be_partial: ClassVar[bool] = False
 
     width: int = key("rope.dimension_count", absent=lambda a: a.head_width)
     base: float = key("rope.freq_base", absent=10000.0)
@@ -73,13 +74,17 @@ class Rotation(KeyGroup):
             raise ValueError(f"cannot rotate {self.width} of {model.head_width} head columns")
         if self.scaling not in (None, "none", "linear", "yarn"):
             raise ValueError(f"rope scaling {self.scaling!r} is not implemented")
-        if self.scaling == "yarn" and self.width != model.head_width:
+        if (
+            self.scaling == "yarn"
+            and self.width != model.head_width
+            and not self.yarn_may_be_partial
+        ):
             raise ValueError("rope scaling 'yarn' is not implemented for a part of a head")
         if self.attention_factor is not None and not 1e-9 < self.attention_factor < 1e9:
             raise ValueError(f"the rope's attention_factor is {self.attention_factor:g}")
         if self.base == 0 or (self.scaling == "yarn" and self.base <= 1):
             raise ValueError(f"the rope base is {self.base:g}")
-        if self.divisors and all(row.name != _DIVISORS for row in model.table()):
+        if self.divisors and all(row.name != DIVISORS for row in model.table()):
             raise ValueError(f"rope_type 'llama3' is not implemented for {model.name}")
         if self.width != model.head_width and not self.is_partial:  # which llama.cpp refuses too
             raise ValueError(f"it rotates {self.width} of {model.head_width} head columns")
@@ -97,14 +102,23 @@ class Rotation(KeyGroup):
     def divisors_row(self) -> Row:
         """For a family that has it in llama.cpp. Without it, llama3 scaling is refused."""
         divisors = constant(np.array(self.divisors))
-        return Row(_DIVISORS, (), (self.width // 2,), divisors, when=bool(self.divisors))
+        return Row(DIVISORS, (), (self.width // 2,), divisors, when=bool(self.divisors))
 
     def rotate(self, g: Tracer, q: Value, k: Value, sizes: Sizes, interleaved: bool) -> list[Value]:
-        return self.rotate_by(g, q, k, sizes, interleaved, _DIVISORS)
+        return self.rotate_by(g, q, k, sizes, interleaved, DIVISORS)
 
     def rotate_by(
         self, g: Tracer, q: Value, k: Value, sizes: Sizes, interleaved: bool, divisors: str
     ) -> list[Value]:
+        rope = partial(
+            g.rope,
+            head_width=sizes.head_width,
+            frequencies=self.frequencies(g, sizes, divisors),
+            interleaved=interleaved,
+        )
+        return [rope(q, length=self.length**2), rope(k)]  # Q can take K's share too
+
+    def frequencies(self, g: Tracer, sizes: Sizes, divisors: str) -> Floats:
         """`divisors` names a tensor, which a file may lack."""
         with np.errstate(all="ignore"):
             frequencies = _frequencies(self.base, self.width)
@@ -115,10 +129,9 @@ class Rotation(KeyGroup):
                 frequencies /= floats(g.tensors[divisors])[0]
         if not np.isfinite(frequencies).all():
             raise ValueError(f"the rope base, factor or {divisors} make a frequency infinite")
-        rope = partial(
-            g.rope, head_width=sizes.head_width, frequencies=frequencies, interleaved=interleaved
-        )
-        return [rope(q, length=self.length**2), rope(k)]  # Q can take K's share too
+        # A huge divisor holds a pair still, and its tiny sines would make slow denormals.
+        frequencies[np.abs(frequencies) < 1e-20] = 0
+        return frequencies
 
     @property
     def length(self) -> float:
@@ -148,6 +161,36 @@ class PartialRotation(Rotation):
     """Of the first `width` columns of each head."""
 
     is_partial = True
+
+
+class SectionedRotation(PartialRotation):
+    """Its pairs take turns at an image's time, height and width, which are all one in a text."""
+
+    yarn_may_be_partial = True
+
+    sections: Sections = key("rope.dimension_sections", absent=(0, 0, 0, 0))
+
+    @classmethod
+    def from_config(cls, config: Config, head_width: int, context: int) -> Self:
+        self = super().from_config(config, head_width, context)
+        given = rope_parameters(config, context).typed("mrope_section", [int]) or [11, 11, 10]
+        own = replace(self, sections=tuple([*given, 0, 0, 0, 0][:4]))
+        first, second, third = ((self.width // 2 + 2 - i) // 3 for i in range(3))
+        is_sound = own._turns_every_pair(head_width)
+        return own if is_sound else replace(self, sections=(first, second, third, 0))
+
+    def check(self, model: Architecture) -> None:
+        super().check(model)
+        if not self._turns_every_pair(model.head_width):
+            raise ValueError(f"rope.dimension_sections {list(self.sections)} leave pairs unturned")
+
+    def _turns_every_pair(self, head_width: int) -> bool:
+        """In llama.cpp, which deals the pairs out over and over."""
+        total = sum(self.sections)
+        if min(self.sections) < 0 or not 0 < total <= head_width:
+            return False
+        dealt = min(total, self.width // 2)
+        return all(3 * self.sections[i] + i >= dealt for i in range(3))
 
 
 def rope_parameters(config: Config, context: int) -> Config:

@@ -45,6 +45,19 @@ class Parallel(Part):
         return x
 
 
+class Sum(Part):
+    """Of two branches of one x."""
+
+    first: Part
+    second: Part
+
+    def rows(self) -> Iterator[Row]:
+        return Chain([self.first, self.second]).rows()
+
+    def forward(self, g: Tracer, x: Value) -> Value:
+        return g.add(self.first.forward(g, x), self.second.forward(g, x))
+
+
 class Scaled(Part):
     factor: float
 

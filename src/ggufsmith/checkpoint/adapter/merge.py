@@ -42,7 +42,7 @@ def merged(
     names = [name for row in architecture.written_rows().values() for name in row.sources]
     known = set(map(bare, (*names, HEAD)))
     for key, tensor in (adapter.overwrites | adapter.copies).items():
-        if key not in known and not key.endswith(architecture.leftovers):
+        if key not in known and not architecture.passes_over(key):
             cause = f"holds {tensor.name}, which is neither a LoRA's nor part of the base model"
             raise Error(cause, MERGE_WITH_PEFT, file=adapter.settings.folder)
     merge = _Merge(base, adapter, embedding.removesuffix(".weight"))
