@@ -46,18 +46,22 @@ def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
     with open_backend(graph, Placement("numpy")) as backend:
         values = dict(zip(graph.results, backend.step(batch), strict=True))
     probe = np.random.default_rng(0).standard_normal(values[whole.results[0]].shape, np.float32)
-    gradients = {op.out: own for op, own in Backward(graph).run(values, probe, batch)}
+    ends = {whole.results[0]: probe}
+    gradients = {op.out: own for op, own in Backward(graph).run(values, ends, batch)}
 
-    (lookup,) = (op for op in graph.ops if isinstance(op, Embed) and op.by == "token")
+    (lookup,) = (
+        op for op in graph.ops if isinstance(op, Embed) and op.table.name == "token_embd.weight"
+    )
     ours, expected = gradients[lookup.out], torch_gradient(tiny(name).model, chunks, probe)
     if name.startswith("gemma"):  # its embedding module scales what it looks up
         expected = expected * lookup.out.width**0.5
     assert np.linalg.norm(ours - expected) < 2e-5 * np.linalg.norm(expected)
 
 
-def test_each_ops_gradient_is_the_slope_of_its_value():
+def test_each_ops_gradient_is_the_slope_of_its_value(monkeypatch):
+    monkeypatch.setattr("ggufsmith.calibrate.recurrent_gradients._CHUNK_TOKENS", 6)
     whole, batch, rng = (
-        random_graph(long=9),
+        random_graph(long=9, hybrid=True),
         Batch.whole(random_tokens(20)),
         np.random.default_rng(0),
     )

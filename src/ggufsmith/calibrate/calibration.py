@@ -19,6 +19,7 @@ from ggufsmith.calibrate.hardware import Hardware
 from ggufsmith.calibrate.saved import saved_bytes, saved_work
 from ggufsmith.calibrate.stacks import TensorRounder
 from ggufsmith.calibrate.sweep import Sweep, scratch_bytes
+from ggufsmith.calibrate.tables import table_losses
 from ggufsmith.calibrate.texts import DEFAULT_TOKENS, CalibrationText
 from ggufsmith.container import Bytes, Tensor, TensorType, Weights
 from ggufsmith.errors import listed, warn
@@ -29,6 +30,7 @@ from ggufsmith.progress import Progress
 from ggufsmith.quant.codec import refusing_out_of_range
 from ggufsmith.quant.mixes import quantizable
 from ggufsmith.runtime.backends import Placement
+from ggufsmith.runtime.layerwise import widest_hidden
 
 # Choosing types takes one number for each matrix, which a quarter of the text settles, or this.
 _SIZING_TOKENS = 2048
@@ -107,11 +109,16 @@ class Fitting:
                 ]
             )
             del curvatures  # before the next layer's are made
-        return {
+        losses = {
             name: dict(zip([*smaller_types(t), t.type], self._saved[own].tolist(), strict=True))
             for name, t in self._weights.tensors.items()
             if (own := self._name(t, "losses")) in self._saved
         }
+        for table, costs in self._sweep.table_costs("sizing").items():
+            if quantizable(table):
+                with refusing_out_of_range(self._weights, table):
+                    losses[table.name] = table_losses(table, costs, self._sweep.chunks)
+        return losses
 
     def encode(
         self, files: Collection[Mapping[str, TensorType]]
@@ -189,7 +196,7 @@ def calibration_memory(weights: Weights, tokens: int | None = None, effort: str 
         return held + 8 * 1024 * sum(op.out.width for op in layer.ops)
 
     layers, tokens = arch.trace(weights).layers, (tokens or DEFAULT_TOKENS) * (1 + OWN_TEXT[effort])
-    return 16 * tokens * layers[0].end.width + max(needs(layer.graph()) for layer in layers)
+    return 16 * tokens * widest_hidden(layers) + max(needs(layer.graph()) for layer in layers)
 
 
 def _checksum(weights: Weights) -> int:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ggufsmith.calibrate.products import each, multiply
+from ggufsmith.calibrate.recurrent_gradients import convolve_gradients, delta_rule_gradients
 from ggufsmith.container import Bytes, Floats, Tensor
 from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.runtime.backends import Batch
-from ggufsmith.runtime.backends.numpy import gate_of, rope, routed, visits
+from ggufsmith.runtime.backends.numpy import factor_of, gate_of, rope, routed, visits
 
 Values = Mapping[ops.Value, Floats]
 
@@ -36,15 +37,13 @@ class Backward:
         plain = (matrix for matrix in graph.matrices() if len(matrix.shape) == 2)
         self._stored = {matrix: matrix.read(0, matrix.rows) for matrix in plain}
 
-    def run(
-        self, values: Values, gradient: Floats, batch: Batch
-    ) -> Iterator[tuple[ops.Op, Floats]]:
-        """From every op's value, and the last one's gradient: each op from the last to the first,
-        with the gradient of its value.
+    def run(self, values: Values, ends: Values, batch: Batch) -> Iterator[tuple[ops.Op, Floats]]:
+        """From every op's value, and the gradients of those that are read beyond the graph: each
+        op from the last to the first, with the gradient of its value.
 
         The runs of `batch` start at position 0.
         """
-        gradients = {self._ops[-1].out: gradient}
+        gradients = dict(ends)
         for op in reversed(self._ops):
             own = gradients.pop(op.out)
             found = self._differentiate(op, values, own, batch)
@@ -64,23 +63,25 @@ class Backward:
             case ops.Experts():
                 return self._experts(op, values, g)
             case ops.Columns():
-                return [np.pad(g, [(0, 0), (op.start, op.x.width - op.start - op.out.width)])]
+                after = (op.x.width - op.out.width) // op.groups - op.start
+                groups = g.reshape(len(g) * op.groups, -1)
+                return [np.pad(groups, [(0, 0), (op.start, after)]).reshape(len(g), -1)]
             case ops.Norm():
                 return [_norm(op, values[op.x], g)]
             case ops.Rope():
                 return [rope(op, g, -batch.positions())]
             case ops.Attention():
-                ends = np.cumsum([run.count for run in batch.runs])[:-1]
-                whole = values[op.q], values[op.k], values[op.v], g
-                sequences = zip(*(np.split(x, ends) for x in whole), strict=True)
-                parts = zip(*each(lambda one: _attention(op, *one), sequences), strict=True)
-                return [np.concatenate(part) for part in parts]
+                return _by_sequence(_attention, op, values, g, batch)
+            case ops.Convolve():
+                return _by_sequence(convolve_gradients, op, values, g, batch)
+            case ops.DeltaRule():
+                return _by_sequence(delta_rule_gradients, op, values, g, batch)
             case ops.Activate():
                 return _activation(op, values, g)
             case ops.Add():
                 return [g, g]
             case ops.Scale():
-                return [g * op.factor]
+                return [g * factor_of(op)]
             case ops.ScaleRows():
                 return [g * values[op.factors], np.vecdot(g, values[op.x])[:, None]]
             case ops.Softcap():
@@ -109,6 +110,15 @@ class Backward:
         return [for_x, by_share - shares * by_share.sum(-1, keepdims=True)]
 
 
+def _by_sequence(
+    function: Callable[..., list[Floats]], op: ops.Op, values: Values, g: Floats, batch: Batch
+) -> list[Floats]:
+    """`function` takes the op, and one sequence's rows of each operand and of `g`."""
+    whole = [*(values[x] for x in op.operands().values()), g]
+    found = each(lambda span: function(op, *(x[span[1]] for x in whole)), batch.spans())
+    return [np.concatenate(parts) for parts in zip(*found, strict=True)]
+
+
 def _multiply(g: Floats, weight: Tensor, stored: Bytes) -> Floats:
     total = np.zeros((len(g), weight.width), np.float32)
     for start, stop in weight.row_blocks(1 << 22, 256):
@@ -135,7 +145,10 @@ def _activation(op: ops.Activate, values: Values, g: Floats) -> list[Floats]:
         for_x, for_times = g * (x < ops.CLAMP), g * (np.abs(times) < ops.CLAMP)
         x, times = np.minimum(x, ops.CLAMP), np.clip(times, -ops.CLAMP, ops.CLAMP) + 1
     gate = gate_of(op.function, x)
-    for_x = for_x * (gate + x * _slope_of_gate(op.function, x, gate)) * times
+    slope = _slope_of_gate(op.function, x, gate)
+    if op.function == "sigmoid":
+        return [g * slope * times, g * gate] if op.times else [g * slope]
+    for_x = for_x * (gate + x * slope) * times
     return [for_x, for_times * gate * x] if op.times else [for_x]
 
 
@@ -148,8 +161,8 @@ def _slope_of_gate(function: ops.Activation, x: Floats, gate: Floats) -> Floats 
             return density
         case "gelu":
             return gate * (1 - gate) * (2 / np.pi) ** 0.5 * (2 + 6 * 0.044715 * x * x)
-        case "silu" | "clamped_silu":
-            return gate * (1 - gate) * (1 if function == "silu" else ops.CLAMPED_SLOPE)
+        case "silu" | "sigmoid" | "clamped_silu":
+            return gate * (1 - gate) * (ops.CLAMPED_SLOPE if function == "clamped_silu" else 1)
 
 
 def _attention(op: ops.Attention, *sequence: Floats) -> list[Floats]:

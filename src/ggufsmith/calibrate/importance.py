@@ -63,12 +63,13 @@ def _summed_squares(
             counts.setdefault(matrix.name, np.zeros((*matrix.shape[:-2], 1)))
         # The logits are the costliest value of all, and nothing here needs them.
         results = [x for op in products for x in op.operands().values()]
-        results += [] if layer.name == "head" else [layer.end]
+        results += [] if layer.name == "head" else layer.outputs
         graph = layer.graph(list(dict.fromkeys(results)))
         with open_backend(graph, placement) as backend:
             for i, batch in enumerate(held):
                 values = dict(zip(graph.results, backend.step(batch), strict=True))
-                held[i] = replace(batch, hidden=values.get(layer.end))
+                if layer.name != "head":
+                    held[i] = replace(batch, hidden=np.hstack([values[x] for x in layer.outputs]))
                 for name, expert, x in (use for op in products for use in _inputs(op, values)):
                     sums[name].reshape(-1, x.shape[1])[expert] += np.einsum("ti,ti->i", x, x)
                     counts[name][expert] += len(x)

@@ -10,13 +10,14 @@ from ggufsmith.calibrate.curvature import Curvature, curvatures_of, shrink
 from ggufsmith.calibrate.gradients import Backward, MatrixUse
 from ggufsmith.calibrate.hardware import Hardware
 from ggufsmith.calibrate.saved import SavedWork
+from ggufsmith.calibrate.tables import side_tables
 from ggufsmith.container import BF16, Floats, Tensor
 from ggufsmith.errors import Error
-from ggufsmith.graph import Layer
-from ggufsmith.graph.ops import Embed, Experts
+from ggufsmith.graph import Layer, Value
+from ggufsmith.graph.ops import Embed, Experts, Input
 from ggufsmith.quant.codec import OutOfRange, decode, encode
 from ggufsmith.runtime.backends import Batch, Indices
-from ggufsmith.runtime.layerwise import batches
+from ggufsmith.runtime.layerwise import apart, batches, total_width, widest_hidden
 
 _HEAD_TOKENS = 256  # at once; a row of logits can take a megabyte
 # How long a layer takes for a token on the way down, if that on the way up is 1. Factoring and
@@ -46,15 +47,16 @@ class Sweep:
         return _DOWN * tokens * sum(_work(self.layers[index]) for index in self._left(name))
 
     def up(self) -> None:
-        """Saves each layer's result, in BF16."""
+        """Saves what each layer makes for later ones, in BF16."""
         for index, layer in enumerate(self.layers[:-1]):
             if layer.name in self.saved:
                 continue
-            stored = np.empty((self.chunks.size, BF16.row_bytes(layer.end.width)), np.uint8)
-            with self.hardware.open(layer.graph()) as backend:
+            made = _made(layer)
+            stored = np.empty((self.chunks.size, BF16.row_bytes(total_width(made))), np.uint8)
+            with self.hardware.open(layer.graph(made)) as backend:
                 for rows, batch in batches(self.chunks, self._input(index, self.chunks.size)):
                     try:
-                        stored[rows] = encode(backend.step(batch)[0], BF16)
+                        stored[rows] = encode(np.hstack(backend.step(batch)), BF16)
                     except OutOfRange as error:
                         raise self._damaged() from error
                     self.advance(len(batch.tokens) * _work(layer))
@@ -74,10 +76,13 @@ class Sweep:
             for tensor in _matrices(layer):
                 pending[tensor] = pending.get(tensor) or curvatures_of(tensor, tokens)
             gradient = None if is_head else self.saved[f"{name}-gradient-{index + 1}"]
+            squares = {table: np.zeros(table.width, np.float32) for table in side_tables(layer)}
             with np.errstate(all="ignore"):
-                gradient = self._backward(index, chunks, gradient, pending)
+                gradient = self._backward(index, chunks, gradient, pending, squares)
             if not all(curvature.finite for own in pending.values() for curvature in own):
                 raise self._damaged()
+            for number, summed in enumerate(squares.values()):
+                self.saved[f"{name}-table-{index}-{number}"] = summed / chunks.size
             for op in (op for op in layer.ops if isinstance(op, Experts)):
                 for stack in op.matrices():
                     shrink(pending[stack], same_inputs=stack is not op.down)
@@ -87,6 +92,14 @@ class Sweep:
             self.saved[f"{name}-gradient-{index}"] = gradient
             self.saved.discard(f"{name}-gradient-{index + 1}")
             self.advance(_DOWN * _ROUNDING_TOKENS * _work(layer))
+
+    def table_costs(self, name: str) -> dict[Tensor, Floats]:
+        """After a pass down: the mean squared gradient of each column of each side table."""
+        costs: dict[Tensor, Floats] = {}
+        for index, layer in enumerate(self.layers):
+            for number, table in enumerate(side_tables(layer)):
+                costs[table] = self.saved[f"{name}-table-{index}-{number}"] + costs.get(table, 0)
+        return costs
 
     def _left(self, name: str) -> list[int]:
         """The layers that a pass down has yet to do, and the head again if it is tied to one."""
@@ -102,7 +115,18 @@ class Sweep:
         return Error("its activations are not finite", way_out, file=self.source)
 
     def _input(self, index: int, tokens: int) -> Floats | None:
-        return decode(self.saved[self.layers[index - 1].name][:tokens], BF16) if index else None
+        """Each of the layer's inputs comes from the last layer before it that saved it."""
+        if not index:
+            return None
+        inputs = self.layers[index].inputs
+        hidden = np.empty((tokens, total_width(inputs)), np.float32)
+        missing = apart(inputs, hidden)
+        for layer in reversed(self.layers[:index]):
+            if wanted := missing.keys() & (made := _made(layer)):
+                found = apart(made, decode(self.saved[layer.name][:tokens], BF16))
+                for x in wanted:
+                    missing.pop(x)[:] = found[x]
+        return hidden
 
     def _backward(
         self,
@@ -110,8 +134,9 @@ class Sweep:
         chunks: Indices,
         gradient: Floats | None,
         curvatures: dict[Tensor, list[Curvature]],
+        squares: dict[Tensor, Floats],
     ) -> Floats:
-        """From the gradient at the layer's end, that at its start."""
+        """From the gradients of the layer's outputs, those of its inputs; both side by side."""
 
         def add(use: MatrixUse) -> None:
             curvature = curvatures[use.tensor][use.expert]
@@ -125,11 +150,13 @@ class Sweep:
                 held_out = rows.start < chunks[: self.held_out].size
                 values = dict(zip(graph.results, backend.step(batch), strict=True))
                 last = _probe(values[layer.end], random) if gradient is None else gradient[rows]
-                for op, own in backward.run(values, last, batch):
-                    if isinstance(op, Embed):
+                for op, own in backward.run(values, apart(layer.outputs, last), batch):
+                    if isinstance(op, Embed) and op.table in squares:
+                        squares[op.table] += np.einsum("ti,ti->i", own, own)
+                    elif isinstance(op, Embed):
                         curvatures[op.table][0].add_lookup(own, held_out)
-                    elif hidden is not None and op.out is layer.start:
-                        hidden[rows] = own
+                    elif hidden is not None and isinstance(op, Input):
+                        hidden[rows, op.start : op.start + op.out.width] = own
                 self.advance(_DOWN * len(batch.tokens) * _work(layer))
         return np.empty(0, np.float32) if hidden is None else hidden
 
@@ -150,8 +177,13 @@ class Sweep:
 
 def scratch_bytes(layers: list[Layer], tokens: int) -> int:
     """Each layer's result, and two gradients."""
-    results = sum(BF16.row_bytes(layer.end.width) for layer in layers[:-1])
-    return tokens * (results + 8 * layers[0].end.width)
+    results = sum(BF16.row_bytes(total_width(_made(layer))) for layer in layers[:-1])
+    return tokens * (results + 8 * widest_hidden(layers))
+
+
+def _made(layer: Layer) -> list[Value]:
+    """Its outputs, less those that it only hands on."""
+    return [layer.end, *(x for x in layer.outputs[1:] if x not in layer.inputs)]
 
 
 def _work(layer: Layer) -> int:
@@ -159,7 +191,8 @@ def _work(layer: Layer) -> int:
 
 
 def _matrices(layer: Layer) -> list[Tensor]:
-    tables = [op.table for op in layer.ops if isinstance(op, Embed)]
+    lookups = [] if layer.inputs else layer.graph().sources
+    tables = [op.table for op in lookups if isinstance(op, Embed)]
     return tables + [matrix for op in layer.ops for matrix in op.matrices()]
 
 

@@ -18,7 +18,7 @@ from ggufsmith.graph import Graph
 from ggufsmith.progress import PhaseProgress, Progress
 from ggufsmith.runtime.backends import Backend, Batch, Indices, Placement, Run, open_backend
 from ggufsmith.runtime.chunks import chunk_length, read_chunks
-from ggufsmith.runtime.layerwise import HELD_TOKENS, groups, run_layer
+from ggufsmith.runtime.layerwise import HELD_TOKENS, groups, run_layer, total_width, widest_hidden
 from ggufsmith.text import keys
 
 _STEP_TOKENS = 256  # bounds the logits in memory, whatever the context
@@ -68,7 +68,7 @@ class Baseline:
         """A layer at a time, so that the base need not fit in memory."""
         *layers, head = arch.trace(weights).layers
         scored, parts = _scored(chunks.shape[1]), groups(chunks)
-        states = np.empty((len(chunks), len(scored), layers[-1].end.width), np.float32)
+        states = np.empty((len(chunks), len(scored), total_width(head.inputs)), np.float32)
         for number, group in enumerate(parts):
             hidden = run_layer(layers[0], group, None, placement)
             for done, layer in enumerate(layers[1:], 2):
@@ -131,7 +131,8 @@ def base_memory(weights: Weights, tokens: int) -> int:
     """Bytes that a `Baseline` takes at its peak, roughly: a layer's matrices, and hidden states."""
     layers = arch.trace(weights).layers
     matrices = (sum(m.nbytes for m in layer.graph().matrices()) for layer in layers)
-    return max(matrices) + 4 * layers[0].end.width * (tokens // 2 + 2 * min(tokens, HELD_TOKENS))
+    kept = total_width(layers[-1].inputs) * (tokens // 2)
+    return max(matrices) + 4 * (kept + 2 * widest_hidden(layers) * min(tokens, HELD_TOKENS))
 
 
 def log_softmax(logits: Floats) -> Floats:

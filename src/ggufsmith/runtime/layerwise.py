@@ -1,12 +1,12 @@
 """Runs a model a layer at a time, so that memory follows the widest layer and not the model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ggufsmith.container import Floats
-from ggufsmith.graph import Layer
+from ggufsmith.graph import Layer, Value
 from ggufsmith.runtime.backends import Batch, Indices, Placement, Run, open_backend
 
 HELD_TOKENS = 16384  # whose hidden states are in memory at once
@@ -14,12 +14,27 @@ _STEP_TOKENS = 1024
 
 
 def run_layer(layer: Layer, chunks: Indices, hidden: Floats | None, placement: Placement) -> Floats:
-    """From the last layer's result, this one's: [tokens of all chunks, width]."""
-    result = np.empty((chunks.size, layer.end.width), np.float32)
+    """From the layer's inputs, its outputs. Both lie side by side, in a row for each token."""
+    result = np.empty((chunks.size, total_width(layer.outputs)), np.float32)
     with open_backend(layer.graph(), placement) as backend:
         for rows, batch in _in_steps(batches(chunks, hidden)):
-            (result[rows],) = backend.step(batch)
+            np.concatenate(backend.step(batch), axis=1, out=result[rows])
     return result
+
+
+def total_width(values: Iterable[Value]) -> int:
+    return sum(x.width for x in values)
+
+
+def widest_hidden(layers: Iterable[Layer]) -> int:
+    """The most columns that one layer hands to the next."""
+    return max(total_width(layer.inputs) for layer in layers)
+
+
+def apart(values: Sequence[Value], hidden: Floats) -> dict[Value, Floats]:
+    """Each value's own columns, as a view."""
+    ends = np.cumsum([x.width for x in values])
+    return dict(zip(values, np.split(hidden, ends, axis=1), strict=False))
 
 
 def groups(chunks: Indices) -> list[Indices]:

@@ -13,9 +13,10 @@ from ggufsmith.evaluate.verify.reference import Reference
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.routing import run_as_routed
 from ggufsmith.evaluate.verify.tensors import source_of
-from ggufsmith.graph import Graph
+from ggufsmith.graph import Graph, Layer, Value, ops
 from ggufsmith.progress import PhaseProgress
 from ggufsmith.runtime.backends import Indices, Placement
+from ggufsmith.runtime.backends.numpy import factor_of
 from ggufsmith.runtime.layerwise import run_layer
 
 _MOST_LOGIT_ROWS = 256  # a row can be a megabyte
@@ -30,7 +31,11 @@ def check_layers(
     progress: PhaseProgress,
 ) -> list[Check]:
     """Each layer gets transformers' input, so that its error is its own. The logits come from a
-    second stream, in which each layer gets the file's own output of the layer before."""
+    second stream, in which each layer gets the file's own output of the layer before.
+
+    Whatever else a layer reads of earlier ones, such as their keys, is the file's own in both
+    streams, and brings the noise of the layer that made it.
+    """
     # Pages of a mapping would stay resident from layer to layer.
     tensors = {name: replace(tensor, mapped=None) for name, tensor in file.tensors.items()}
     file = replace(file, tensors=tensors)
@@ -38,6 +43,7 @@ def check_layers(
     (*layers, head), tokens = graph.layers, np.array(ids, np.int32)
     checks: list[Check] = []
     theirs = ours = np.zeros((len(ids), 1), np.float32)  # at the next layer's start
+    carried_noises: dict[Value, float] = {}
 
     def on_hidden(wanted: Floats, choices: Indices | None) -> None:
         nonlocal theirs, ours
@@ -47,10 +53,17 @@ def check_layers(
             chunks, hidden = np.stack([tokens] * 2), np.r_[theirs, ours]
             both, moved = run_as_routed(layer, chunks, hidden, placement, choices)
         forced, ours = np.split(both, 2)
-        error = _relative_error(forced, wanted, theirs) + float(moved[: len(ids)].mean())
-        limit = limits.layer_limit(_noise(layer.graph(), expected, placement))
-        checks.append(Check.measured(layer.name, "relative error", error, limit))
-        theirs = wanted
+        found, carried = np.split(forced, [layer.end.width], axis=1)
+        error = _relative_error(found, wanted, _passed_on(layer, theirs))
+        error += float(moved[: len(ids)].mean())
+        own = layer.graph([layer.end])
+        inherited = (carried_noises.get(op.out, 0.0) for op in own.sources)
+        noise = max([_noise(own, expected, placement), *inherited])
+        carried_noises.update({x: noise for x in layer.outputs[1:] if x not in layer.inputs})
+        checks.append(
+            Check.measured(layer.name, "relative error", error, limits.layer_limit(noise))
+        )
+        theirs = np.hstack([wanted, carried])
 
     rows = np.unique(np.linspace(0, len(ids) - 1, _MOST_LOGIT_ROWS).round().astype(int))
     wanted = reference.run(ids, rows.tolist(), on_hidden)
@@ -94,6 +107,15 @@ def _noise(graph: Graph, expected: Weights, placement: Placement) -> float:
         noises += [2 * limits.noise(F16)] if graph.attentions else []
         noises += [2 * limits.noise(Q8_0 if t.type.quantized else t.type) for t in used]
     return max(noises, default=0.0)
+
+
+def _passed_on(layer: Layer, hidden: Floats) -> Floats:
+    """The stream after the layer, if that added nothing. A layer may scale its whole result."""
+    last = next((op for op in layer.ops if op.out is layer.end), None)
+    with np.errstate(all="ignore"):
+        return hidden[:, : layer.end.width] * (
+            factor_of(last) if isinstance(last, ops.Scale) else 1
+        )
 
 
 def _relative_error(found: Floats, wanted: Floats, before: Floats) -> float:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggufsmith.container import Floats, Tensor
+from ggufsmith.container import Floats
 from ggufsmith.graph import Layer, ops
 from ggufsmith.runtime.backends import Indices, Placement
 from ggufsmith.runtime.layerwise import run_layer
@@ -18,24 +18,20 @@ from ggufsmith.runtime.layerwise import run_layer
 def run_as_routed(
     layer: Layer, chunks: Indices, hidden: Floats, placement: Placement, choices: Indices | None
 ) -> tuple[Floats, Floats]:
-    """The result, and how far each token's scores were moved, against their spread.
+    """The outputs, and how far each token's scores were moved, against their spread.
 
     `choices` is [tokens of a chunk, chosen], or None for a layer without experts.
     """
     op = next((op for op in layer.ops if isinstance(op, ops.Experts)), None)
     if op is None or choices is None or choices.shape[1] != op.chosen or op.chosen == op.count:
         return run_layer(layer, chunks, hidden, placement), np.zeros(chunks.size, np.float32)
-    scores = run_layer(replace(layer, end=op.scores), chunks, hidden, placement)
+    scores = run_layer(replace(layer, outputs=(op.scores,)), chunks, hidden, placement)
     is_wanted = (choices[:, :, None] == np.arange(op.count)).any(1)
     moved = _moved(scores, np.tile(is_wanted, (len(chunks), 1)), op.chosen)
-    # No such layer reads the tokens, so their place can hold the number of each row.
-    lookup = ops.Embed(op.scores, Tensor.of("scores", moved), "token")
-    rows = np.arange(chunks.size, dtype=np.int32).reshape(chunks.shape)
-    steps = tuple(lookup if step.out is op.scores else step for step in layer.whole.ops)
-    routed = replace(layer, whole=replace(layer.whole, ops=steps))
+    routed = replace(layer, inputs=(*layer.inputs, op.scores))
     spread = np.maximum(scores.std(1), 1e-30)
     distance = np.sqrt(np.square(moved - scores).mean(1)) / spread
-    return run_layer(routed, rows, hidden, placement), distance
+    return run_layer(routed, chunks, np.hstack([hidden, moved]), placement), distance
 
 
 def _moved(scores: Floats, is_wanted: np.ndarray, chosen: int) -> Floats:
