@@ -27,7 +27,8 @@ class Program:
     def __init__(self, kernels: Kernels, stages: Sequence[Any], threads: int) -> None: ...
     def step(
         self,
-        runs: Sequence[tuple[int, int, NDArray[np.uintp]]],  # start, count, each `struct cache`
+        # start, count, each `struct cache`, and the recurrent states
+        runs: Sequence[tuple[int, int, NDArray[np.uintp], NDArray[np.float32] | None]],
         outputs: NDArray[np.int32],
         buffers: Sequence[NDArray[Any]],
     ) -> None: ...

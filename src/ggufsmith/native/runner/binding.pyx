@@ -31,12 +31,13 @@ cdef extern from "program.h" nogil:
 
     struct instruction:
         int opcode, width, function
-        place out, x, y
+        place out, x, y, z
         matrix matrices[2]
         const float *weight
         const float *bias
         bint gated, centered, interleaved, normalized
-        int first, group, pairs, type, cache, kv_heads, head_width, window, chosen
+        int first, group, pairs, type, cache, kv_heads, head_width, taps, window, chosen
+        size_t state
         float epsilon, factor, cap
 
     struct stage:
@@ -50,6 +51,7 @@ cdef extern from "program.h" nogil:
     struct run:
         int first, start, count
         const cache *caches
+        float *states
 
     struct batch:
         int tokens, run_count, output_count
@@ -63,6 +65,7 @@ cdef extern from "program.h" nogil:
         size_t (*prepared_row_bytes)(int type, int width) noexcept nogil
         void (*pack)(int type, int width, int rows, const uint8_t *, uint8_t *) noexcept nogil
 
+    void find_output_runs(batch *, run *room)
     const kernels *usable_kernels(int index)
     int run_stages(const kernels *, pool *, const stage *, int, const batch *)
 
@@ -93,6 +96,7 @@ cdef void translate(source, instruction *op) except *:
     op.opcode = OPCODE_NAMES.decode().split().index(source.opcode)
     op.width, op.function = source.width, source.function
     op.out, op.x, op.y = placed(source.out), placed(source.x), placed(source.y)
+    op.z, op.taps, op.state = placed(source.z), source.taps, source.state
     op.weight, op.bias = <float *>address(source.weight), <float *>address(source.bias)
     op.gated, op.centered, op.interleaved = source.gated, source.centered, source.interleaved
     op.first, op.group, op.pairs, op.type = source.first, source.group, source.pairs, source.type
@@ -182,10 +186,13 @@ cdef class Program:
         cdef run *spans = NULL
         cdef int done = 0, more
         try:
-            work.runs = spans = <run *>zeroed(len(runs), sizeof(run))
-            for i, (start, count, caches) in enumerate(runs):
-                spans[i] = run(work.tokens, start, count, <cache *>address(caches))
+            work.runs = spans = <run *>zeroed(len(runs) + len(outputs), sizeof(run))
+            for i, (start, count, caches, states) in enumerate(runs):
+                spans[i] = run(
+                    work.tokens, start, count, <cache *>address(caches), <float *>address(states)
+                )
                 work.tokens += count
+            find_output_runs(&work, spans + work.run_count)
             work.buffers = <uint8_t **>zeroed(len(buffers), sizeof(void *))
             for i, buffer in enumerate(buffers):
                 (<void **>work.buffers)[i] = address(buffer)

@@ -43,6 +43,21 @@ const struct kernels *usable_kernels(int index) {
     return index < count ? usable[index] : NULL;
 }
 
+void find_output_runs(struct batch *batch, struct run *room) {
+    const struct run *run = batch->runs;
+    int count = 0;
+    for (int i = 0; i < batch->output_count; i++) {
+        int row = batch->outputs[i];
+        while (row < run->first) run--;
+        while (row >= run->first + run->count) run++;
+        if (i == 0 || row == run->first || row != batch->outputs[i - 1] + 1)
+            room[count++] = (struct run){i, run->start + row - run->first, 0, run->caches, run->states};
+        room[count - 1].count++;
+    }
+    batch->output_runs = room;
+    batch->output_run_count = count;
+}
+
 static void run_task(const void *context, int task, void *scratch) {
     const struct launch *launch = context;
     launch->run(launch, task, scratch);
@@ -57,6 +72,8 @@ int run_stages(const struct kernels *kernels, struct pool *pool, const struct st
         int rows = stage->selected ? batch->output_count : batch->tokens;
         if (rows == 0) continue;
         struct launch launch = {.stage = stage, .batch = batch, .rows = rows, .threads = threads};
+        launch.runs = stage->selected ? batch->output_runs : batch->runs;
+        launch.run_count = stage->selected ? batch->output_run_count : batch->run_count;
         kernels->divide(&launch);
         if (!pool_reserve(pool, launch.scratch_bytes)) return 0;
         pool_run(pool, run_task, &launch, launch.tasks);

@@ -51,7 +51,7 @@ enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(stru
 // Python names an opcode by its string. Down to STORE, a row of `out` comes from the same row of x
 // and y; the others read across rows.
 #define OPCODES(X)                                                                  \
-    X(COPY)     /* from column `first` of x on */                                   \
+    X(COPY)     /* `group` columns from `first` on, of each `head_width` of x */    \
     X(NORM)     /* group, centered, epsilon, weight, bias */                        \
     X(ANGLES)   /* `factor` times the cosines and sines of position * weight[i] */  \
     X(ROPE)     /* by the angles in y: head_width, pairs, interleaved */            \
@@ -64,11 +64,15 @@ enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(stru
     X(STORE)    /* keys x and values y into `cache`: kv_heads, head_width */        \
     X(SELECT)   /* the rows of x that the batch's `outputs` lists */                \
     X(MIX)      /* the row's visits in x, by their shares in the routing y */       \
-    X(ROUTE)    /* by the `width` scores in x: chosen, normalized */                \
+    X(ROUTE)    /* by the `width` scores in x: chosen, normalized, and the */       \
+                /* experts' scales in `weight` */                                   \
     X(GATHER)   /* for each visit of routing y, its row of x, prepared for `type` */ \
     X(REGROUP)  /* PREPARE for the visits x of routing y, each group by itself */   \
     X(MULTIPLY) /* function(matrices[0] @ x), times matrices[1] @ x if `gated`; */  \
                 /* with `chosen`, each group of routing y by its own expert */      \
+    X(CONVOLVE) /* silu of x by `weight`, [taps][width]: state */                   \
+    X(DELTA)    /* q, k and v in x, steps y, strengths z, rates in `weight`: */     \
+                /* bias, state, kv_heads, head_width, epsilon, factor */            \
     X(ATTEND)   /* queries x over `cache`: kv_heads, head_width, factor, cap, window, */ \
                 /* and the sinks in `bias` */
 #define OPCODE(name) OP_##name,
@@ -76,17 +80,18 @@ enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(stru
 #define OPCODE_NAMES OPCODES(OPCODE_NAME)
 enum opcode { OPCODES(OPCODE) };
 
-enum function { IDENTITY, SILU, GELU, RELU, GELU_ERF, CLAMPED_SILU };
+enum function { IDENTITY, SILU, GELU, RELU, GELU_ERF, CLAMPED_SILU, SIGMOID };
 
 struct instruction {
     enum opcode opcode;
     int width;  // of the result, in floats
-    struct place out, x, y;
+    struct place out, x, y, z;
     struct matrix matrices[2];
     const float *weight, *bias;  // or NULL
     enum function function;
     bool gated, centered, interleaved, normalized;
-    int first, group, pairs, type, cache, kv_heads, head_width;
+    int first, group, pairs, type, cache, kv_heads, head_width, taps;
+    size_t state;        // floats before its own, among a sequence's states
     int window, chosen;  // 0 for none
     float epsilon, factor;
     float cap;  // 0 for none
@@ -106,10 +111,17 @@ struct cache {
     size_t capacity;  // a multiple of the panel; a position lies at its remainder by this
 };
 
+enum { DELTA_CHUNK = 16 };  // positions; CHUNK in runtime/backends/recurrences.py
+
 // Rows [first, first + count) of the batch are a sequence's positions from `start` on.
 struct run {
     int first, start, count;
     const struct cache *caches;
+    // Each starts on a cache line, and a run from position 0 clears it. CONVOLVE's is the last rows of
+    // x, [taps - 1][width], with a position at its remainder. DELTA's is, for each head: S
+    // [head_width][head_width], the chunk's keys [head_width][DELTA_CHUNK] and its updates
+    // [DELTA_CHUNK][head_width], each as [ceil(columns / panel)][rows][panel]; then the chunk's decays.
+    float *states;
 };
 
 struct batch {
@@ -117,17 +129,24 @@ struct batch {
     const struct run *runs;
     const int32_t *outputs;
     uint8_t *const *buffers;
+    // The outputs as runs of their own, whose `first` counts outputs.
+    const struct run *output_runs;
+    int output_run_count;
 };
+
+// Sets the batch's `output_runs`, in `room` for one run an output.
+void find_output_runs(struct batch *batch, struct run *room);
 
 // One stage of one step, cut into tasks that may run in any order on any thread.
 struct launch {
     const struct stage *stage;
     const struct batch *batch;
-    int rows, threads;
+    const struct run *runs;  // of the stage's rows
+    int run_count, rows, threads;
     // The rest is set by `struct kernels.divide`.
     void (*run)(const struct launch *launch, int task, void *scratch);
     int tasks;
-    int grain;  // rows, queries or panels in one task
+    int grain;  // rows, columns, queries or panels in one task
     size_t scratch_bytes;
 };
 

@@ -39,7 +39,7 @@ def assert_like_numpy(graph, batch, tolerance=CACHE_ROUNDING):
     ],
 )
 def test_any_widths(isa, shape):
-    assert_like_numpy(random_graph(**shape), Batch.whole(random_tokens(70)))
+    assert_like_numpy(random_graph(**shape, hybrid=True), Batch.whole(random_tokens(70)))
 
 
 def test_quantized_weights(isa):
@@ -47,7 +47,7 @@ def test_quantized_weights(isa):
 
 
 def test_each_op_alone_to_float32_precision(isa):
-    graph, batch = random_graph(), Batch.whole(random_tokens(37))
+    graph, batch = random_graph(hybrid=True), Batch.whole(random_tokens(37))
     values = [op.out for op in graph.ops]
     ours = dict(zip(values, CpuBackend(graph.cut(values)).step(batch), strict=True))
     reference = NumpyBackend(graph)
@@ -65,10 +65,11 @@ def test_one_layer_from_hidden_states():
     assert_like_numpy(graph.cut([end, start, end], start), Batch.whole(np.zeros(20), hidden=hidden))
 
 
-@pytest.mark.parametrize("outputs", [[], [0], [3, 4, 29]])
-@pytest.mark.parametrize("kv_heads", [(2,), (2, 6)])
-def test_only_some_rows(outputs, kv_heads):
-    graph, whole = random_graph(kv_heads=kv_heads), Batch.whole(random_tokens(30))
+@pytest.mark.parametrize("outputs", [[], [0], [3, 4, 29], [17, 18, 19, 20, 22], [29, 2, 2]])
+@pytest.mark.parametrize("shape", [{"kv_heads": (2,)}, {}, {"hybrid": True}])
+def test_only_some_rows(outputs, shape):
+    graph, runs = random_graph(**shape), [Run(0, 0, 19), Run(1, 0, 5), Run(2, 0, 6)]
+    whole = replace(Batch.whole(random_tokens(30)), runs=runs)
     some = replace(whole, outputs=np.array(outputs, np.int32))
     (selected,) = CpuBackend(graph.selecting_outputs()).step(some)
     np.testing.assert_array_equal(selected, CpuBackend(graph).step(whole)[0][outputs])
@@ -76,10 +77,11 @@ def test_only_some_rows(outputs, kv_heads):
 
 @pytest.mark.parametrize("shape", [{}, {"type": Q8_0, **K_WIDTHS}, {"type": Q4_K, **K_WIDTHS}])
 def test_neither_threads_nor_batching_change_a_bit(isa, shape):
-    graph = random_graph(**shape)
+    graph = random_graph(**shape, hybrid=True)
     texts = [random_tokens(count, seed=count) for count in (150, 45, 9)]
     alone = [CpuBackend(graph, 1).step(Batch.whole(text))[0] for text in texts]
-    backend, random, done = CpuBackend(graph, 5), np.random.default_rng(0), [0, 0, 0]
+    backend = CpuBackend(graph.selecting_outputs(), 5)
+    random, done = np.random.default_rng(0), [0, 0, 0]
     while any(done[i] < len(text) for i, text in enumerate(texts)):
         counts = [
             min(len(text) - done[i], random.choice([0, 1, 1, 2, 30]))
@@ -90,9 +92,19 @@ def test_neither_threads_nor_batching_change_a_bit(isa, shape):
                 np.concatenate([rows[i][start : start + count] for i, start, count in runs])
                 for rows in (texts, alone)
             )
-            (logits,) = backend.step(Batch(tokens, runs, np.zeros(0, np.int32)))
+            (logits,) = backend.step(Batch(tokens, runs, np.arange(len(tokens), dtype=np.int32)))
             np.testing.assert_array_equal(logits, expected)
             done = [int(sum(pair)) for pair in zip(done, counts, strict=True)]
+
+
+def test_shared_attention_on_all_rows(isa):
+    graph, batch = random_graph(hybrid=True), Batch.whole(random_tokens(30))
+    *_, owner, _, last = graph.attentions
+    shared = ops.SharedAttention(last.out, last.q, owner)
+    backend = CpuBackend(
+        replace(graph, ops=tuple(shared if op is last else op for op in graph.ops))
+    )
+    np.testing.assert_array_equal(backend.step(batch)[0], CpuBackend(graph).step(batch)[0])
 
 
 def test_rewinding_forgets(isa):

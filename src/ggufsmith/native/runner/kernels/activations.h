@@ -24,6 +24,8 @@ INLINE floats activated(enum function function, floats x) {
         return x / (1 + exponential(x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
     case GELU_ERF:
         return x * share_below(x);
+    case SIGMOID:  // at least e^-60, so that a product with it is not denormal
+        return 1 / (1 + exponential(smaller(splat(60), -x)));
     case RELU:
         return larger(splat(0), x);
     default:

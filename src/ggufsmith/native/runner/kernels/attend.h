@@ -98,7 +98,7 @@ INLINE int tiles_of(const struct launch *launch, const struct run *run) {
 
 static void run_attend(const struct launch *launch, int task, void *scratch) {
     const struct instruction *op = launch->stage->instructions;
-    const struct run *run = launch->batch->runs;
+    const struct run *run = launch->runs;
     for (; task >= op->kv_heads * tiles_of(launch, run); run++) task -= op->kv_heads * tiles_of(launch, run);
     int head = task / tiles_of(launch, run), first = task % tiles_of(launch, run) * launch->grain;
     attend(launch, run, head, first, MIN(launch->grain, run->count * group_size(op) - first), scratch);
@@ -106,7 +106,7 @@ static void run_attend(const struct launch *launch, int task, void *scratch) {
 
 static void divide_attend(struct launch *launch) {
     const struct instruction *op = launch->stage->instructions;
-    const struct run *runs = launch->batch->runs, *end = runs + launch->batch->run_count;
+    const struct run *runs = launch->runs, *end = runs + launch->run_count;
     // Smaller tiles read the cache more often, which is still better than idle threads.
     int queries = launch->rows * op->kv_heads * group_size(op), longest = 0;
     launch->grain = MAX(1, MIN(FLOAT_TILE, queries / launch->threads));

@@ -34,6 +34,7 @@ static void choose_experts(const struct instruction *op, const float *scores, st
     // A score that is not finite must not vanish by going unchosen.
     for (int i = 0; i < op->width; i++) sum += op->normalized ? scores[i] * 0 : expf(scores[i] - most);
     for (int i = 0; i < op->chosen; i++) best[i].share /= sum;
+    for (int i = 0; op->weight && i < op->chosen; i++) best[i].share *= op->weight[best[i].expert];
 }
 
 // A counting sort. `next` has room for a number for each expert.

@@ -14,14 +14,14 @@ INLINE void *row_of(const struct launch *launch, struct place place, int row) {
     return buffer + place.offset * launch->batch->tokens + row * place.row_bytes;
 }
 
-static const struct run *run_of(const struct batch *batch, int row) {
-    int low = 0, high = batch->run_count - 1;
+static const struct run *run_of(const struct launch *launch, int row) {
+    int low = 0, high = launch->run_count - 1;
     while (low < high) {
         int middle = (low + high + 1) / 2;
-        if (batch->runs[middle].first <= row) low = middle;
+        if (launch->runs[middle].first <= row) low = middle;
         else high = middle - 1;
     }
-    return &batch->runs[low];
+    return &launch->runs[low];
 }
 
 INLINE struct routes routes_of(const struct launch *launch, const struct instruction *op) {
@@ -117,8 +117,11 @@ static void execute_row(const struct launch *launch, const struct instruction *o
     int width = op->width;
     switch (op->opcode) {
     case OP_COPY:
+        for (int i = 0; i < width; i += op->group, x += op->head_width)
+            memcpy(out + i, x + op->first, op->group * sizeof(float));
+        break;
     case OP_SELECT:
-        memcpy(out, x + op->first, width * sizeof(float));
+        memcpy(out, x, width * sizeof(float));
         break;
     case OP_NORM:
         for (int i = 0; i < width; i += op->group) normalize(op, x + i, out + i);
@@ -154,7 +157,7 @@ static void execute_row(const struct launch *launch, const struct instruction *o
         break;
     case OP_ANGLES:
     case OP_STORE: {
-        const struct run *run = run_of(batch, row);
+        const struct run *run = run_of(launch, row);
         int position = run->start + row - run->first;
         if (op->opcode == OP_ANGLES) find_angles(op, position, out);
         else store_position(op, run, position, x, y);
@@ -164,6 +167,8 @@ static void execute_row(const struct launch *launch, const struct instruction *o
     case OP_GATHER:
     case OP_REGROUP:
     case OP_MULTIPLY:
+    case OP_CONVOLVE:
+    case OP_DELTA:
     case OP_ATTEND:  // stages of their own; with no default, the compiler names a missing case
         break;
     }

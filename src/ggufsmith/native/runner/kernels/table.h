@@ -2,6 +2,8 @@
 #pragma once
 
 #include "attend.h"
+#include "convolve.h"
+#include "delta.h"
 #include "experts.h"
 #include "multiply.h"
 
@@ -11,6 +13,10 @@ static void divide(struct launch *launch) {
         return divide_multiply(launch);
     case OP_ATTEND:
         return divide_attend(launch);
+    case OP_CONVOLVE:
+        return divide_convolve(launch);
+    case OP_DELTA:
+        return divide_delta(launch);
     case OP_ROUTE:
         return divide_route(launch);
     case OP_GATHER:

@@ -16,6 +16,7 @@ from ggufsmith.runtime.backends.cpu.lowering import Lowering
 from ggufsmith.runtime.backends.cpu.matrices import load_matrices
 from ggufsmith.runtime.backends.cpu.memory import allocate, needing_memory
 from ggufsmith.runtime.backends.cpu.program import lay_out_arena
+from ggufsmith.runtime.backends.cpu.states import StateLayout
 from ggufsmith.runtime.backends.sources import source_rows
 
 
@@ -25,18 +26,20 @@ def instruction_sets() -> list[str]:
 
 
 class CpuBackend(Backend):
-    """A row's result is the same, bit for bit, with any threads and any other rows in its batch."""
+    """A row's result is the same, bit for bit, with any threads, any other rows in its batch and
+    any cutting of its text into steps."""
 
     def __init__(self, graph: Graph, threads: int | None = None) -> None:
         super().__init__(graph)
         self.threads = machine.thread_count(threads)
         self.kernels = _chosen_kernels()
         check_shapes(graph)
+        self._layout = StateLayout(graph.recurrences, self.kernels.panel)
         with needing_memory(
             "the model's weights", "use --backend ggml, or convert it to a smaller type"
         ):
             matrices = load_matrices(graph.matrices(), self.kernels, self.threads)
-            lowering = Lowering(graph, matrices, self.kernels)
+            lowering = Lowering(graph, matrices, self.kernels, self._layout)
             self._arena_row_bytes = lay_out_arena(lowering.stages)
             self._program: Program | None = Program(self.kernels, lowering.stages, self.threads)
         self._sources = graph.sources
@@ -44,6 +47,7 @@ class CpuBackend(Backend):
         self._attentions = graph.attentions
         self._arena = allocate(0)
         self._caches: dict[int, PanelCache] = {}
+        self._states: dict[int, Floats] = {}
 
     def _step(self, batch: Batch) -> list[Floats]:
         program = self._program
@@ -65,7 +69,8 @@ class CpuBackend(Backend):
                 self._caches[run.sequence] = cache
                 cache.length = run.start
                 cache.reserve(run.count)
-                runs.append((run.start, run.count, cache.places))
+                states = self._states_of(run.sequence) if self.is_recurrent else None
+                runs.append((run.start, run.count, cache.places, states))
             program.step(runs, outputs, [self._arena, *buffers.values()])
         for run in batch.runs:
             self._caches[run.sequence].length += run.count
@@ -83,16 +88,31 @@ class CpuBackend(Backend):
             cache.write(contents, length)
         self._caches[sequence] = cache
 
+    def _read_states(self, sequence: int, length: int) -> list[Floats]:
+        with needing_memory("a copy of a sequence's state", "use fewer sequences"):
+            return self._layout.read(self._states[sequence], length)
+
+    def _write_states(self, sequence: int, states: list[Floats], length: int) -> None:
+        with needing_memory("a sequence's state", "use fewer sequences"):
+            self._layout.write(self._states_of(sequence), states, length)
+
     def _release(self, sequence: int) -> None:
         self._caches.pop(sequence, None)
+        self._states.pop(sequence, None)
 
     def close(self) -> None:
         self._program = None
         self._arena = allocate(0)
         self._caches.clear()
+        self._states.clear()
 
     def _new_cache(self) -> PanelCache:
         return PanelCache(self._attentions, self.kernels.panel)
+
+    def _states_of(self, sequence: int) -> Floats:
+        if sequence not in self._states:
+            self._states[sequence] = self._layout.allocate()
+        return self._states[sequence]
 
     def _length_of(self, sequence: int) -> int:
         return self._caches[sequence].length if sequence in self._caches else 0

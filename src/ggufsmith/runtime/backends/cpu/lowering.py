@@ -6,7 +6,6 @@ its gate, is part of the product that feeds it. Whatever lies between two produc
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,22 +17,34 @@ from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.checks import MOST_POSITIONS
 from ggufsmith.runtime.backends.cpu.matrices import Matrix
 from ggufsmith.runtime.backends.cpu.program import ARENA, Instruction, Product, Slot, Stage
+from ggufsmith.runtime.backends.cpu.states import StateLayout
+from ggufsmith.runtime.backends.numpy import factor_of
 
 # enum function
-FUNCTIONS = {None: 0, "silu": 1, "gelu": 2, "relu": 3, "gelu_erf": 4, "clamped_silu": 5}
-_ACROSS_ROWS = "ROUTE", "GATHER", "REGROUP", "MULTIPLY", "ATTEND"
+FUNCTIONS = {
+    None: 0,
+    "silu": 1,
+    "gelu": 2,
+    "relu": 3,
+    "gelu_erf": 4,
+    "clamped_silu": 5,
+    "sigmoid": 6,
+}
+_ACROSS_ROWS = "ROUTE", "GATHER", "REGROUP", "MULTIPLY", "CONVOLVE", "DELTA", "ATTEND"
 
 
 class Lowering:
     """Buffer 0 is the arena, and `external` lists the values that have the buffers after it."""
 
-    def __init__(self, graph: Graph, matrices: Mapping[Tensor, Matrix], kernels: Kernels) -> None:
+    def __init__(
+        self, graph: Graph, matrices: Mapping[Tensor, Matrix], kernels: Kernels, states: StateLayout
+    ) -> None:
         self.stages: list[Stage] = []
         self.slots: dict[ops.Value, Slot] = {}
         self.external = list(dict.fromkeys([*(op.out for op in graph.sources), *graph.results]))
-        self._matrices, self._kernels = matrices, kernels
+        self._matrices, self._kernels, self._states = matrices, kernels, states
         self._caches = {op: index for index, op in enumerate(graph.attentions)}
-        self._angles: dict[tuple[bytes, bool, float], Slot] = {}
+        self._angles: dict[tuple[bytes, bool, float, bool], Slot] = {}
         self._prepared: dict[tuple[ops.Value, int], Slot] = {}
         self._readers: defaultdict[ops.Value, list[ops.Op]] = defaultdict(list)
         for op in graph.ops:
@@ -52,7 +63,8 @@ class Lowering:
             case ops.Experts():
                 self._mix_experts(op)
             case ops.Columns():
-                self._map("COPY", op, op.x, first=op.start)
+                taken, among = op.out.width // op.groups, op.x.width // op.groups
+                self._map("COPY", op, op.x, first=op.start, group=taken, head_width=among)
             case ops.Norm():
                 vectors = {"weight": _vector(op.weight), "bias": _vector(op.bias)}
                 form = {"group": op.group, "centered": op.kind == "layer", "epsilon": op.epsilon}
@@ -60,7 +72,15 @@ class Lowering:
             case ops.Rope():
                 self._rotate(op)
             case ops.Attention():
-                self._attend(op)
+                self._store(op)
+                self._attend(op, op)
+            case ops.SharedAttention():
+                self._attend(op, op.owner)
+            case ops.Convolve():
+                taps = np.ascontiguousarray(floats(op.weight).T, np.float32)
+                self._recur("CONVOLVE", op, weight=taps, taps=op.taps)
+            case ops.DeltaRule():
+                self._delta_rule(op)
             case ops.Activate():
                 times = self.slots[op.times] if op.times else None
                 function = FUNCTIONS[op.function]
@@ -68,7 +88,7 @@ class Lowering:
             case ops.Add():
                 self._map("ADD", op, op.x, y=self.slots[op.y])
             case ops.Scale():
-                self._map("SCALE", op, op.x, factor=op.factor)
+                self._map("SCALE", op, op.x, factor=factor_of(op))
             case ops.ScaleRows():
                 self._map("SCALE_BY", op, op.x, y=self.slots[op.factors])
             case ops.Softcap():
@@ -97,10 +117,11 @@ class Lowering:
     def _rotate(self, op: ops.Rope) -> None:
         frequencies = np.ascontiguousarray(op.frequencies, np.float32)
         pairing: dict[str, Any] = {"pairs": len(frequencies), "interleaved": op.interleaved}
-        key = frequencies.tobytes(), op.interleaved, op.length
+        selected = self.slots[op.x].selected
+        key = frequencies.tobytes(), op.interleaved, op.length, selected
         if key not in self._angles:
             width = 4 * len(frequencies)
-            angles = self._angles[key] = Slot(4 * width, selected=False)
+            angles = self._angles[key] = Slot(4 * width, selected)
             self._chain(
                 Instruction(
                     "ANGLES", width, angles, weight=frequencies, factor=op.length, **pairing
@@ -108,18 +129,33 @@ class Lowering:
             )
         self._map("ROPE", op, op.x, y=self._angles[key], head_width=op.head_width, **pairing)
 
-    def _attend(self, op: ops.Attention) -> None:
-        q, k, v = self.slots[op.q], self.slots[op.k], self.slots[op.v]
-        store = Instruction("STORE", op.k.width, None, k, v)
-        attend = Instruction("ATTEND", op.out.width, self._slot(op.out, selected=False), q)
-        for each in store, attend:
-            each.cache, each.kv_heads = self._caches[op], op.kv_heads
-            each.head_width = op.head_width
-        attend.factor, attend.cap = op.scale, op.softcap or 0
-        attend.bias = _vector(op.sinks)
-        attend.window = min(op.window or 0, MOST_POSITIONS)
-        self._chain(store)
-        self.stages.append(Stage(False, [attend]))
+    def _cache_of(self, op: ops.Attention) -> dict[str, Any]:
+        return {"cache": self._caches[op], "kv_heads": op.kv_heads, "head_width": op.head_width}
+
+    def _store(self, op: ops.Attention) -> None:
+        k, v = self.slots[op.k], self.slots[op.v]
+        self._chain(Instruction("STORE", op.k.width, None, k, v, **self._cache_of(op)))
+
+    def _attend(self, op: ops.Attention | ops.SharedAttention, owner: ops.Attention) -> None:
+        q = self.slots[op.q]
+        out = self._slot(op.out, q.selected)
+        attend = Instruction("ATTEND", op.out.width, out, q, **self._cache_of(owner))
+        attend.factor, attend.cap = owner.scale, owner.softcap or 0
+        attend.bias = _vector(owner.sinks)
+        attend.window = min(owner.window or 0, MOST_POSITIONS)
+        self.stages.append(Stage(q.selected, [attend]))
+
+    def _recur(self, opcode: str, op: ops.Recurrence, **settings: Any) -> None:
+        settings |= zip("xyz", (self.slots[x] for x in op.operands().values()), strict=False)
+        out, state = self._slot(op.out, selected=False), self._states.starts[op]
+        instruction = Instruction(opcode, op.out.width, out, state=state, **settings)
+        self.stages.append(Stage(False, [instruction]))
+
+    def _delta_rule(self, op: ops.DeltaRule) -> None:
+        vectors = {"weight": _vector(op.rates), "bias": _vector(op.step_bias)}
+        heads = {"kv_heads": op.key_heads, "head_width": op.head_width}
+        scaling = {"epsilon": ops.UNIT_EPSILON, "factor": op.head_width**-0.5}
+        self._recur("DELTA", op, **vectors, **heads, **scaling)
 
     def _prepare(self, x: ops.Value, type: int) -> Slot:
         if (x, type) not in self._prepared:
@@ -135,7 +171,8 @@ class Lowering:
         prepared = {type: self._prepare(op.x, type) for type in types}
         routing = Slot(routing_row_bytes(op.chosen), selected)
         route = Instruction("ROUTE", op.count, routing, self.slots[op.scores], chosen=op.chosen)
-        self.stages.append(Stage(selected, [replace(route, normalized=op.normalized)]))
+        route.normalized, route.weight = op.normalized, _vector(op.scales)
+        self.stages.append(Stage(selected, [route]))
 
         def of_visits(opcode: str, width: int, **settings: Any) -> Slot:
             """A stage of one instruction, which has a row for each visit."""

@@ -35,6 +35,7 @@ class Instruction:
     out: Slot | None
     x: Slot | None = None
     y: Slot | None = None
+    z: Slot | None = None
     products: tuple[Product, ...] = ()
     weight: Floats | None = None
     bias: Floats | None = None
@@ -50,6 +51,8 @@ class Instruction:
     cache: int = 0
     kv_heads: int = 0
     head_width: int = 0
+    taps: int = 0
+    state: int = 0
     window: int = 0
     chosen: int = 0
     epsilon: float = 0
@@ -57,7 +60,7 @@ class Instruction:
     cap: float = 0
 
     def slots(self) -> list[Slot]:
-        slots = self.out, self.x, self.y, *(product.x for product in self.products)
+        slots = self.out, self.x, self.y, self.z, *(product.x for product in self.products)
         return [slot for slot in slots if slot]
 
 

@@ -1,0 +1,48 @@
+// OP_CONVOLVE. A task is a band of one run's columns, for all its rows, so no other touches that
+// part of the state.
+#pragma once
+
+#include "rows.h"
+
+// Of x, or from before the run, of the state.
+INLINE float *row_at(const struct launch *launch, const struct run *run, int position) {
+    const struct instruction *op = launch->stage->instructions;
+    if (position >= run->start) return row_of(launch, op->x, run->first + position - run->start);
+    return run->states + op->state + (size_t)((position + op->taps - 1) % (op->taps - 1)) * op->width;
+}
+
+// `rows` and `weights` have one for each tap.
+INLINE void convolve_row(int taps, const float **rows, const float *weights, size_t stride, float *out, int width) {
+    for (int i = 0; i < width; i += LANES) {
+        floats sum = {0};
+        for (int tap = 0; tap < taps; tap++) sum = multiply_add(AT(rows[tap]), AT(weights + tap * stride), sum);
+        store_first(out + i, activated(SILU, sum), width - i);
+    }
+}
+
+static void run_convolve(const struct launch *launch, int task, void *scratch) {
+    const struct instruction *op = launch->stage->instructions;
+    int bands = ceil_div(op->width, launch->grain), kept = op->taps - 1;
+    const struct run *run = &launch->runs[task / bands];
+    int first = task % bands * launch->grain, width = MIN(launch->grain, op->width - first);
+    int stop = run->start + run->count;
+    const float **rows = scratch;
+    float *state = run->states + op->state + first;
+    for (int i = 0; run->start == 0 && i < kept; i++) memset(state + (size_t)i * op->width, 0, width * sizeof(float));
+    for (int position = run->start; position < stop; position++) {
+        for (int tap = 0; tap <= kept; tap++) rows[tap] = row_at(launch, run, position - kept + tap) + first;
+        float *out = (float *)row_of(launch, op->out, run->first + position - run->start) + first;
+        convolve_row(op->taps, rows, op->weight + first, op->width, out, width);
+    }
+    for (int position = MAX(run->start, stop - kept); position < stop; position++)
+        memcpy(state + (size_t)(position % kept) * op->width, row_at(launch, run, position) + first, width * sizeof(float));
+}
+
+static void divide_convolve(struct launch *launch) {
+    const struct instruction *op = launch->stage->instructions;
+    // Whole cache lines; and few enough that a row is still in the nearest cache for its last tap.
+    launch->grain = 16 * MIN(32, ceil_div(op->width, 16 * launch->threads));
+    launch->tasks = launch->run_count * ceil_div(op->width, launch->grain);
+    launch->scratch_bytes = op->taps * sizeof(float *);
+    launch->run = run_convolve;
+}
