@@ -21,6 +21,7 @@ _SCALE, _INPUT_SCALE = ".scale", ".input_scale"
 # Beside Q, K and V, which may have biases too.
 _FUSED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 _FUSED_STACK, _STACKS = "ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")
+FUSED = _FUSED | {_FUSED_STACK: _STACKS}  # the parts of each, in the order of its rows
 
 
 def as_in_table(rows: Mapping[str, Row], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -32,6 +33,9 @@ def as_in_table(rows: Mapping[str, Row], stored: Mapping[str, Tensor]) -> dict[s
         tensors[f"{stem}.weight"] = _times(tensors[f"{stem}.weight"], factor)
     for stem in _stems(stored, _INPUT_SCALE):
         del tensors[stem + _INPUT_SCALE]
+    for name in rows.keys() & tensors.keys():  # ggml does not tell a vector from a single row
+        if tensors[name].shape == (1, *rows[name].shape):
+            tensors[name] = replace(tensors[name], shape=rows[name].shape)
 
     def cut(fused: str, names: list[str]) -> None:
         if fused in tensors and all(name in rows and name not in stored for name in names):

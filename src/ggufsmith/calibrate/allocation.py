@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from ggufsmith import arch
 from ggufsmith.calibrate import knapsack
 from ggufsmith.container import F16, FLOAT_TYPES, NATIVE_TYPES, Tensor, TensorType, Weights
 from ggufsmith.container.types import CODEBOOK_TYPES
@@ -31,6 +32,8 @@ _SENSITIVITY = {
     "token_embd": 1.0,
     "output": 7.0,
 }
+# Kinds that neither model has, as guessed from the place that each takes in a layer.
+_SENSITIVITY |= {"attn_gate": 2.0, "ssm_out": 4.0, "per_layer_token_embd": 1.0}
 
 
 def smaller_types(tensor: Tensor) -> list[TensorType]:
@@ -51,7 +54,7 @@ def guess_losses(weights: Weights, codebooks: bool = True) -> Losses:
     counts = Counter(matrices.values())
     losses = {}
     for tensor, kind in matrices.items():
-        sensitivity = _SENSITIVITY.get(kind, max(_SENSITIVITY.values())) / counts[kind]
+        sensitivity = sum(map(_sensitivity, arch.FUSED.get(kind, [kind]))) / counts[kind]
         if kind == "token_embd" and "output" not in counts:
             sensitivity += _SENSITIVITY["output"]
         types = [type for type in smaller_types(tensor) if codebooks or type not in CODEBOOK_TYPES]
@@ -78,8 +81,14 @@ def allocate(
 
 
 def _kind(tensor: Tensor) -> str:
-    """Such as "ffn_up", also for a stack of experts."""
-    return tensor.name.removesuffix(".weight").rpartition(".")[2].removesuffix("_exps")
+    """Such as "ffn_up", also for a stack of experts, unless that is fused."""
+    kind = tensor.name.removesuffix(".weight").rpartition(".")[2]
+    return kind if kind in arch.FUSED else kind.removesuffix("_exps")
+
+
+def _sensitivity(kind: str) -> float:
+    plain = kind.removesuffix("_exps").removesuffix("_shexp")
+    return _SENSITIVITY.get(plain, max(_SENSITIVITY.values()))
 
 
 @cache

@@ -15,6 +15,7 @@ from ggufsmith import arch
 from ggufsmith.calibrate import OWN_TEXT
 from ggufsmith.calibrate.allocation import Losses, smaller_types
 from ggufsmith.calibrate.curvature import Curvature
+from ggufsmith.calibrate.fused import multiplied_as, rejoined
 from ggufsmith.calibrate.hardware import Hardware
 from ggufsmith.calibrate.saved import saved_bytes, saved_work
 from ggufsmith.calibrate.stacks import TensorRounder
@@ -89,7 +90,9 @@ class Fitting:
 
     def __init__(self, weights: Weights, sweep: Sweep) -> None:
         self._weights, self._sweep, self._saved = weights, sweep, sweep.saved
-        self._numbers = {name: number for number, name in enumerate(weights.tensors)}
+        # The file's tensor, by each name that the sweep may know it or a part of it by.
+        self._wholes = {name: t for t in weights.tensors.values() for name in multiplied_as(t)}
+        self._numbers = {name: number for number, name in enumerate(self._wholes)}
         count, length = sweep.chunks.shape
         self._sizing_chunks = sweep.held_out + max(_SIZING_TOKENS // length, count // 4)
 
@@ -102,7 +105,7 @@ class Fitting:
         for tensor, curvatures in self._down("sizing", self._sizing_chunks):
             with refusing_out_of_range(self._weights, tensor):
                 rounding = TensorRounder(curvatures).losses(smaller_types(tensor))
-            self._saved[self._name(tensor, "losses")] = np.array(
+            self._saved[self._name(tensor.name, "losses")] = np.array(
                 [
                     loss + sum(curvature.input_loss(type) for curvature in curvatures)
                     for type, loss in (rounding | {tensor.type: 0.0}).items()
@@ -110,9 +113,9 @@ class Fitting:
             )
             del curvatures  # before the next layer's are made
         losses = {
-            name: dict(zip([*smaller_types(t), t.type], self._saved[own].tolist(), strict=True))
+            name: dict(zip([*smaller_types(t), t.type], np.sum(parts, 0).tolist(), strict=True))
             for name, t in self._weights.tensors.items()
-            if (own := self._name(t, "losses")) in self._saved
+            if (parts := self._found(t, "losses"))
         }
         for table, costs in self._sweep.table_costs("sizing").items():
             if quantizable(table):
@@ -131,18 +134,18 @@ class Fitting:
         self._start_over_unless(_digest(*wanted.values()))
         for tensor, curvatures in self._down("rounding", len(self._sweep.chunks)):
             with refusing_out_of_range(self._weights, tensor):
-                self._round(tensor, curvatures, wanted[tensor])
+                self._round(tensor, curvatures, wanted[self._wholes[tensor.name]])
             del curvatures
-        if unfitted := [t.name for t in wanted if self._name(t, "unfitted") in self._saved]:
+        if unfitted := [t.name for t in wanted if self._found(t, "unfitted")]:
             warn(
                 f"the fit did not hold on held-out text for {listed(unfitted, 2)}, so there the "
                 "file is rounded as with --imatrix; a longer or more varied text may do better"
             )
         return (
-            (tensor.name, type, self._saved[own])
+            (tensor.name, type, rejoined(tensor, parts))
             for tensor, types in wanted.items()
             for type in types
-            if (own := self._name(tensor, type.name)) in self._saved
+            if (parts := self._found(tensor, type.name))
         )
 
     def _round(self, tensor: Tensor, curvatures: list[Curvature], types: list[TensorType]) -> None:
@@ -151,8 +154,8 @@ class Fitting:
         rounder = TensorRounder(curvatures)
         for type in types:
             if not (fitted := rounder.helps(type)):
-                self._saved[self._name(tensor, "unfitted")] = np.empty(0)
-            self._saved[self._name(tensor, type.name)] = rounder.encode(type, fitted)
+                self._saved[self._name(tensor.name, "unfitted")] = np.empty(0)
+            self._saved[self._name(tensor.name, type.name)] = rounder.encode(type, fitted)
 
     def _start_over_unless(self, types: str) -> None:
         """A saved pass that rounded to other types is of no use."""
@@ -165,10 +168,15 @@ class Fitting:
     def _down(self, name: str, count: int) -> Iterator[tuple[Tensor, list[Curvature]]]:
         return filter(lambda found: quantizable(found[0]), self._sweep.down(name, count))
 
-    def _name(self, tensor: Tensor, what: str) -> str:
+    def _found(self, tensor: Tensor, what: str) -> list[np.ndarray]:
+        """What is saved for each part of a file's tensor."""
+        names = (self._name(part, what) for part in multiplied_as(tensor))
+        return [self._saved[name] for name in names if name in self._saved]
+
+    def _name(self, tensor: str, what: str) -> str:
         """A tensor's own name is a stranger's text, and no name for a file."""
         stage = "sizing" if what == "losses" else "rounding"
-        return f"{stage}-{self._numbers[tensor.name]}-{what}"
+        return f"{stage}-{self._numbers[tensor]}-{what}"
 
 
 class _Clock:

@@ -5,12 +5,14 @@ They come from a file in one of llama.cpp's two formats, and the head's may be e
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith import arch
 from ggufsmith.container import F32, Floats, Tensor, Weights, read_gguf, write_gguf
 from ggufsmith.container.source import Cursor, SourceFile
 from ggufsmith.container.values import MAGIC
@@ -78,8 +80,8 @@ def check_importance(
         warn(f"{source}: {weights.source} has no {listed(strangers)}; is it another model's?")
     gaps = [
         name
-        for name, tensor in weights.tensors.items()
-        if name.startswith("blk.") and quantizable(tensor)
+        for name in _read_tensors(weights)
+        if name.startswith("blk.") and quantizable(weights.tensors[name])
         if name not in importance or not importance[name].any()
     ]
     if gaps and complete:
@@ -97,6 +99,14 @@ def check_importance(
             f"{source}: its text never reached whole blocks of the inputs of {listed(partial)}, "
             "which are then rounded without its help; a longer text may reach them"
         )
+
+
+def _read_tensors(weights: Weights) -> list[str]:
+    """No text reaches those that running the model passes over."""
+    with suppress(Error):  # any architecture can be quantized
+        architecture = arch.from_weights(weights)
+        return [name for name in weights.tensors if not architecture.passes_over(name)]
+    return list(weights.tensors)
 
 
 def _has_dead_block(values: Floats) -> bool:

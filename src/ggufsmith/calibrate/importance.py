@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith import arch
+from ggufsmith.calibrate.fused import multiplied_as
 from ggufsmith.calibrate.imatrix import write_imatrix
 from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.container import Floats, Weights
@@ -50,7 +51,7 @@ def calibrate(
 def _summed_squares(
     weights: Weights, chunks: Indices, placement: Placement, progress: Progress
 ) -> tuple[Totals, Totals]:
-    """Those sums, and the tokens in each."""
+    """Those sums, and the tokens in each, under the names that the model's file has."""
     sums: Totals = {}
     counts: Totals = {}
     work = list(product(groups(chunks), arch.trace(weights).layers))
@@ -58,6 +59,7 @@ def _summed_squares(
         if layer.start is None:
             held = [batch for _, batch in batches(group)]
         products = [op for op in layer.ops if isinstance(op, ops.Linear | ops.Experts)]
+        products = [op for op in products if not _is_slice(op, weights)]
         for matrix in (matrix for op in products for matrix in op.matrices()):
             sums.setdefault(matrix.name, np.zeros((*matrix.shape[:-2], matrix.width)))
             counts.setdefault(matrix.name, np.zeros((*matrix.shape[:-2], 1)))
@@ -79,7 +81,15 @@ def _summed_squares(
             raise Error(
                 f"the inputs of {name} are not finite", "convert it again", file=weights.source
             )
-    return sums, counts
+    # The halves of a fused stack have the same inputs.
+    firsts = {name: multiplied_as(tensor)[0] for name, tensor in weights.tensors.items()}
+    firsts = {name: first for name, first in firsts.items() if first in sums}
+    return {n: sums[x] for n, x in firsts.items()}, {n: counts[x] for n, x in firsts.items()}
+
+
+def _is_slice(op: ops.Linear | ops.Experts, weights: Weights) -> bool:
+    """Of a matrix that the layers share out, which no file quantizes and llama-imatrix skips."""
+    return isinstance(op, ops.Linear) and op.weight.rows < weights.tensors[op.weight.name].rows
 
 
 def _inputs(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggufsmith.calibrate.allocation import guess_losses
+from ggufsmith.calibrate.fused import named_as_in
 from ggufsmith.calibrate.imatrix import Importance, check_importance, read_imatrix
 from ggufsmith.container import Metadata, Weights
 from ggufsmith.container.types import MXFP4
@@ -96,7 +97,7 @@ def _importance(
             way_out = "`--calibrate self` needs no text, and Q2_K and IQ3_S need neither"
             raise Error(cause, way_out, file=weights.source)
         return {}, {}
-    importance = read_imatrix(path)
+    importance = named_as_in(weights, read_imatrix(path))
     check_importance(importance, weights, str(path), complete=bool(needy))
     return importance, {
         "quantize.imatrix.file": name_as_text(Path(path).name),

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ggufsmith.checkpoint.adapter.saved import Adapter
 from ggufsmith.checkpoint.names import bare
-from ggufsmith.evaluate.verify.streaming import StreamedModel, as_torch
+from ggufsmith.evaluate.verify.streaming import StreamedModel, as_torch, takes_ids
 
 _PROBES = 4  # random inputs of a module: a weight that is wrong anywhere shows in each
 _IDS_AT_ONCE = 8192
@@ -63,15 +64,19 @@ def _first(result: Any) -> Any:
 
 
 def _inputs(module: Any, model_width: int, generator: Any) -> list[tuple[Any, ...]]:
-    """The arguments of each call. OPT's positions and gpt-oss's sinks are left to the layers."""
+    """The arguments of each call. OPT's positions, and the vectors of a module that has other
+    modules for its matrices, are left to the layers."""
     if isinstance(module, torch.nn.Embedding):
         pieces = torch.arange(module.num_embeddings)[None].split(_IDS_AT_ONCE, 1)
-        return [(ids,) for ids in pieces if not hasattr(module, "offset")]
+        return [(ids,) for ids in pieces if takes_ids(module)]
     if hasattr(module, "gate_up_proj"):  # one token for each expert
         count = module.num_experts
         x = torch.randn((count, model_width), generator=generator)
         return [(x, torch.arange(count)[:, None], torch.ones(count, 1))]
     if not hasattr(module, "weight"):
         return []
+    if isinstance(module, torch.nn.Conv1d):
+        return [(torch.randn((module.in_channels, _PROBES), generator=generator),)]
     width = module.weight.shape[0 if isinstance(module, Conv1D) else -1]
-    return [(torch.randn((_PROBES, width), generator=generator),)]
+    count = 1 + ("gate" in inspect.signature(type(module).forward).parameters)  # a gated norm
+    return [tuple(torch.randn((_PROBES, width), generator=generator) for _ in range(count))]

@@ -31,6 +31,10 @@ class StreamedModel:
         for name, parameter in self.model.named_parameters():
             stand_ins[parameter] = torch.nn.Parameter(_nothing(parameter), requires_grad=False)
             self._sources[stand_ins[parameter]] = bare(name)
+        saved = self.model.state_dict().keys()
+        for name, buffer in self.model.named_buffers():  # which are small
+            if name in saved and (tensor := self._held.get(bare(name))):
+                buffer.copy_(as_torch(tensor))
         self.names = []  # of the modules that have parameters of their own
         for name, module in self.model.named_modules():
             own = dict(module.named_parameters(recurse=False))
@@ -60,10 +64,10 @@ class StreamedModel:
             is_plain = len(own) == len(list(module.parameters())) and not any(module.children())
             if is_plain and type(module) is torch.nn.Linear:
                 module.forward = partial(_linear, *own.values())
-            elif is_plain and module is self.model.get_input_embeddings():
+            elif is_plain and takes_ids(module):
                 module.padding_idx = None
                 module.forward = partial(_lookup, module.forward, module.weight, *own.values())
-            elif is_plain and any(len(tensor.shape) == 3 for tensor in own.values()):
+            elif is_plain and _holds_experts(module):
                 for key, parameter in list(module.named_parameters()):
                     delattr(module, key)
                     setattr(module, key, _Stack(own[parameter]))
@@ -79,6 +83,16 @@ class _Stack:
 
     def __getitem__(self, expert: Any) -> Any:
         return as_torch(self._tensor[int(expert)])
+
+
+def takes_ids(module: Any) -> bool:
+    """Whether it is an embedding, but for one that works its positions out for itself."""
+    return isinstance(module, torch.nn.Embedding) and not hasattr(module, "offset")
+
+
+def _holds_experts(module: Any) -> bool:
+    has_stack = any(parameter.ndim == 3 for parameter in module.parameters())
+    return has_stack and not isinstance(module, torch.nn.Conv1d)
 
 
 def as_torch(tensor: Tensor) -> Any:
