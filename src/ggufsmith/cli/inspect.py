@@ -77,7 +77,9 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
     if context := report["context"]:
         token, whole = (human_bytes(report[k]) for k in ("cache_bytes_per_token", "cache_bytes"))
         cache = f"{token} a token, {whole} at {context:,} tokens"
-        if report["cache_bytes"] < report["cache_bytes_per_token"] * context:
+        if state := report["recurrent_state_bytes"]:
+            cache += f", of which {human_bytes(state)} is recurrent state"
+        elif report["cache_bytes"] < report["cache_bytes_per_token"] * context:
             cache += ", since windows keep only their last"
         rows.append(("KV cache", cache))
     for runtime, verdict in report["runtimes"].items():

@@ -42,7 +42,7 @@ def describe(weights: Weights) -> dict[str, Any]:
 def _running(weights: Weights, parameters: int) -> dict[str, Any]:
     """The layout, the context, what a token uses, the F16 KV cache, and what runs the file."""
     try:
-        architecture, graph = arch.from_weights(weights), arch.trace(weights)
+        architecture, graph = arch.from_weights(weights), arch.trace(weights).selecting_outputs()
     except Error as error:
         reason = error_line(error.cause, error.way_out)
         unknown = _runtime(None, "ggufsmith can tell only for files that it runs itself")
@@ -51,6 +51,7 @@ def _running(weights: Weights, parameters: int) -> dict[str, Any]:
             "context": None,
             "active_parameters": None,
             "cache_bytes_per_token": None,
+            "recurrent_state_bytes": None,
             "cache_bytes": None,
             "runtimes": {"ggufsmith": _runtime(False, reason), "llama.cpp": unknown},
         }
@@ -59,7 +60,8 @@ def _running(weights: Weights, parameters: int) -> dict[str, Any]:
         "layout": "native" if obstacle else "stock",
         "context": architecture.context,
         "active_parameters": parameters - _unchosen(graph),
-        "cache_bytes_per_token": graph.state_bytes(1),
+        "cache_bytes_per_token": graph.state_bytes(1) - graph.state_bytes(0),
+        "recurrent_state_bytes": graph.state_bytes(0),
         "cache_bytes": graph.state_bytes(architecture.context),
         "runtimes": {
             "ggufsmith": _runtime(True, None),

@@ -5,7 +5,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ggufsmith.runtime.backends import Backend, CacheContents
 
@@ -27,6 +27,14 @@ class SequenceCache:
     tokens: list[int] = field(default_factory=list)
     size: int = 0  # what it is charged, in positions; rewinding gives none back
     pinned: bool = False  # a session owns it
+
+
+class Prefix(NamedTuple):
+    source: SequenceCache | None
+    length: int
+    # Both may be longer, since a ring drops positions and a recurrent state keeps only a few.
+    computed: int  # by the source, or by a busy cache
+    seen: int  # by any cache
 
 
 class _Shelf(OrderedDict[SequenceCache, None]):
@@ -59,16 +67,23 @@ class CachePool:
         """Whether there is room for a new cache of this length, or for this one to grow to it."""
         return charge(self._backend, length) - (cache.size if cache else 0) <= self.room
 
-    def closest(self, tokens: list[int], text_length: int) -> tuple[SequenceCache | None, int, int]:
-        """The cache that can give a text the longest prefix of `tokens`, and that prefix's length.
-        Then the longest that this or a busy one has computed, which a ring may have dropped."""
+    def closest(self, tokens: list[int], text_length: int) -> Prefix:
+        """The longest prefix of `tokens` that a cache can give to a text of this length."""
         sessions = itertools.islice(reversed(self._resting), _MOST_SESSIONS_COMPARED)
         caches = [*self._idle, *self._busy, *sessions]
         source, shared = longest_sharing(caches, tokens)
-        while source and not all(self.resumes(source, shared, n) for n in (shared, text_length)):
+        best, given, seen = None, 0, shared
+        while source:
+            point = self.resume_point(source, shared, text_length)
+            if point > given and self.resumes(source, point, point):
+                best, given = source, point
             caches.remove(source)
-            source, shared = longest_sharing(caches, tokens)
-        return source, shared, max(shared, longest_sharing(self._busy, tokens, shared + 1)[1])
+            source, shared = longest_sharing(caches if given < shared else (), tokens, given + 1)
+        computed = max(given, longest_sharing(self._busy, tokens, given + 1)[1])
+        return Prefix(best, given, computed, seen)
+
+    def resume_point(self, cache: SequenceCache, most: int, text_length: int) -> int:
+        return self._backend.resume_point(cache.sequence, most, text_length)
 
     def resumes(self, cache: SequenceCache, start: int, text_length: int) -> bool:
         return self._backend.resumes(cache.sequence, start, text_length)
@@ -85,7 +100,7 @@ class CachePool:
                 return source
         cache = self.create()  # idle until it is filled, so that an interruption leaks nothing
         if source and shared >= WORTH_SHARING:
-            self.fill(cache, source.tokens[:shared], self.read(source, shared))
+            self.fill(cache, source.tokens[:shared], self.read(source, shared), source)
         self.occupy(cache, length)
         return cache
 
@@ -113,10 +128,18 @@ class CachePool:
     def read(self, cache: SequenceCache, length: int) -> CacheContents:
         return self._backend.read_cache(cache.sequence, length)
 
-    def fill(self, cache: SequenceCache, tokens: list[int], contents: CacheContents) -> None:
-        """Give a new cache its contents, which must fit."""
+    def fill(
+        self,
+        cache: SequenceCache,
+        tokens: list[int],
+        contents: CacheContents,
+        source: SequenceCache | None = None,
+    ) -> None:
+        """Give a new cache its contents, which must fit, and may have been read from `source`."""
         self.grow(cache, len(tokens))
         self._backend.write_cache(cache.sequence, contents, len(tokens))
+        if source:
+            self._backend.share_snapshots(source.sequence, cache.sequence)
         cache.tokens = tokens
 
     def retire(self, cache: SequenceCache, keep: bool) -> None:
@@ -153,8 +176,9 @@ class CachePool:
 
 
 def charge(backend: Backend, length: int) -> int:
-    """A sequence's share of the budget, in positions: its length, less what rings have dropped."""
-    each = backend.cache_bytes(1)
+    """A sequence's share of the budget, in positions: its length, less what rings have dropped,
+    and plus what its recurrent states and their snapshots take."""
+    each = backend.position_bytes
     return length - (length * each - backend.cache_bytes(length)) // max(1, each)
 
 

@@ -17,6 +17,7 @@ from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.runtime.backends import Backend, Batch, Run
+from ggufsmith.runtime.branches import branches_off, likely_branches
 from ggufsmith.runtime.cache import (
     WORTH_SHARING,
     CachePool,
@@ -152,6 +153,8 @@ class Engine:
         )
         began = time.perf_counter()
         try:
+            for task in runs:
+                self._offer_snapshot(task)
             (logits,) = self.backend.step(batch)
         except Exception as error:  # after Ctrl-C the books are unchanged, and the step runs again
             for task in runs:
@@ -179,9 +182,15 @@ class Engine:
                 raise
 
     def _keep_what_serves(self, cache: SequenceCache, task: Task) -> None:
-        """If the back end cannot go on from there, the text is replayed."""
-        if not self.pool.resumes(cache, len(cache.tokens), len(task.tokens)):
-            cache.tokens.clear()
+        """If the back end cannot go on from there, the text is replayed from where it can."""
+        del cache.tokens[self.pool.resume_point(cache, len(cache.tokens), len(task.tokens)) :]
+
+    def _offer_snapshot(self, task: Task) -> None:
+        if self.backend.is_recurrent and task.outlasts:
+            cache = self._running[task]
+            position = len(cache.tokens)
+            self.backend.keep_snapshot(cache.sequence, position, position in task.branches)
+            task.branches = [branch for branch in task.branches if branch > position]
 
     def _make_room(self) -> None:
         """Let every running task grow, within the budget."""
@@ -223,19 +232,20 @@ class Engine:
         for task in self._prompts([task for task in self._running if task not in runs]):
             cache = self._running[task]
             start = len(cache.tokens)
+            stop = next((at for at in task.branches if at > start), len(task.tokens))
             count = min(
-                len(task.tokens) - start,
+                stop - start,
                 max(least, self._pace.tokens_within(work, start)),
                 tokens,
                 task.wanted - start + rows,
             )
             if count:
                 runs[task] = Run(cache.sequence, start, count)
-            if start + count < len(task.tokens):
+            if start + count < stop:
                 break
             work -= self._pace.work(start, count)
             tokens, least = tokens - count, max(0, least - count)
-            rows -= len(task.tokens) - task.wanted
+            rows -= max(0, stop - max(start, task.wanted))
         return runs
 
     def _prompts(self, begun: list[Task]) -> Iterator[Task]:
@@ -292,11 +302,21 @@ class Engine:
                 return None
             raise self.out_of_room()
         if cache:
-            del cache.tokens[shared_prefix(cache.tokens, known) :]
+            shared = shared_prefix(cache.tokens, known)
+            del cache.tokens[shared:]
             self._keep_what_serves(cache, task)
+            self._mark_branches(task, cache, shared)
             self.pool.occupy(cache, len(task.tokens))
             return cache
-        source, shared, computed = self.pool.closest(known, len(task.tokens))
-        if longest_sharing(self._running, known, computed + WORTH_SHARING)[0]:
+        prefix = self.pool.closest(known, len(task.tokens))
+        if longest_sharing(self._running, known, prefix.computed + WORTH_SHARING)[0]:
             return None  # a running task is about to compute more of this prompt
-        return self.pool.acquire(len(task.tokens), source, shared)
+        if any(branches_off(other, known, prefix.length) for other in self._running):
+            return None
+        cache = self.pool.acquire(len(task.tokens), prefix.source, prefix.length)
+        self._mark_branches(task, cache, prefix.seen)
+        return cache
+
+    def _mark_branches(self, task: Task, cache: SequenceCache, seen: int) -> None:
+        if self.backend.is_recurrent and task.outlasts:
+            task.branches = likely_branches(task, len(cache.tokens), seen, self._waiting)

@@ -61,7 +61,7 @@ class Model(Closable):
         backend = open_backend(graph, replace(placement or Placement(), context=context))
 
         self.cache_bytes = int(cache_bytes or 0) or available_memory() // 2
-        budget = self.cache_bytes // max(1, backend.cache_bytes(1))
+        budget = self.cache_bytes // max(1, backend.position_bytes)
         fitting = bisect(range(1, longest + 1), budget, key=partial(charge, backend))
         if fitting < (context or 1):
             backend.close()

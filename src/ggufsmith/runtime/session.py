@@ -11,6 +11,7 @@ from ggufsmith.files import StrPath
 from ggufsmith.forks import after_fork
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.backends import CacheContents
+from ggufsmith.runtime.cache import SequenceCache
 from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.prompts import Ids, Limits
@@ -62,7 +63,7 @@ class Session(Closable):
             self._refuse_if_closed()
             self._replay_if_lost()
             twin = Session(self._engine, self._limits, self._weights)
-            twin._fill(self.tokens, self._contents)
+            twin._fill(self.tokens, self._contents, self._cache)
         return twin
 
     def save(self, path: StrPath) -> None:
@@ -90,7 +91,7 @@ class Session(Closable):
         return logits
 
     def _replay_if_lost(self) -> None:
-        """After rewinding past a ring, or after a replay that was interrupted."""
+        """After rewinding past a ring or between snapshots, or after a replay that was interrupted."""
         length = len(self._tokens)
         with self._engine.turn():
             is_whole = self._cache.tokens[:length] == self._tokens
@@ -101,12 +102,17 @@ class Session(Closable):
     def _contents(self) -> CacheContents:
         return self._engine.pool.read(self._cache, len(self._tokens)) if self._tokens else []
 
-    def _fill(self, tokens: list[int], contents: Callable[[], CacheContents]) -> None:
+    def _fill(
+        self,
+        tokens: list[int],
+        contents: Callable[[], CacheContents],
+        source: SequenceCache | None = None,
+    ) -> None:
         with self._engine.turn():
             if not self._engine.pool.fits(len(tokens)):
                 raise self._engine.out_of_room()
             if tokens:
-                self._engine.pool.fill(self._cache, tokens.copy(), contents())
+                self._engine.pool.fill(self._cache, tokens.copy(), contents(), source)
         self._tokens = tokens
 
     def _refuse_if_closed(self) -> None:

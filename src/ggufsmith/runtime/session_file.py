@@ -15,7 +15,8 @@ from ggufsmith.runtime.backends import CacheContents
 from ggufsmith.runtime.backends.base import contents_fit
 
 # In version 1, every layer has every position. In 2, one with a window may have only the last.
-VERSION = 2
+# In 3, recurrent states follow, as matrices. A file has the lowest version that can hold it.
+VERSION = 3
 _KIND = "ggufsmith-session"
 _DTYPES = {F16: np.float16, F32: np.float32}
 _SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
@@ -31,7 +32,7 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
             raise Error("exists and is no saved session", "choose another name", file=path)
     metadata = {
         "general.type": _KIND,
-        "session.version": 1 if all(kv.shape[1] == len(tokens) for kv in contents) else VERSION,
+        "session.version": _version(contents, len(tokens)),
         "session.model": _fingerprint(model),
         "session.tokens": np.array(tokens, np.int32),
         "session.checksum": _checksum(tokens, contents),
@@ -39,6 +40,12 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
     tensors = [_tensor(f"cache.{layer}", kv) for layer, kv in enumerate(contents)]
     saved = Weights(str(path), metadata, {tensor.name: tensor for tensor in tensors})
     write_gguf(path, saved, force=replaces or path.is_symlink())
+
+
+def _version(contents: CacheContents, length: int) -> int:
+    if any(each.ndim == 2 for each in contents):
+        return 3
+    return 1 if all(kv.shape[1] == length for kv in contents) else 2
 
 
 def _tensor(name: str, kv: np.ndarray) -> Tensor:

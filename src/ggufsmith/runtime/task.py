@@ -19,11 +19,18 @@ class Task(ABC):
         self.wanted = wanted
         self.own_cache = own_cache  # a session's
         self.reused: int | None = None  # tokens that were found in the cache when it first ran
+        # Ahead of a recurrent sequence, ascending: where other texts will probably part from it.
+        self.branches: list[int] = []
         self.done = False
         self.error: Exception | None = None
         self.thread = threading.get_ident()
         self.call: object = None  # the same for tasks that were submitted together
         self.overtaken = 0  # by shorter prompts, while it was the next to start
+
+    @property
+    def outlasts(self) -> bool:
+        """Whether its cache is of use once it is over."""
+        return self.keeps_cache or self.own_cache is not None
 
     @abstractmethod
     def take(self, logits: Floats) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from ggufsmith.runtime.task import Task
 
@@ -18,7 +19,7 @@ class WaitingTasks:
 
     def __iter__(self) -> Iterator[Task]:
         self._take_in()
-        return iter([task for tasks in self._calls.values() for task in tasks])
+        return chain.from_iterable(self._calls.values())
 
     def add(self, tasks: Sequence[Task]) -> None:
         if tasks:

@@ -130,11 +130,10 @@ class Backend(Closable):
         return most if self._histories.resumes(sequence, most, text_length) else 0
 
     def keep_snapshot(self, sequence: int, position: int, branches: bool) -> None:
-        """Offer a resume point to keep, before a run from there. One at which a later text
+        """Offer a resume point to keep, where the sequence stands now. One at which a later text
         probably `branches` off is taken more readily, and lasts longer."""
-        held = self._snapshots.get(sequence)
-        if held is not None and held.wants(position, branches):
-            held.add(position, self._states_at(sequence, position), branches)
+        if held := self._snapshots.get(sequence):
+            held.offer(position, branches, lambda: self._read_states(sequence, position))
 
     def share_snapshots(self, source: int, sequence: int) -> None:
         """With a sequence that was just written with what was read from `source`."""

@@ -1,5 +1,6 @@
 """The positions that a recurrent sequence can go back to, since its state cannot be cut short."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ggufsmith.container import Floats
@@ -32,13 +33,13 @@ class Snapshots:
     def at(self, position: int) -> list[Floats] | None:
         return self._kept[position].states if position in self._kept else None
 
-    def wants(self, position: int, branches: bool) -> bool:
-        """Whether the current state, if it is at this position, is worth a copy."""
-        gap = position - max(self._kept, default=0)
-        return position == self.current and gap >= (NEAREST if branches else PERIOD)
-
-    def add(self, position: int, states: list[Floats], branches: bool) -> None:
-        self._kept[position] = _Snapshot(states, branches)
+    def offer(self, position: int, branches: bool, copy: Callable[[], list[Floats]]) -> None:
+        """Keep a copy of the current state, if that is at this position and worth one."""
+        last = max(self._kept, default=0)
+        if position == self.current and position - last >= (NEAREST if branches else PERIOD):
+            self._kept[position] = _Snapshot(copy(), branches)
+        elif branches and last and 0 <= position - last < NEAREST:  # which serves in its place
+            self._kept[last] = self._kept[last]._replace(branches=True)
         if len(self._kept) > MOST_SNAPSHOTS:
             del self._kept[self._least_worth()]
 
