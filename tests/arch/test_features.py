@@ -59,6 +59,29 @@ CHANGES = {
     "one expert fewer": ("granitemoe", ops.Experts, lambda op: {"chosen": op.chosen - 1}),
     "shares that add up": ("qwen3moe", ops.Experts, lambda op: {"normalized": False}),
     "gate before up": ("mixtral", ops.Experts, lambda op: {"gate": op.up, "up": op.gate}),
+    "queries and gates head by head": ("qwen35", ops.Columns, lambda op: {"groups": 1}),
+    "a gate of sigmoids": ("qwen35", ops.Activate, lambda op: {"function": "silu"}),
+    "decay before strength": (
+        "qwen35",
+        ops.DeltaRule,
+        lambda op: {"steps": op.strengths, "strengths": op.steps},
+    ),
+    "Qwen3.5's quarter rotation": (
+        "qwen35",
+        ops.Rope,
+        lambda op: {"frequencies": np.resize(op.frequencies, 16)},
+    ),
+    "pairs that stand still": (
+        "gemma4",
+        ops.Rope,
+        lambda op: {"frequencies": np.where(op.frequencies, op.frequencies, np.float32(0.1))},
+    ),
+    "Gemma 4's window": ("gemma4", ops.Attention, lambda op: {"window": None}),
+    "Gemma 4's logit cap": ("gemma4", ops.Softcap, lambda op: {"cap": 1e4}),
+    "unscaled scores": ("gemma4", ops.Attention, lambda op: {"scale": op.head_width**-0.5}),
+    "a layer's own input": ("gemma4", ops.Columns, lambda op: {"start": 0}),
+    "the norm on values": ("gemma4moe", ops.Norm, lambda op: {} if op.weight else {"epsilon": 1}),
+    "experts with GELU": ("gemma4moe", ops.Experts, lambda op: {"function": "silu"}),
     "partial rotation": (
         "gptj",
         ops.Rope,
@@ -86,13 +109,16 @@ def test_every_tensor_counts(name):
     weights = read_gguf(tiny(name).gguf(layout="native"))
     idle = []
     for tensor in weights.tensors.values():
-        neutral = tensor.rows == 1 and tensor.name.endswith("weight")
+        neutral = tensor.rows == 1 and tensor.name.endswith(("weight", "scale"))
         wiped = Tensor.of(tensor.name, np.full(tensor.shape, float(neutral)))
         if not fails(tiny(name), arch.trace(altered(weights, tensors={tensor.name: wiped}))):
             idle.append(tensor.name)
     # Without rotation, a bias on K adds the same to each of a query's scores.
     assert idle == {
         "opt": [n for n in weights.tensors if "attn_k.bias" in n],
+        # The last norm undoes it.
+        "gemma4": ["blk.3.layer_output_scale.weight"],
+        "gemma4moe": ["blk.1.layer_output_scale.weight"],
         "phi3": ["rope_factors_short.weight"],  # which has a variant of its own
     }.get(name.removesuffix("-350m"), [])
 
@@ -108,6 +134,15 @@ def test_every_tensor_counts(name):
         ("gemma3", "blk.0.attn_k_norm.weight", "model.layers.0.self_attn.k_norm.weight"),
         ("granite", "blk.0.attn_q.weight", "model.layers.0.self_attn.q_proj.weight"),
         ("gptneox", "blk.0.attn_qkv.bias", "gpt_neox.layers.0.attention.query_key_value.bias"),
+        *(  # the order of the value heads
+            ("qwen35", f"blk.0.{ours}", f"model.layers.0.linear_attn.{theirs}")
+            for ours, theirs in [
+                ("attn_qkv.weight", "in_proj_qkv.weight"),
+                ("ssm_conv1d.weight", "conv1d.weight"),
+                ("ssm_dt.bias", "dt_bias"),
+                ("ssm_out.weight", "out_proj.weight"),
+            ]
+        ),
         ("gpt2", "blk.0.attn_output.weight", "transformer.h.0.attn.c_proj.weight"),  # transposed
     ],
 )
@@ -128,6 +163,8 @@ def test_a_skipped_transform_fails(name, tensor, unconverted):
         ("gemma3", {}, "gemma3.rope.freq_base_swa"),
         ("gemma3", {}, "gemma3.rope.scaling.factor"),
         ("gemma3", {}, "gemma3.attention.sliding_window_pattern"),
+        ("gemma4", {}, "gemma4.rope.freq_base_swa"),
+        ("gemma4", {}, "gemma4.final_logit_softcapping"),
         ("granite", {}, "granite.embedding_scale"),
         ("granite", {}, "granite.residual_scale"),
         ("granitemoe", {}, "granitemoe.attention.scale"),

@@ -118,6 +118,27 @@ VARIANTS = {
             "partial_rotary_factor": 1.0,
         }
     },
+    "qwen35/yarn-as-its-card-has-it": {
+        "rope_parameters": fixture("qwen35")["config"]["rope_parameters"]
+        | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    },
+    "qwen35/a-key-head-each-and-untied": {
+        "linear_num_key_heads": 4,
+        "linear_conv_kernel_dim": 3,
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 0, 0]},
+    },
+    "gemma4/new-dialect": {
+        "per_layer_config": {i: {"head_dim": 64, "num_key_value_heads": 1} for i in "13"},
+        "final_logit_softcapping": None,
+        "use_double_wide_mlp": False,
+        "tie_word_embeddings": False,
+    },
+    "gemma4/sharing-further-back": {"layer_types": [FULL, SLIDING, SLIDING, FULL]},
+    "gemma4moe/12b": {
+        "architectures": ["Gemma4UnifiedForCausalLM"],
+        "model_type": "gemma4_unified_text",
+    },
     "mixtral/one-of-eight": {"num_local_experts": 8, "num_experts_per_tok": 1},
 }
 NO_STOCK_FORM = {
@@ -128,6 +149,7 @@ NO_STOCK_FORM = {
     "nemotron/no-first-attention",
     "qwen2/wide-heads",
     "phi3/wide-heads",
+    "gemma4/sharing-further-back",
 }
 CASES = [*NAMES, *VARIANTS]
 

@@ -29,14 +29,18 @@ from support.measures import mean_kl
 from support.running import MOST_KL, graph_logits
 from support.tiny import LLAMA3, NAMES, YARN, fixture
 
-FAMILIES = [c.model_types[0] for c in architectures() if not (c.stands_for or c.own_code)]
+FAMILIES = sorted({c.model_types[0] for c in architectures() if not (c.stands_for or c.own_code)})
 CONFIGS = {
     fixture(name)["config"]["model_type"]: fixture(name)["config"]
     for name in sorted(NAMES, key=len, reverse=True)
 }
+CONFIGS["gemma4_unified_text"] = CONFIGS["gemma4_text"] | {
+    "architectures": ["Gemma4UnifiedForCausalLM"],
+    "model_type": "gemma4_unified_text",
+}
 IDS = [(7 * i * i + 3) % 32 for i in range(14)]
 SLIDING, FULL = "sliding_attention", "full_attention"
-ALWAYS_SLIDING = ("gemma2", "gemma3_text", "olmo3", "gpt_oss")
+ALWAYS_SLIDING = ("gemma2", "gemma3_text", "olmo3", "gpt_oss", "gemma4_text", "gemma4_unified_text")
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 
 # Where a setting's type does not suggest values, or not the ones that matter.
@@ -57,7 +61,9 @@ VALUES = {
     "rope_local_base_freq": (20.0,),
     "rotary_pct": (1.0,),
     "rotary_emb_base": (20.0,),
-    "head_dim": (8,),
+    **dict.fromkeys(["head_dim", "global_head_dim"], (8,)),
+    **dict.fromkeys(["num_global_key_value_heads", "full_attention_interval"], (1,)),
+    "num_kv_shared_layers": (0, 1, 3),
     "sliding_window": (4, None),
     "attention_chunk_size": (4,),
     "max_window_layers": (0, 9),
@@ -68,12 +74,24 @@ VALUES = {
     "partial_rotary_factor": (0.5,),
     "original_max_position_embeddings": (8,),
 }
+# By the start of a family's name, where transformers cannot run those.
+OWN_VALUES = {
+    "qwen3_5": {"num_hidden_layers": (3,)},
+    "gemma4_": {
+        "num_hidden_layers": (4,),
+        "layer_types": ([FULL] * 4, [SLIDING] * 4, [FULL, SLIDING] * 2, ["chunked_attention"] * 4),
+    },
+}
 # Labels, storage, training, other heads, images, and masks that no family of ours asks for.
 UNTRIED = re.compile(
     r"_.*implementation|transformers_version|architectures|dtype|return_dict|id2label|label2id"
     r"|num_labels|problem_type|summary_.*|(classifier|hidden)_dropout|index_group_size"
     r"|number_of_conv_states|get_text_config|output_router_logits"
     r"|(text|vision)_config|image_token_id|mm_tokens_per_image"
+)
+OTHER_SENSES = re.compile(
+    r"class (\w*(Vision|Audio|Multimodal|Clippable)|(Gemma4|Gemma4Unified|Qwen3_5|Qwen3_5Moe)"
+    r"(Model|PreTrainedModel|ForConditionalGeneration)\()"
 )
 ROPE_VALUES = {
     "rope_theta": (20.0,),
@@ -93,7 +111,8 @@ def settings_of(family):
     config_class = transformers.CONFIG_MAPPING[family]
     modeling = import_module(config_class.__module__.replace("configuration_", "modeling_"))
     readers = modeling, masking_utils, cache_utils.get_layer_types_and_kwargs
-    code = "".join(map(inspect.getsource, readers))
+    definitions = re.split(r"\n(?=class |def )", "".join(map(inspect.getsource, readers)))
+    code = "".join(each for each in definitions if not OTHER_SENSES.match(each))
     code = re.sub(r'""".*?"""', "", code, flags=re.DOTALL)
     declared = {field.name: field for field in fields(config_class)}
     names = {*declared, *config_class.attribute_map, "rope_scaling", "rope_theta"}
@@ -102,7 +121,8 @@ def settings_of(family):
     if "rope_parameters" in declared:
         names |= {"partial_rotary_factor"}
     return {
-        name: VALUES.get(name) or suggested(name, declared.get(name))
+        name: (VALUES | OWN_VALUES.get(family[:7], {})).get(name)
+        or suggested(name, declared.get(name))
         for name in sorted(names)
         if not UNTRIED.fullmatch(name)
     }
@@ -121,10 +141,17 @@ def small(family):
     config = CONFIGS[family]
     config = {k: v for k, v in config.items() if not k.endswith("_token_id")} | {"vocab_size": 32}
     config["pad_token_id"] = None
+    config |= {"vocab_size_per_layer_input": 32} if family == "gemma4_text" else {}
     known = {field.name for field in fields(transformers.CONFIG_MAPPING[family])}
     telling = {"num_hidden_layers": 2, "sliding_window": 6, "max_window_layers": 1}
     config |= {"sliding_window_pattern": 2} if "sliding_window_pattern" in config else {}
-    return config | {name: value for name, value in telling.items() if name in known}
+    config |= {name: value for name, value in telling.items() if name in known}
+    if family.startswith("qwen3_5"):
+        config |= {"layer_types": None, "full_attention_interval": 2, "rope_theta": 100.0}
+    if family.startswith("gemma4"):
+        config |= {"num_hidden_layers": 4, "num_experts": 5, "top_k_experts": 2}
+        config |= {"moe_intermediate_size": 8}
+    return config
 
 
 def theirs(config, folder):
@@ -141,7 +168,9 @@ def theirs(config, folder):
             x.copy_(x + 0.3 * noise if x.ndim == 1 else 1.5 * noise / x.shape[-1] ** 0.5)
         start = model(ids[:, :-1], use_cache=True)
         last = model(ids[:, -1:], past_key_values=start.past_key_values, use_cache=True)
-    tensors = {name: Tensor.of(name, x.detach().numpy()) for name, x in model.named_parameters()}
+    scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
+    held = [*model.named_parameters(), *scalars]
+    tensors = {name: Tensor.of(name, x.detach().numpy()) for name, x in held}
     return tensors, start.logits[0].numpy(), last.logits[0].numpy()
 
 

@@ -15,12 +15,17 @@ from support.tiny import IDS, tiny, transformers_logits
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 28}
 VISION |= {"num_attention_heads": 2, "patch_size": 14}
+SIGHTS = {
+    "qwen3": {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4},
+    "gemma4": {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+}
 
 
 def wrapped(kind, name, folder, **settings):
     """The fixture `name` inside a wrapper, which is saved in `folder`."""
     text = tiny(name, tie_word_embeddings=settings.get("tie_word_embeddings", True))
     outer = {"text_config": text.config, "vision_config": VISION, "image_token_index": 1}
+    outer |= {"vision_config": VISION | SIGHTS.get(kind.partition("_")[0], {})}
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(outer | settings)))
     model = transformers.AutoModelForImageTextToText.from_config(
         config, attn_implementation="eager"
@@ -37,6 +42,10 @@ def wrapped(kind, name, folder, **settings):
         ("gemma3", "gemma3", {"mm_tokens_per_image": 4}),
         ("mistral3", "ministral3", {}),
         ("mistral3", "mistral", {"tie_word_embeddings": False}),
+        ("qwen3_5", "qwen35", {"tie_word_embeddings": True}),
+        ("qwen3_5_moe", "qwen35moe", {"tie_word_embeddings": False}),
+        ("gemma4", "gemma4", {}),
+        ("gemma4", "gemma4moe", {}),
     ],
 )
 @pytest.mark.parametrize("as_held", [False, True])
@@ -45,11 +54,12 @@ def test_the_file_is_the_text_model_and_the_rest_is_named(
 ):
     model = wrapped(kind, name, tmp_path, **settings)
     if as_held:  # under model.language_model, and not under language_model.model
-        save_file(dict(model.named_parameters()), tmp_path / "model.safetensors")
+        scalars = {name: x for name, x in model.named_buffers() if name.endswith("layer_scalar")}
+        save_file(dict(model.named_parameters()) | scalars, tmp_path / "model.safetensors")
     caplog.clear()
     (path,) = convert(tmp_path, tmp_path / "model.gguf")
     (notice,) = [line for line in caplog.messages if "leaving out" in line]
-    assert "vision_tower" in notice and "multi_modal_projector" in notice
+    assert all(name in notice for name, _ in model.model.named_children() if "language" not in name)
     assert mean_kl(transformers_logits(model, IDS), file_logits(path, IDS)) <= MOST_KL
     assert verify(path, tmp_path, context=16).passed
 
@@ -65,12 +75,20 @@ def test_a_head_of_its_own_needs_no_word_in_the_config(tmp_path, caplog):
     assert mean_kl(transformers_logits(model, IDS), file_logits(path, IDS)) <= MOST_KL
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "down_proj"], r".*language_model.*\.v_proj"])
-def test_an_adapter_of_the_whole_wrapper_is_merged(targets, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "name", "targets"),
+    [
+        ("gemma3", "gemma3", ["q_proj", "down_proj"]),
+        ("gemma3", "gemma3", r".*language_model.*\.v_proj"),
+        ("qwen3_5", "qwen35", "all-linear"),
+        ("gemma4", "gemma4", r".*language_model.*(_proj|_gate|_projection)"),
+    ],
+)
+def test_an_adapter_of_the_whole_wrapper_is_merged(kind, name, targets, tmp_path):
     import peft
 
     base, adapter = tmp_path / "base", tmp_path / "adapter"
-    model = wrapped("gemma3", "gemma3", base, mm_tokens_per_image=4)
+    model = wrapped(kind, name, base, mm_tokens_per_image=4, tie_word_embeddings=True)
     torch.manual_seed(0)
     lora = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights="gaussian")
     model = peft.get_peft_model(model, lora).eval()

@@ -120,7 +120,7 @@ class Architecture(Hyperparameters, ABC):
 
     @classmethod
     @abstractmethod
-    def from_config(cls, config: Config) -> Self: ...
+    def from_config(cls, config: Config) -> "Architecture": ...
 
     @abstractmethod
     def parts(self) -> Part:

@@ -67,13 +67,15 @@ class Gemma4(Architecture):
         for layer in range(max(0, self._first_sharing), self.layers):
             owner = self._owner(layer)
             if owner is None or self.sizes(owner)[3:] != self.sizes(layer)[3:]:
-                raise ValueError(f"num_kv_shared_layers leaves layer {layer} no keys of its kind")
+                cause = f"num_kv_shared_layers and layer_types leave layer {layer} no keys to share"
+                raise ValueError(cause)
 
     @classmethod
     def from_config(cls, config: Config) -> "Gemma4":
         config.require("attention_bias", [False])
         config.require("use_bidirectional_attention", ["vision"])  # which leaves text causal
         config.require("rope_scaling", [None])
+        config.require("attention_chunk_size", [None])
         flat = {"rope_parameters": None, "partial_rotary_factor": None, "rope_theta": 1e4}
         fields = usual_fields(Config(config.source, {**config.values, **flat}))
         layers = fields["layers"]
