@@ -110,7 +110,8 @@ def tensor_shapes(config):
     with torch.device("meta"):
         settings = transformers.AutoConfig.for_model(**config)
         model = transformers.AutoModelForCausalLM.from_config(settings)
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
+    return {name: tuple(tensor.shape) for name, tensor in [*model.named_parameters(), *scalars]}
 
 
 def safetensors_header(shapes):
@@ -130,7 +131,7 @@ def write_random_weights(path, shapes):
     with path.open("wb") as file:
         file.write(safetensors_header(shapes))
         for name, shape in shapes.items():
-            if len(shape) == 1 and name.endswith("weight"):
+            if len(shape) == 1 and name.endswith(("weight", "layer_scalar")):
                 file.write(_bf16(np.ones(shape, np.float32)))
                 continue
             for left in range(math.prod(shape), 0, -window):

@@ -1,8 +1,22 @@
-"""Random models with the widths, heads and vocabularies of real ones, cut down to a few layers."""
+"""Random models with the widths, heads and vocabularies of real ones. The large ones are cut down to
+a few layers."""
 
 from models import ONE_B
 
 _TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "torch_dtype": "bfloat16"}
+_QWEN35 = _TOKENS | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "rope_theta": 1e7,
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
+}
 
 CONFIGS = {
     "1b": ONE_B,
@@ -70,5 +84,26 @@ CONFIGS = {
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-6,
         "vocab_size": 256000,
+    },
+    "qwen3.5-0.8b": _QWEN35 | {"hidden_size": 1024, "intermediate_size": 3584},
+    "qwen3.5-2b": _QWEN35 | {"hidden_size": 2048, "intermediate_size": 6144},
+    "gemma4-e2b": _TOKENS
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 35,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 256,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "sliding_window": 512,
+        "final_logit_softcapping": 30.0,
+        "vocab_size": 262144,
     },
 }

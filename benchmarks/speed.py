@@ -115,10 +115,14 @@ def least_seconds(backend, work, roofline):
             for stack in op.matrices():
                 read += reached * stack.nbytes
                 multiplied[stack.type.quantized] += rows * op.chosen * stack.shape[1] * stack.width
-        elif isinstance(op, ops.Attention):
-            seen = min(work.depth + work.tokens * work.steps / 2, op.window or np.inf)
-            read += work.sequences * seen * 4 * op.k.width
+        elif isinstance(op, ops.Attention | ops.SharedAttention):
+            own = getattr(op, "owner", op)
+            seen = min(work.depth + work.tokens * work.steps / 2, own.window or np.inf)
+            read += work.sequences * seen * 4 * own.k.width
             multiplied[False] += rows * seen * 2 * op.q.width
+        elif isinstance(op, ops.Recurrence):
+            read += work.sequences * 4 * np.prod(op.shape)
+            multiplied[False] += rows * op.work(0)
     computing = sum(count / roofline.multiply_adds(kind) for kind, count in multiplied.items())
     return max((read / roofline.bytes_read(), "reading"), (computing, "multiplying"))
 
