@@ -2,16 +2,20 @@
 
 import filecmp
 import tracemalloc
+from functools import lru_cache
 
 import numpy as np
 import pytest
 
+from ggufsmith import arch
 from ggufsmith.calibrate import stacks
 from ggufsmith.calibrate.own_text import write_chunks
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error, notices
 from ggufsmith.runtime.backends import Placement
+from ggufsmith.runtime.backends.numpy import NumpyBackend
+from ggufsmith.runtime.layerwise import batches
 from support import peers
 from support import tiny as tiny_models
 from support.command import attempt, refusal
@@ -21,13 +25,22 @@ from support.running import altered, file_logits
 from support.tiny import IDS, PROSE, tiny
 
 # A ratio of two files' losses varies by 0.02 between samples of 12 texts.
-UNSEEN = np.random.default_rng(1).integers(3, 512, (48, len(IDS))).tolist()
+UNSEEN = np.random.default_rng(1).integers(3, 512, (48, len(IDS))).astype(np.int32)
 SELF = {"calibrate": "self", "calibration_tokens": 4096}
+
+
+@lru_cache(1)
+def true_logits(name):
+    import torch
+
+    with torch.no_grad():
+        return tiny(name).model(torch.tensor(UNSEEN).long()).logits.flatten(0, 1).numpy()
 
 
 def loss(name, path):
     """On random ids, which no calibration has seen."""
-    return np.mean([mean_kl(tiny(name).logits(ids), file_logits(path, ids)) for ids in UNSEEN])
+    ((_, batch),) = batches(UNSEEN, tokens=UNSEEN.size)
+    return mean_kl(true_logits(name), *NumpyBackend(arch.trace(read_gguf(path))).step(batch))
 
 
 @pytest.mark.parametrize("name", tiny_models.NAMES)

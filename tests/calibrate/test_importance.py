@@ -19,9 +19,9 @@ def ours(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3moe"])
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35moe", "gemma4"])
 def test_measures_what_llama_imatrix_does(name, tmp_path):
-    model = tiny(name)
+    model = tiny(name, tie_word_embeddings=False)  # it measures no tied head
     ours, path = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
     succeed("calibrate", model.folder, "--text", PROSE, "-o", ours, "--context", 64)
     options = ("-c", 64, "-b", 64, "-t", 1, "--process-output")

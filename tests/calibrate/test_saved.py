@@ -1,6 +1,7 @@
 """An interrupted calibration goes on where it stopped, to the same bytes."""
 
 import filecmp
+from itertools import product
 
 import pytest
 
@@ -34,8 +35,11 @@ def interrupt(*arguments, **options):
         calibrated(*arguments, **options)
 
 
-@pytest.mark.parametrize("name", ["llama", "granitemoe"], ids=["own head", "tied head"])
-@pytest.mark.parametrize("stop_at", [0.02, 0.45, 0.9])
+@pytest.mark.parametrize(
+    ("name", "stop_at"),
+    # A head of its own, a tied one, and values and a table that several layers read.
+    [*product(["llama", "granitemoe"], [0.02, 0.45, 0.9]), ("gemma4", 0.35)],
+)
 def test_it_goes_on_to_the_same_bytes_and_leaves_nothing(name, stop_at, tmp_path):
     source, size = tiny(name).folder, tiny(name).gguf("Q5_1").stat().st_size
     whole = calibrated(source, tmp_path / "whole.gguf", size=size)

@@ -1,8 +1,17 @@
-"""The probe that starts the backward pass, against torch's Hessian of the KL divergence."""
+"""The probe that starts the backward pass, and the gradients that go from layer to layer."""
 
 import numpy as np
 
-from ggufsmith.calibrate.sweep import _probe
+from ggufsmith.calibrate.curvature import Curvature
+from ggufsmith.calibrate.gradients import Backward
+from ggufsmith.calibrate.hardware import Hardware
+from ggufsmith.calibrate.saved import SavedWork
+from ggufsmith.calibrate.sweep import Sweep, _probe, scratch_bytes
+from ggufsmith.container import F32
+from ggufsmith.runtime.backends import Placement
+from ggufsmith.runtime.backends.numpy import NumpyBackend
+from ggufsmith.runtime.layerwise import batches
+from support.graphs import random_graph, random_tokens
 
 DRAWS = 200_000
 
@@ -25,3 +34,31 @@ def test_the_probes_covariance_is_the_hessian_of_the_divergence():
     np.testing.assert_allclose(
         scaled.T @ scaled / DRAWS, hessian / np.outer(units, units), 0, noise
     )
+
+
+def test_a_layer_at_a_time_gives_the_whole_graphs_gradients(tmp_path, monkeypatch):
+    """Its last layers read the embedding, and the keys and values of its first."""
+    whole, chunks = random_graph(hybrid=True), random_tokens(40).reshape(2, -1)
+    found, expected = {}, {}
+
+    def record(curvature, x, gradient, *_):
+        found.setdefault(curvature.tensor, []).append(gradient)
+
+    monkeypatch.setattr(Curvature, "add_product", record)
+    monkeypatch.setattr("ggufsmith.calibrate.sweep._probe", lambda logits, _: np.sin(logits))
+    monkeypatch.setattr("ggufsmith.calibrate.sweep.BF16", F32)  # so that the two agree closely
+    means = Hardware(Placement("numpy")), SavedWork(tmp_path, "key")
+    sweep = Sweep("", whole.layers, chunks, 1, *means, lambda _: None)
+    sweep.up()
+    held = sum(path.stat().st_size for path in tmp_path.iterdir())
+    assert held < scratch_bytes(whole.layers, chunks.size)
+    list(sweep.down("pass", len(chunks)))
+
+    graph, ((_, batch),) = whole.cut([op.out for op in whole.ops]), batches(chunks)
+    values = dict(zip(graph.results, NumpyBackend(graph).step(batch), strict=True))
+    ends = {logits: np.sin(values[logits]) for logits in whole.results}
+    backward = Backward(graph, lambda use: expected.update({use.tensor: use.gradient}))
+    list(backward.run(values, ends, batch))
+    for matrix in (matrix for matrix in whole.matrices() if len(matrix.shape) == 2):
+        error = np.concatenate(found[matrix]) - expected[matrix]
+        assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected[matrix]), matrix.name

@@ -104,7 +104,8 @@ def test_refuses_a_base_with_another_vocabulary():
     assert "vocabulary" in refusal("perplexity", tiny().gguf(), "--text", PROSE, "--base", other)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "opt-350m"])  # whose heads have more than one op
+# The first two have heads of more than one op, and the last hands on more than the stream.
+@pytest.mark.parametrize("name", ["gemma2", "opt-350m", "gemma4"])
 def test_a_base_that_is_run_in_groups_gives_the_same_figures(name, monkeypatch):
     model, options = tiny(name), ("--context", 16, "--chunks", 5)
     whole = score(model.gguf("Q4_0"), "--base", model.folder, *options)
@@ -113,8 +114,9 @@ def test_a_base_that_is_run_in_groups_gives_the_same_figures(name, monkeypatch):
     assert whole["base_perplexity"] == pytest.approx(score(model.gguf(), *options)["perplexity"])
 
 
-def test_a_base_reads_a_chunk_that_is_longer_than_a_step(tmp_path):
-    model = tiny(max_position_embeddings=2048).gguf()
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_a_base_reads_a_chunk_that_is_longer_than_a_step(name, tmp_path):
+    model = tiny(name, max_position_embeddings=2048).gguf()
     (tmp_path / "long.txt").write_text(PROSE.read_text() * 4)
     report = score(model, "--base", model, "--text", tmp_path / "long.txt", "--context", 1500)
     assert report["chunks"] > 1

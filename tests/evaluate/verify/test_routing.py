@@ -17,6 +17,18 @@ def test_a_rounded_mixture_passes_on_a_text_with_ties(name, settings, type, back
     assert not verify(model.gguf(type), model.folder, backend=backend).failures
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen35moe", {}),
+        ("gemma4moe", {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 512}),
+    ],
+)
+def test_a_layer_may_route_by_another_value_and_read_the_tokens(name, settings):
+    model = tiny(name, **settings)
+    assert not verify(model.gguf("F16"), model.folder).failures
+
+
 @pytest.mark.parametrize("type", ["F32", "Q8_0"])
 def test_a_mistake_in_our_routing_is_found_where_it_changes_no_share(type, monkeypatch):
     def worst_first(self, g, x):

@@ -43,12 +43,19 @@ def damaged(tmp_path, source, name, change):
     [
         ("F32", "stock", None),
         ("F32", "native", "cpu"),
-        ("BF16", "stock", None),
         ("Q4_0", "stock", "cpu"),
     ],
 )
 def test_a_right_file_passes(name, type, layout, backend):
     assert not failures(tiny(name).gguf(type, layout=layout), tiny(name), backend=backend)
+
+
+# One of each kind of layer, since the limits of a 16-bit type are the tightest.
+@pytest.mark.parametrize(
+    "name", ["llama", "gpt2", "opt-350m", "gemma2", "gpt-oss", "gemma4", "qwen35moe"]
+)
+def test_a_right_file_in_16_bits_passes(name):
+    assert not failures(tiny(name).gguf("BF16"), tiny(name))
 
 
 @pytest.mark.parametrize(
