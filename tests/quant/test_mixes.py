@@ -105,6 +105,18 @@ def test_a_large_mix_is_what_publishers_make(name, tied, tmp_path):
     assert summary(ours) == summary(theirs)
 
 
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe", "gemma4", "gemma4moe"])
+def test_new_kinds_of_layer_get_llama_quantizes_types_and_run_there(family, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "linear_num_value_heads": 16}
+    source = tiny(family, **sizes, shared_expert_intermediate_size=256).gguf()
+    for name in ("Q3_K_M", "Q4_K_M", "IQ4_XS"):
+        ours, theirs = both(tmp_path, source, name)
+        assert summary(ours) == summary(theirs), name
+    wanted = peers.stock_logits(source, IDS)
+    our_kl, their_kl = (mean_kl(wanted, peers.stock_logits(x, IDS)) for x in (ours, theirs))
+    assert our_kl < 1.5 * their_kl
+
+
 def test_mxfp4_is_for_experts(tmp_path):
     skeleton(source := tmp_path / "model.gguf", experts=4)
     ours, theirs = map(summary, both(tmp_path, source, "MXFP4_MOE"))
