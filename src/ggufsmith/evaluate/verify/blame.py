@@ -12,12 +12,21 @@ from ggufsmith.errors import Error
 
 
 @contextmanager
-def blaming(checkpoint: Checkpoint, part: str, library: str = "transformers") -> Iterator[None]:
-    """transformers raises every kind of error for a checkpoint that it does not like."""
+def quietly() -> Iterator[None]:
+    """Without transformers' advice, such as on faster kernels."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def blaming(checkpoint: Checkpoint, part: str, library: str = "transformers") -> Iterator[None]:
+    """transformers raises every kind of error for a checkpoint that it does not like."""
+    try:
+        with quietly(), warnings.catch_warnings(action="ignore"):
             yield
     except (MemoryError, Error):
         raise
@@ -28,5 +37,3 @@ def blaming(checkpoint: Checkpoint, part: str, library: str = "transformers") ->
             f"correct the checkpoint, or try another version of {library}",
             file=checkpoint.source,
         ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)

@@ -16,7 +16,7 @@ from ggufsmith.checkpoint.experts import ONE_EXPERT, in_stacks
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.container import Floats, Tensor
 from ggufsmith.evaluate.verify import limits
-from ggufsmith.evaluate.verify.blame import blaming
+from ggufsmith.evaluate.verify.blame import blaming, quietly
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.streaming import StreamedModel
 from ggufsmith.evaluate.verify.unpacking import library_matrices
@@ -99,7 +99,7 @@ class Reference:
             layer.register_forward_hook(lambda _, inputs, output: report(output))
         head = model.get_output_embeddings()
         head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, list(logit_rows)])
-        with torch.no_grad():
+        with torch.no_grad(), quietly():
             logits: Floats = model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
         return logits
 
