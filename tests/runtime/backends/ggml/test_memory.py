@@ -161,3 +161,15 @@ def test_experts_that_stay_on_the_cpu_leave_room_for_more_layers():
     g.experts(x, ops.Value(2), 1, "silu", True)
     layers = [g.finish(x)] * 8
     assert [layers_that_fit(layers, "vulkan", 1200 * MiB, 1, on) for on in (False, True)] == [2, 8]
+
+
+def test_recurrent_states_take_room_and_a_shared_cache_takes_none():
+    x, one = ops.Value(WIDTH), ops.Value(1)
+    owner = ops.Attention(x, x, x, x, 1, 1, 1, None, None)  # 128 MiB with 4,096 tokens
+    layers = [Graph((owner,), ()), *[Graph((ops.SharedAttention(x, x, owner),), ())] * 7]
+    assert layers_that_fit(layers, "vulkan", 700 * MiB, 4096) == 8
+
+    vector = Tensor.of("a", np.zeros(1))
+    rule = ops.DeltaRule(ops.Value(4096), x, one, one, vector, vector, 1)  # 64 MiB a sequence
+    layers = [Graph((rule,), ())] * 12
+    assert [layers_that_fit(layers, "vulkan", 1200 * MiB, 1, sequences=n) for n in (1, 2)] == [8, 3]

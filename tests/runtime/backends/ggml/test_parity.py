@@ -1,6 +1,5 @@
 """Every architecture against transformers, and every stored type beside the cpu back end."""
 
-from ctypes import c_char_p, c_int, c_void_p
 from dataclasses import replace
 from itertools import pairwise
 
@@ -18,6 +17,7 @@ from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.ggml import weights
 from ggufsmith.runtime.backends.ggml.limits import MATRIX_TYPES
 from support import tiny
+from support.ggml_nodes import devices_of, op_name
 from support.graphs import EXPERTS, random_graph, random_tokens
 from support.measures import mean_kl
 from support.running import MOST_KL
@@ -35,24 +35,6 @@ def prompt_then_decode(backend, ids=tiny.IDS):
 def assert_matches(truth, logits):
     assert (kl := mean_kl(truth, logits)) < MOST_KL, kl
     assert (kl := mean_kl(truth[-2:], logits[-2:])) < MOST_KL, f"decoding: {kl}"
-
-
-def op_name(ggml, node):
-    return ggml._bind("op_desc", c_char_p, c_void_p)(node).decode()
-
-
-def devices_of(backend, *nodes):
-    """The device that ran each node of the last step; by default, of all that compute something."""
-    plan = list(backend._plans._plans.values())[-1]
-    bind, found = plan._ggml._bind, []
-    for i in range(bind("graph_n_nodes", c_int, c_void_p)(plan._graph)):
-        node = bind("graph_node", c_void_p, c_void_p, c_int)(plan._graph, i)
-        name = op_name(plan._ggml, node)
-        if name in nodes if nodes else name not in ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"):
-            stream_of = bind("backend_sched_get_tensor_backend", *[c_void_p] * 3)
-            stream = stream_of(plan._scheduler, node)
-            found.append(bind("backend_name", c_char_p, c_void_p)(stream).decode())
-    return found
 
 
 def plain_count(backend):
@@ -139,7 +121,7 @@ def test_attention_is_flash_where_the_device_has_it_and_plain_elsewhere(target, 
             assert plain_count(backend) == len(graph.attentions)
 
 
-@pytest.mark.parametrize("head_width", [64, 128, 256])
+@pytest.mark.parametrize("head_width", [64, 128, 256, 512])
 def test_attention_at_the_head_widths_of_real_models(target, head_width):
     """CUDA has flash attention only for such heads. The first layer has a cap and a window."""
     graph = random_graph(width=64, hidden=64, head_width=head_width, heads=4, kv_heads=(2, 1))
@@ -150,7 +132,7 @@ def test_attention_at_the_head_widths_of_real_models(target, head_width):
             batch = Batch(ids, runs, np.arange(len(ids), dtype=np.int32))
             assert (kl := mean_kl(exact.step(batch)[0], backend.step(batch)[0])) < MOST_KL, kl
         if backend.device.family != "vulkan":  # where it depends on the driver
-            plain = backend.device.family == "cuda" and head_width == 64
+            plain = backend.device.family == "cuda" and head_width in (64, 512)
             assert len(devices_of(backend, "FLASH_ATTN_EXT")) == 2 - plain
 
 

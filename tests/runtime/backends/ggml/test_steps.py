@@ -52,19 +52,22 @@ def test_sequences_of_unequal_lengths_grow_rewind_and_end(target):
 
 
 def test_any_cut_runs_and_any_value_can_be_a_result(target):
-    whole, batch = random_graph(), batch_of((0, 0, 9), (1, 0, 4), outputs=[2, 12])
+    whole, batch = random_graph(hybrid=True), batch_of((0, 0, 9), (1, 0, 4), outputs=[2, 12])
     first, second, embedded = whole.taps["blk.0"], whole.taps["blk.1"], whole.ops[0].out
-    hidden = np.random.default_rng(0).normal(size=(first.width, 13)).T  # F64, and not contiguous
+    recurrent = next(layer for layer in whole.layers if layer.name == "blk.2")
+    widest = sum(x.width for x in recurrent.inputs)
+    hidden = np.random.default_rng(0).normal(size=(widest, 13)).T  # F64, and not contiguous
     for graph in [
         whole.cut([op.out for op in whole.ops]),
         whole.cut([second, first, second], first),
         whole.cut([first], first),
         whole.cut([embedded]),
-        whole.cut(whole.results, second),
+        whole.cut(whole.results, whole.taps["blk.4"]),
+        recurrent.graph(),  # it has no attention, and hands several inputs on
         whole.cut([embedded]).selecting_outputs(),
         whole.cut([first, *whole.results]).selecting_outputs(),
     ]:
-        with target.open(graph) as backend:
+        with target.open(graph, threads=1) as backend:
             for outputs in (batch.outputs, batch.outputs[:0]):
                 step = replace(batch, hidden=hidden, outputs=outputs)
                 assert_same_step(backend, NumpyBackend(graph), step)
@@ -100,14 +103,15 @@ def test_a_cache_is_read_and_written_around_other_sequences(target):
 
 
 def test_a_cache_on_the_gpu_keeps_its_contents_as_it_grows(gpu):
-    graph, random = random_graph(), np.random.default_rng(0)
+    graph, random = random_graph(head_width=32, hybrid=True), np.random.default_rng(0)
     contents = [random.normal(size=(2, 200, op.k.width)) for op in graph.attentions]
+    contents += [random.normal(size=op.shape) for op in graph.recurrences]
     with gpu.open(graph) as backend:
         for sequence in range(3):
             backend.write_cache(sequence, [kv + sequence for kv in contents], 200)
         for sequence in range(3):
             for held, kv in zip(backend.read_cache(sequence, 200), contents, strict=True):
-                np.testing.assert_array_equal(held, (kv + sequence).astype(np.float16))
+                np.testing.assert_array_equal(held, (kv + sequence).astype(held.dtype))
 
 
 def test_a_window_keeps_a_ring(target):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith.container import Floats
 from ggufsmith.errors import Error, warn
 from ggufsmith.forks import after_fork, survived_a_fork
-from ggufsmith.graph import Graph
+from ggufsmith.graph import Graph, ops
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Placement, Run
 from ggufsmith.runtime.backends.checks import check_batch, check_shapes
@@ -27,15 +27,20 @@ from ggufsmith.runtime.backends.ggml.layers import (
     stays_on_cpu,
 )
 from ggufsmith.runtime.backends.ggml.library import Handle
-from ggufsmith.runtime.backends.ggml.limits import check_limits, in_known_types
+from ggufsmith.runtime.backends.ggml.limits import check_library, check_limits, in_known_types
 from ggufsmith.runtime.backends.ggml.lowering import LoadedGraph, Shape
 from ggufsmith.runtime.backends.ggml.memory import DeviceFull
 from ggufsmith.runtime.backends.ggml.plan import Plans
+from ggufsmith.runtime.backends.ggml.recurrent import has_kernel
+from ggufsmith.runtime.backends.ggml.states import States, groups_of
 from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
 from ggufsmith.runtime.backends.sources import source_rows
 
 _PLANNED_TOKENS = 4096  # the cache that "as many layers as fit" leaves room for by default
 _QUICK_TOKENS = 16  # a step of no more is over before anyone waits for Ctrl-C
+# Each group of runs adds nodes to every recurrence, and two inputs to the graph. Older versions of
+# ggml take 30 inputs to a device at once.
+_MOST_GROUPS = 8
 
 
 class GgmlBackend(Backend):
@@ -49,6 +54,7 @@ class GgmlBackend(Backend):
         self.device = choose_device(placement.device or ("gpu" if asked else None))
         self.device.refuse_if_inherited()
         cpu = choose_device("cpu")
+        check_library(graph, cpu.ggml)
         graph = in_known_types(graph, cpu.ggml)
         self._sources = graph.sources
         self._cpu_experts = placement.cpu_experts
@@ -56,14 +62,13 @@ class GgmlBackend(Backend):
         self._planned_tokens = placement.context or _PLANNED_TOKENS
         self._free_at_start = self.device.memory()[0]
         self.gpu_layers = self._count_gpu_layers(asked)
-        homes = {
-            op: cpu if i >= self.gpu_layers or stays_on_cpu(op, self._cpu_experts) else self.device
-            for i, layer in enumerate(self._layers)
-            for op in layer.ops
-        }
+        homes = self._choose_homes(cpu)
+        shared = (op for op in graph.ops if isinstance(op, ops.SharedAttention))
+        self._selected_windows = {op.owner.window for op in shared if op.out in selected}
 
         self._plans = Plans()
         self._cache = Cache({op: homes[op] for op in graph.attentions}, self._plans.clear)
+        self._states = States({op: homes[op] for op in graph.recurrences}, self._plans.clear)
         self._lock = threading.Lock()  # the interpreter may exit while another thread steps
         with ExitStack() as owned:
             used = [self.device, cpu] if self.gpu_layers else [cpu]
@@ -73,7 +78,9 @@ class GgmlBackend(Backend):
                 self.least_prompt_tokens = MOST_STEP_TOKENS  # its kernels are much slower on fewer
             with self._refusing_when_full():
                 weights = self._compute(lambda: LoadedWeights(homes, cpu, owned))
-            self._loaded = LoadedGraph(cpu.ggml, graph, homes, weights, self._cache, selected)
+            kept = self._cache, self._states
+            self._loaded = LoadedGraph(cpu.ggml, graph, homes, weights, *kept, selected)
+            owned.callback(self._states.close)
             owned.callback(self._cache.close)
             owned.callback(self._plans.clear)
             self._free = weakref.finalize(self, _free, owned.pop_all(), self._lock)
@@ -85,14 +92,16 @@ class GgmlBackend(Backend):
             if (np.diff(batch.outputs) < 0).any():
                 raise Error("the outputs of a batch are not in ascending order")
             sources = {op.out: source_rows(op, batch) for op in self._sources}
+            positions = batch.positions()
             chosen = [value in self._loaded.selected for value in self.graph.results]
             results = [
                 np.empty((len(batch.outputs if few else batch.tokens), value.width), np.float32)
                 for value, few in zip(self.graph.results, chosen, strict=True)
             ]
-            for rows, outputs, runs in _pieces(batch):
+            for rows, outputs, runs in _pieces(batch, self.is_recurrent):
                 inputs: dict[Hashable, NDArray[Any]] = {x: sources[x][rows] for x in sources}
-                inputs["positions"] = batch.positions()[rows]
+                inputs["positions", False] = positions[rows]
+                inputs["positions", True] = positions[batch.outputs[outputs]]
                 inputs["outputs"] = (batch.outputs[outputs] - rows.start).astype(np.int32)
                 parts = zip(results, chosen, strict=True)
                 self._run(runs, inputs, [result[outputs if few else rows] for result, few in parts])
@@ -106,8 +115,17 @@ class GgmlBackend(Backend):
         with self._working():
             self._cache.write(sequence, contents, length)
 
+    def _read_states(self, sequence: int, length: int) -> list[Floats]:
+        with self._working():
+            return self._states.read(sequence)
+
+    def _write_states(self, sequence: int, states: list[Floats], length: int) -> None:
+        with self._working():
+            self._states.write(sequence, states)
+
     def _release(self, sequence: int) -> None:
         self._cache.release(sequence)
+        self._states.release(sequence)
 
     def close(self) -> None:
         self._free()
@@ -118,9 +136,17 @@ class GgmlBackend(Backend):
         spans = {}
         for window, pool in self._cache.pools.items():
             inputs["cells", window] = np.concatenate([pool.claim(run) for run in runs])
-            spans[window], inputs["mask", window] = pool.mask(runs)
+            spans[window], mask = pool.mask(runs)
+            inputs["mask", window, False] = mask
+            if window in self._selected_windows:
+                inputs["mask", window, True] = mask[inputs["outputs"]]
+        if self.is_recurrent:
+            self._states.claim(runs)
+            for group, height, rows in self._states.indices(runs):
+                inputs["slots", group, height] = rows
         outputs = len(inputs["outputs"]) if self._loaded.selected else 0
-        shape = Shape(len(inputs["positions"]), outputs, tuple(spans.items()))
+        groups = groups_of(runs) if self.is_recurrent else ()
+        shape = Shape(sum(run.count for run in runs), outputs, tuple(spans.items()), groups)
         plan = self._plans.get(self._loaded, shape, self._streams)
         long = shape.tokens > _QUICK_TOKENS and not self.gpu_layers
         self._compute(lambda: plan.run(inputs, results), interruptible=long)
@@ -134,6 +160,21 @@ class GgmlBackend(Backend):
         if self.gpu_layers or self._lock.locked():
             self._free.detach()
             self._lock = threading.Lock()
+
+    def _choose_homes(self, cpu: Device) -> dict[ops.Op, Device]:
+        """The device that holds each op's weights, and its cache or its states."""
+        homes = {
+            op: cpu if i >= self.gpu_layers or stays_on_cpu(op, self._cpu_experts) else self.device
+            for i, layer in enumerate(self._layers)
+            for op in layer.ops
+        }
+        on_gpu = (op for op in self.graph.recurrences if homes[op].is_gpu)
+        if stranded := [op for op in on_gpu if not has_kernel(self.device, op)]:
+            name = self.device.name
+            warn(
+                f"{name} has no kernel for recurrent layers of this size; the CPU runs them instead"
+            )
+        return homes | dict.fromkeys(stranded, cpu)
 
     def _count_gpu_layers(self, asked: int | None) -> int:
         name, layers = self.device.name, len(self._layers)
@@ -156,9 +197,11 @@ class GgmlBackend(Backend):
     def _has_gpu_experts(self) -> bool:
         return not self._cpu_experts and any(stays_on_cpu(op, True) for op in self.graph.ops)
 
-    def _layers_that_fit(self, cached_tokens: int) -> int:
+    def _layers_that_fit(self, cached_tokens: int, sequences: int = 1) -> int:
         family, free = self.device.family, self._free_at_start
-        return layers_that_fit(self._layers, family, free, cached_tokens, self._cpu_experts)
+        return layers_that_fit(
+            self._layers, family, free, cached_tokens, self._cpu_experts, sequences
+        )
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -175,22 +218,27 @@ class GgmlBackend(Backend):
         except DeviceFull as full:
             way_out = "use a smaller type or a shorter context"
             if full.device.is_gpu:
-                fitting = self._layers_that_fit(max(self._planned_tokens, self._cache.cells_needed))
+                tokens = max(self._planned_tokens, self._cache.cells_needed)
+                fitting = self._layers_that_fit(tokens, max(1, self._states.slots_needed))
                 way_out = f"try --gpu-layers {min(fitting, self.gpu_layers - 1)}, or {way_out}"
             raise Error(f"{full.device.name} is out of memory", way_out) from None
 
 
-def _pieces(batch: Batch) -> Iterator[tuple[slice, slice, list[Run]]]:
+def _pieces(batch: Batch, is_recurrent: bool) -> Iterator[tuple[slice, slice, list[Run]]]:
     """Which of the batch's tokens and of its outputs each piece has, and the runs of those."""
-    for first in range(0, len(batch.tokens), MOST_STEP_TOKENS):
-        runs, row = [], 0
-        for run in batch.runs:
-            start, stop = max(row, first), min(row + run.count, first + MOST_STEP_TOKENS)
+    first = 0
+    while first < len(batch.tokens):
+        runs = []
+        for run, rows in batch.spans():
+            start, stop = max(rows.start, first), min(rows.stop, first + MOST_STEP_TOKENS)
             if start < stop:
-                runs.append(Run(run.sequence, run.start + start - row, stop - start))
-            row += run.count
-        outputs = np.searchsorted(batch.outputs, [first, first + MOST_STEP_TOKENS]).tolist()
-        yield slice(first, first + MOST_STEP_TOKENS), slice(*outputs), runs
+                runs.append(Run(run.sequence, run.start + start - rows.start, stop - start))
+        if is_recurrent:
+            del runs[sum(group.runs for group in groups_of(runs)[:_MOST_GROUPS]) :]
+        end = first + sum(run.count for run in runs)
+        outputs = np.searchsorted(batch.outputs, [first, end]).tolist()
+        yield slice(first, end), slice(*outputs), runs
+        first = end
 
 
 def _open(device: Device, threads: int, owner: ExitStack) -> Handle:

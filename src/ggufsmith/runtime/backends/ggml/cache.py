@@ -16,7 +16,7 @@ from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.base import CacheContents, Run
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle
-from ggufsmith.runtime.backends.ggml.memory import Arena, download, upload
+from ggufsmith.runtime.backends.ggml.memory import Arena, download, enlarged, upload
 
 Cells = NDArray[np.int64]
 
@@ -181,26 +181,10 @@ class Pool:
         for op, device in self._homes.items():
             previous = self.layers.get(op)
             if previous is None or previous.capacity < capacity:  # a failed try got this far
-                self.layers[op] = _grown(previous, op, device, capacity)
+                # Masked cells still enter sums with a share of 0, so they must not hold NaN.
+                kept = (previous.keys, previous.values) if previous else (None, None)
+                arena, new = enlarged(kept, F16, capacity, op.k.width, device)
+                self.layers[op] = LayerCache(arena, capacity, *new)
                 if previous:
                     previous.arena.close()
         self._free = np.concatenate([self._free, np.ones(capacity - old, np.bool_)])
-
-
-def _grown(old: LayerCache | None, op: Attention, device: Device, capacity: int) -> LayerCache:
-    ggml, width = device.ggml, op.k.width
-    arena = Arena(ggml, 4)
-    new = [arena.matrix(F16.id, capacity, width) for _ in range(2)]
-    copies = [
-        (source, ggml.view_2d(arena.context, target, width, old.capacity, 2 * width, 0))
-        for source, target in zip((old.keys, old.values), new, strict=True)
-    ] if old else []  # fmt: skip
-    try:
-        # Masked cells still enter sums with a share of 0, so they must not hold NaN.
-        ggml.backend_buffer_clear(arena.allocate(device, device.buffer_type), 0)
-    except BaseException:
-        arena.close()
-        raise
-    for source, target in copies:
-        ggml.backend_tensor_copy(source, target)
-    return LayerCache(arena, capacity, *new)

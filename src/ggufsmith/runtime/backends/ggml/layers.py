@@ -1,5 +1,6 @@
 """The layers that --gpu-layers counts, and how many of them a GPU has room for."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -32,16 +33,21 @@ def layers_that_fit(
     free_bytes: int,
     cached_tokens: int,
     cpu_experts: bool = False,
+    sequences: int = 1,
 ) -> int:
-    """How many of the first layers fit, with their caches and the scratch memory of a prompt."""
-    held = widest = copied = 0
+    """How many of the first layers fit, with their caches, the recurrent states of so many
+    sequences, and the scratch memory of a prompt. A shared cache counts in its owner's layer."""
+    held = widest = copied = state = 0
     for count, whole in enumerate(layers):
         layer = Graph(tuple(op for op in whole.ops if not stays_on_cpu(op, cpu_experts)), ())
-        held += layer.state_bytes(cached_tokens)
+        held += layer.state_bytes(cached_tokens) + (sequences - 1) * layer.state_bytes(0)
         held += sum(tensor.nbytes for op in layer.ops for tensor in weights_of(op).values())
         widest = max([widest, *map(_widest_value, layer.ops)])
         # Two of the widest value are alive at once, beside narrower ones and the masks.
         scratch = MOST_STEP_TOKENS * 4 * (2 * widest + cached_tokens)
+        # A recurrence works on a copy of its states, and makes new ones beside them.
+        state = max([state, *(4 * math.prod(op.shape) for op in layer.recurrences)])
+        scratch += 2 * sequences * state
         # For F32 sums, CUDA widens a 16-bit matrix into a pool, and aborts if that does not fit.
         widened = (m for m in layer.matrices() if m.type in (F16, BF16) and family == "cuda")
         copied = max([copied, *(2 * matrix.nbytes for matrix in widened)])
@@ -54,4 +60,6 @@ def _widest_value(op: ops.Op) -> int:
     """For each token, inside the op too."""
     if isinstance(op, ops.Experts):
         return op.chosen * max(op.out.width, 2 * op.down.width)
+    if isinstance(op, ops.Convolve):
+        return 2 * op.out.width  # x, its transpose and their result are alive together
     return op.out.width

@@ -5,11 +5,11 @@ import ctypes
 import os
 import re
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_void_p
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.container import TensorType
+from ggufsmith.container import F32, TensorType
 from ggufsmith.errors import Error, log
 from ggufsmith.forks import TurnLock
 from ggufsmith.runtime.backends.ggml.search import VARIABLE, find_library, plugin_folders
@@ -68,11 +68,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "set_input set_output": (None, _P),
     "backend_sched_new": (_P, _P, _P, c_int, _SIZE, c_bool, c_bool),
     "backend_sched_reserve backend_sched_alloc_graph": (c_bool, _P, _P),
+    "backend_sched_set_tensor_backend": (None, _P, _P, _P),
     "backend_sched_graph_compute": (c_int, _P, _P),
     "flash_attn_ext_add_sinks soft_max_add_sinks": (None, _P, _P),
     # Ops, which all take a context first
-    "cont transpose tanh silu gelu gelu_erf relu soft_max": (_P, _P, _P),
-    "add mul mul_mat get_rows": (_P, _P, _P, _P),
+    "cont transpose tanh silu gelu gelu_erf relu sigmoid soft_max": (_P, _P, _P),
+    "add mul mul_mat get_rows repeat": (_P, _P, _P, _P),
     "swiglu_split geglu_split geglu_erf_split reglu_split": (_P, _P, _P, _P),
     "swiglu_oai": (_P, _P, _P, _P, c_float, c_float),
     "argsort_top_k": (_P, _P, _P, c_int),
@@ -85,6 +86,15 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "rope_ext": (_P, *[_P] * 4, *[c_int] * 3, *[c_float] * 6),
     "soft_max_ext": (_P, _P, _P, _P, c_float, c_float),
     "flash_attn_ext": (_P, *[_P] * 5, *[c_float] * 3),
+}
+# Only recurrences need these, so a library without them still runs every other graph.
+_RECURRENT_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "softplus": (_P, _P, _P),
+    "ssm_conv": (_P, _P, _P, _P),
+    "concat": (_P, _P, _P, _P, c_int),
+    "reshape_4d": (_P, _P, _P, *[_I64] * 4),
+    "view_4d": (_P, _P, _P, *[_I64] * 4, *[_SIZE] * 4),
+    "gated_delta_net": (_P, *[_P] * 7, _I64),  # 0.12 has no last argument, and ignores it
 }
 
 
@@ -102,6 +112,9 @@ class Library:
         for names, types in _FUNCTIONS.items():
             for name in names.split():
                 setattr(self, name, self._bind(name, *types))
+        self.lacking = [n for n in _RECURRENT_FUNCTIONS if not hasattr(self._dll, f"ggml_{n}")]
+        for name in _RECURRENT_FUNCTIONS.keys() - self.lacking:
+            setattr(self, name, self._bind(name, *_RECURRENT_FUNCTIONS[name]))
         unified = hasattr(self._dll, "ggml_prec_set_acc")  # 1.0 merged the two older functions
         self._set_precision = {
             op: self._bind("prec_set_acc" if unified else f"{op}_set_prec", None, _P, c_int)
@@ -120,6 +133,23 @@ class Library:
     def inherited(self) -> bool:
         """Loaded before a fork. Loading starts the GPUs' drivers, and they do not survive one."""
         return self._process != os.getpid()
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return _release(self.version)
+
+    @cached_property
+    def delta_net_counts_states(self) -> bool:
+        """Whether ggml_gated_delta_net is told by an argument how many states to return.
+
+        A build between two releases bears the older one's number, so the function is asked for
+        two, with every size 1: in either form that is a sound call.
+        """
+        context = self.init(InitParams(2 * self.tensor_overhead(), None, no_alloc=True))
+        one = self.new_tensor_2d(context, F32.id, 1, 1)
+        values = self.nbytes(self.gated_delta_net(context, *[one] * 6, 2)) // 4
+        self.free(context)
+        return bool(values == 3)  # the token's result, and the states
 
     def accumulate_in_f32(self, op: str, node: Handle) -> None:
         """GPUs would otherwise sum in f16, which overflows on real models."""
@@ -142,7 +172,7 @@ class Library:
         if not hasattr(self._dll, "ggml_version"):
             raise Error("this ggml is too old to state its version", _OTHER_BUILD, file=self.path)
         version: str = self._bind("version", c_char_p)().decode(errors="replace")
-        if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _TOO_NEW:
+        if not _OLDEST <= _release(version) < _TOO_NEW:
             raise Error(f"cannot use ggml {version}", _OTHER_BUILD, file=self.path)
         return version
 
@@ -175,6 +205,10 @@ def load_library() -> Library | None:
 def _load_once() -> Library | None:
     path = find_library()
     return Library(path) if path else None
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _log_quietly(level: int, text: bytes, user_data: Handle | None) -> None:

@@ -9,17 +9,31 @@ from ggufsmith.container.types import NEWEST_TYPES
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph, ops
 from ggufsmith.runtime.backends.ggml.library import Library
+from ggufsmith.runtime.backends.ggml.search import VARIABLE
 from ggufsmith.runtime.backends.widening import widened
 
 # The types that ggml multiplies: every usable version does, but for the newest.
 MATRIX_TYPES = {*(type.name for type in (*NATIVE_TYPES, *NEWEST_TYPES)), "TQ1_0", "TQ2_0"}
 _MOST_EXPERTS = 1024  # that a GPU sorts
+_UNTRIED_WITH_RECURRENCES = ((0, 13), (0, 14))  # between two forms of ggml_gated_delta_net
+_GPU_DELTA_WIDTHS = (16, 32, 64, 128)
+_GPU_TAPS = (3, 4)  # CUDA has a few more, but which ones depends on the version
 
 
 def check_limits(graph: Graph) -> None:
     for op in graph.ops:
         if obstacle := _obstacle(op):
             raise Error(f"ggml cannot {obstacle}", "use another --backend, or another file")
+
+
+def check_library(graph: Graph, ggml: Library) -> None:
+    if graph.recurrences and (ggml.lacking or ggml.release in _UNTRIED_WITH_RECURRENCES):
+        reason = f", which lacks ggml_{ggml.lacking[0]}" if ggml.lacking else ""
+        raise Error(
+            f"cannot run recurrent layers on ggml {ggml.version}{reason}",
+            f"point {VARIABLE} at a build of 0.15 or later, or use another --backend",
+            file=ggml.path,
+        )
 
 
 def in_known_types(graph: Graph, ggml: Library) -> Graph:
@@ -36,8 +50,18 @@ def in_known_types(graph: Graph, ggml: Library) -> Graph:
 
 
 def lacks_flash_kernel(family: str, op: ops.Attention) -> bool:
-    """CUDA claims capped attention at any head width, and traps at all but these."""
-    return family == "cuda" and op.softcap is not None and op.head_width not in (128, 256)
+    """CUDA claims capped attention at any head width, and traps at all but these. With wider heads
+    it claims any shared KV head, and on some cards aborts unless fours of heads share one."""
+    is_odd_cap = op.softcap is not None and op.head_width not in (128, 256)
+    is_odd_group = op.head_width > 256 and op.heads // op.kv_heads % 4 > 0
+    return family == "cuda" and (is_odd_cap or is_odd_group)
+
+
+def lacks_recurrent_kernel(op: ops.Recurrence) -> bool:
+    """On a GPU. CUDA claims other sizes and aborts, and Metal claims any multiple of 32 columns."""
+    if isinstance(op, ops.DeltaRule):
+        return op.head_width not in _GPU_DELTA_WIDTHS
+    return isinstance(op, ops.Convolve) and op.taps not in _GPU_TAPS
 
 
 def lacks_product_kernel(family: str, matrix: Tensor) -> bool:

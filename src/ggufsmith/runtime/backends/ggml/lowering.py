@@ -4,7 +4,7 @@ ggml lists sizes from the fastest-varying one, so its [width, rows] is our [rows
 here use our order. The value of every op is a contiguous F32 matrix.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
@@ -15,7 +15,9 @@ from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import I32, I64, Handle, Library
 from ggufsmith.runtime.backends.ggml.limits import lacks_flash_kernel
-from ggufsmith.runtime.backends.ggml.memory import Arena, DeviceFull
+from ggufsmith.runtime.backends.ggml.nodes import Nodes
+from ggufsmith.runtime.backends.ggml.recurrent import TENSORS_PER_GROUP, LoweredRecurrence
+from ggufsmith.runtime.backends.ggml.states import Group, States
 from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
 
 _ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
@@ -28,48 +30,53 @@ class Shape(NamedTuple):
     tokens: int
     outputs: int
     spans: tuple[tuple[int | None, range], ...]  # for each window, the cache cells that are read
+    groups: tuple[Group, ...]  # the batch's runs, if the graph has recurrences
 
 
 @dataclass(frozen=True)
 class LoadedGraph:
-    """A graph with its weights and its cache in place."""
+    """A graph with its weights, its cache and its states in place."""
 
     ggml: Library
     graph: Graph
     homes: Mapping[ops.Op, Device]
     weights: LoadedWeights
     cache: Cache
+    states: States
     selected: frozenset[ops.Value]  # those with a row for each output, not for each token
 
-    @property
-    def most_tensors(self) -> int:
+    def most_tensors(self, shape: Shape) -> int:
         """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 24, and
-        experts 24 with two more for each that is chosen."""
+        experts 29 with two more for each that is chosen."""
         graph = self.graph
-        mixing = sum(16 + 2 * op.chosen for op in graph.ops if isinstance(op, ops.Experts))
-        return 8 * len(graph.ops) + 18 * len(graph.attentions) + mixing + len(graph.results) + 8
+        mixing = sum(22 + 2 * op.chosen for op in graph.ops if isinstance(op, ops.Experts))
+        attending = 18 * sum(
+            isinstance(op, ops.Attention | ops.SharedAttention) for op in graph.ops
+        )
+        recurring = TENSORS_PER_GROUP * len(shape.groups) * len(graph.recurrences)
+        return 8 * len(graph.ops) + attending + mixing + recurring + len(graph.results) + 8
 
 
 class Lowered:
-    """A ggml graph, not yet allocated. It lives in `arena`.
+    """A ggml graph, not yet allocated. It lives in the arena of `nodes`.
 
-    Its `inputs` are named by the value of a Source op, or "positions", "outputs",
-    ("cells", window) or ("mask", window). A result with no rows is None.
+    Its inputs are named by the value of a Source op, or "outputs", ("cells", window),
+    ("positions", selected) or ("mask", window, selected), where `selected` says that there is a row
+    for each output and not for each token; or as LoweredRecurrence says. A result with no rows is
+    None.
     """
 
     def __init__(self, loaded: LoadedGraph, shape: Shape) -> None:
         self._loaded, self._shape = loaded, shape
-        ggml, size = loaded.ggml, loaded.most_tensors
-        self.arena = Arena(ggml, size, ggml.graph_overhead_custom(size, False))
-        self.graph: Handle = ggml.new_graph_custom(self.arena.context, size, False)
-        self.inputs: dict[Hashable, Handle] = {}
+        self.nodes = self._node = Nodes(loaded.ggml, loaded.most_tensors(shape))
         self._values: dict[ops.Value, Handle] = {}
+        self._moved: dict[tuple[ops.Value, Device], Handle] = {}
         try:
             for op in loaded.graph.ops:
                 if self._rows(op.out):
-                    self._values[op.out] = self._append(self._lower(op))
+                    self._values[op.out] = self._node.append(self._lower(op))
         except BaseException:
-            self.arena.close()
+            self.nodes.arena.close()
             raise
         makers = {op.out: op for op in loaded.graph.ops}
         self.results = [self._result(makers[value]) for value in loaded.graph.results]
@@ -78,21 +85,28 @@ class Lowered:
         node, values = self._node, self._values
         match op:
             case ops.Source():
-                return self._input(op.out, F32.id, self._shape.tokens, op.out.width)
+                return self._node.input(op.out, F32.id, self._shape.tokens, op.out.width)
             case ops.Linear():
                 product = self._multiply(self._loaded.weights[op, "weight"], values[op.x])
                 return self._biased(product, op)
             case ops.Experts():
                 return self._experts(op)
             case ops.Columns():
-                sizes = (op.out.width, self._rows(op.out), 4 * op.x.width, 4 * op.start)
-                return node("cont", node("view_2d", values[op.x], *sizes))
+                return self._columns(op)
             case ops.Norm():
                 return self._norm(op)
             case ops.Rope():
                 return self._rope(op)
             case ops.Attention():
-                return self._attention(op)
+                self._store(op)
+                return self._attention(op, op)
+            case ops.SharedAttention():
+                return self._attention(op, op.owner)
+            case ops.Recurrence():
+                loaded = self._loaded
+                place = loaded.states.pools[op].rows, loaded.homes[op]
+                lowered = LoweredRecurrence(node, op, loaded.weights, *place)
+                return lowered.result(values, self._shape.groups)
             case ops.Activate(times=None):
                 return node(op.function, values[op.x])
             case ops.Activate(times=ops.Value() as times):
@@ -100,19 +114,42 @@ class Lowered:
             case ops.Add():
                 return node("add", values[op.x], values[op.y])
             case ops.Scale():
-                return node("scale", values[op.x], op.factor)
+                return self._scale(op)
             case ops.ScaleRows():
                 return node("mul", values[op.x], values[op.factors])
             case ops.Softcap():
                 return node("scale", node("tanh", node("scale", values[op.x], 1 / op.cap)), op.cap)
             case ops.Outputs():
-                rows = self._input("outputs", I32, 1, self._shape.outputs)
+                rows = self._node.input("outputs", I32, 1, self._shape.outputs)
                 return node("get_rows", values[op.x], rows)
         raise NotImplementedError(op)
+
+    def _columns(self, op: ops.Columns) -> Handle:
+        sizes = op.out.width // op.groups, self._rows(op.out) * op.groups
+        stride, offset = 4 * op.x.width // op.groups, 4 * op.start
+        x = self._on_device(op.x, self._loaded.homes[op])
+        part = self._node("cont", self._node("view_2d", x, *sizes, stride, offset))
+        return self._flatten(part, op.out) if op.groups > 1 else part
+
+    def _on_device(self, x: ops.Value, device: Device) -> Handle:
+        """An input lies on the host, and ggml would send all of it again for each view."""
+        if not (device.is_gpu and x in self._node.inputs):
+            return self._values[x]
+        if (x, device) not in self._moved:
+            self._moved[x, device] = self._node.pin(self._node("cont", self._values[x]), device)
+        return self._moved[x, device]
+
+    def _scale(self, op: ops.Scale) -> Handle:
+        if op.weight is None:
+            return self._node("scale", self._values[op.x], op.factor)
+        x = self._node("mul", self._values[op.x], self._loaded.weights[op, "weight"])
+        return x if op.factor == 1 else self._node("scale", x, op.factor)
 
     def _gated(self, function: ops.Activation, x: Handle, times: Handle) -> Handle:
         if function == "clamped_silu":
             return self._node("swiglu_oai", x, times, ops.CLAMPED_SLOPE, ops.CLAMP)
+        if function == "sigmoid":
+            return self._node("mul", self._node("sigmoid", x), times)
         return self._node(f"{_GATED[function]}_split", x, times)
 
     def _experts(self, op: ops.Experts) -> Handle:
@@ -134,7 +171,10 @@ class Lowered:
             shares = node("reshape_3d", shares, 1, op.chosen, rows)
         else:
             shares = picked(node("soft_max", scores))
-        self._append(shares)  # first, so that a GPU is done with them before the CPU's experts
+        self._node.append(shares)  # first, so that a GPU is done with them before the CPU's experts
+        if op.scales:
+            scales = picked(node("repeat", weights[op, "scales"], scores))
+            shares = self._node.append(node("mul", shares, scales))
         x = self._split(op.x, op.x.width)
         hidden = self._gated(op.function, product("gate", x), product("up", x))
         each, row_bytes = node("mul", product("down", hidden), shares), 4 * op.out.width
@@ -157,7 +197,9 @@ class Lowered:
         rotated = self._node(
             "rope_ext",
             self._split(op.x, op.head_width),
-            self._input("positions", I32, 1, self._shape.tokens),
+            self._node.input(
+                ("positions", op.out in self._loaded.selected), I32, 1, self._rows(op.out)
+            ),
             self._loaded.weights[op, "divisors"],
             2 * len(op.frequencies),
             _ROPE_INTERLEAVED if op.interleaved else _ROPE_HALVES,
@@ -166,38 +208,46 @@ class Lowered:
         )
         return self._flatten(rotated, op.out)
 
-    def _attention(self, op: ops.Attention) -> Handle:
-        device, layer = self._loaded.homes[op], self._loaded.cache.pools[op.window].layers[op]
-        span, tokens = dict(self._shape.spans)[op.window], self._shape.tokens
-        cells = self._input(("cells", op.window), I64, 1, tokens)
-        stored = []  # [kv_heads, span, head_width]
+    def _store(self, op: ops.Attention) -> None:
+        layer = self._loaded.cache.pools[op.window].layers[op]
+        cells = self._node.input(("cells", op.window), I64, 1, self._shape.tokens)
         for cached, new in ((layer.keys, op.k), (layer.values, op.v)):
-            store = self._append(self._node("set_rows", cached, self._values[new], cells))
-            if not device.supports(store):  # too large for it to address, and ggml would abort
-                raise DeviceFull(device)
-            sizes, row_bytes = (op.head_width, len(span), op.kv_heads), 2 * new.width
-            strides = (row_bytes, 2 * op.head_width)
-            stored.append(self._node("view_3d", cached, *sizes, *strides, span.start * row_bytes))
-        q = self._node("permute", self._split(op.q, op.head_width), 0, 2, 1, 3)
-        mask = self._input(("mask", op.window), F16.id, tokens, len(span))
-        out = self._node("flash_attn_ext", q, *stored, mask, op.scale, 0.0, op.softcap or 0.0)
+            self._node.store(cached, self._values[new], cells, self._loaded.homes[op])
+
+    def _attention(self, op: ops.Attention | ops.SharedAttention, owner: ops.Attention) -> Handle:
+        """It runs where the cache is, whatever device the rest of its layer has."""
+        node, device, window = self._node, self._loaded.homes[owner], owner.window
+        layer, span = (
+            self._loaded.cache.pools[window].layers[owner],
+            dict(self._shape.spans)[window],
+        )
+        sizes, row_bytes = (owner.head_width, len(span), owner.kv_heads), 2 * owner.k.width
+        keys, values = (  # [kv_heads, span, head_width]
+            node("view_3d", x, *sizes, row_bytes, 2 * owner.head_width, span.start * row_bytes)
+            for x in (layer.keys, layer.values)
+        )
+        q = node("permute", self._split(op.q, owner.head_width), 0, 2, 1, 3)
+        name = "mask", window, op.out in self._loaded.selected
+        mask = self._node.input(name, F16.id, self._rows(op.out), len(span))
+        out = node("flash_attn_ext", q, keys, values, mask, owner.scale, 0.0, owner.softcap or 0.0)
         self._loaded.ggml.accumulate_in_f32("flash_attn_ext", out)
-        self._add_sinks("flash_attn_ext", out, op)
-        if lacks_flash_kernel(device.family, op) or not device.supports(out):
-            out = self._plain_attention(op, q, stored[0], stored[1], mask)
-        return self._flatten(out, op.out)
+        self._add_sinks("flash_attn_ext", out, owner)
+        if lacks_flash_kernel(device.family, owner) or not device.supports(out):
+            return self._flatten(self._plain_attention(owner, q, keys, values, mask), op.out)
+        return self._flatten(node.pin(out, device), op.out)
 
     def _plain_attention(
         self, op: ops.Attention, q: Handle, keys: Handle, values: Handle, mask: Handle
     ) -> Handle:
-        """[tokens, heads, head_width], as from flash attention, but with every score stored."""
-        node = self._node
-        scores, scale = self._multiply(keys, q), op.scale  # [heads, tokens, span]
+        """[rows, heads, head_width], as from flash attention, but with every score stored."""
+        node, device = self._node, self._loaded.homes[op]
+        scores, scale = node.pin(self._multiply(keys, q), device), op.scale  # [heads, rows, span]
         if op.softcap is not None:
             scores, scale = node("tanh", node("scale", scores, scale / op.softcap)), op.softcap
         shares = node("soft_max_ext", scores, mask, scale, 0.0)
         self._add_sinks("soft_max", shares, op)
-        attended = self._multiply(node("cont", node("transpose", values)), shares)
+        transposed = node.pin(node("cont", node("transpose", values)), device)
+        attended = node.pin(self._multiply(transposed, shares), device)
         return node("cont", node("permute", attended, 0, 2, 1, 3))
 
     def _add_sinks(self, kind: str, node: Handle, op: ops.Attention) -> None:
@@ -211,7 +261,7 @@ class Lowered:
         # Marking a view or an input would not keep its bytes from being reused. The ops that
         # make logits give neither, and logits are too large to copy.
         if not isinstance(op, ops.Linear | ops.Scale | ops.Softcap):
-            result = self._append(self._node("cont", result))
+            result = self._node.append(self._node("cont", result))
         self._loaded.ggml.set_output(result)
         return result
 
@@ -233,17 +283,3 @@ class Lowered:
 
     def _rows(self, value: ops.Value) -> int:
         return self._shape.outputs if value in self._loaded.selected else self._shape.tokens
-
-    def _input(self, name: Hashable, type_id: int, rows: int, width: int) -> Handle:
-        if name not in self.inputs:
-            self.inputs[name] = self.arena.matrix(type_id, rows, width)
-            self._loaded.ggml.set_input(self.inputs[name])
-        return self.inputs[name]
-
-    def _node(self, function: str, *arguments: float) -> Handle:
-        return Handle(getattr(self._loaded.ggml, function)(self.arena.context, *arguments))
-
-    def _append(self, node: Handle) -> Handle:
-        """Nodes run in the order of appending, which puts a store before the read of the cache."""
-        self._loaded.ggml.build_forward_expand(self.graph, node)
-        return node

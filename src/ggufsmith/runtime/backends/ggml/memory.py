@@ -2,12 +2,13 @@
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from numpy.typing import NDArray
 
-from ggufsmith.container import Tensor
+from ggufsmith.container import Tensor, TensorType
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle, InitParams, Library
 
@@ -49,6 +50,28 @@ class Arena(ExitStack[None]):
             raise DeviceFull(device)
         self.callback(self.ggml.backend_buffer_free, buffer)
         return Handle(buffer)
+
+
+def enlarged(
+    old: Sequence[Handle | None], type: TensorType, rows: int, width: int, device: Device
+) -> tuple[Arena, list[Handle]]:
+    """For each old matrix, a new one that starts with its rows, if any, and is otherwise zero."""
+    ggml, row_bytes = device.ggml, type.row_bytes(width)
+    arena = Arena(ggml, 2 * len(old))
+    new = [arena.matrix(type.id, rows, width) for _ in old]
+    copies = []
+    for source, target in zip(old, new, strict=True):
+        if source:
+            sizes = width, ggml.nbytes(source) // row_bytes
+            copies.append((source, ggml.view_2d(arena.context, target, *sizes, row_bytes, 0)))
+    try:
+        ggml.backend_buffer_clear(arena.allocate(device, device.buffer_type), 0)
+    except BaseException:
+        arena.close()
+        raise
+    for source, target in copies:
+        ggml.backend_tensor_copy(source, target)
+    return arena, new
 
 
 def ask_for_huge_pages(ggml: Library, buffer: Handle) -> None:

@@ -13,6 +13,7 @@ from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle
 from ggufsmith.runtime.backends.ggml.lowering import LoadedGraph, Lowered, Shape
 from ggufsmith.runtime.backends.ggml.memory import DeviceFull, download, upload
+from ggufsmith.runtime.backends.ggml.nodes import Nodes
 
 _SUCCESS, _ALLOCATION_FAILED = 0, -2  # enum ggml_status
 _MOST_PLANS = 8
@@ -28,25 +29,27 @@ class Plan:
         self._device = next(iter(streams))
         handles = (c_void_p * len(streams))(*streams.values())
         with ExitStack() as owned:
-            size = loaded.most_tensors
+            size = loaded.most_tensors(shape)
             self._scheduler = ggml.backend_sched_new(
                 handles, None, len(streams), size, False, False
             )
             owned.callback(ggml.backend_sched_free, self._scheduler)
             # Allocating crashes when memory runs out, while reserving says so. But reserving
             # rewires the graph that it is given, so it gets one of its own.
-            trial = Lowered(loaded, shape)
+            trial = Lowered(loaded, shape).nodes
             with trial.arena:
+                self._pin(trial, streams)
                 reserved = ggml.backend_sched_reserve(self._scheduler, trial.graph)
             self._lowered = Lowered(loaded, shape)
-            owned.enter_context(self._lowered.arena)
-            self._graph = self._lowered.graph
+            owned.enter_context(self._lowered.nodes.arena)
+            self._graph = self._lowered.nodes.graph
+            self._pin(self._lowered.nodes, streams)
             if not (reserved and ggml.backend_sched_alloc_graph(self._scheduler, self._graph)):
                 raise DeviceFull(self._device)
             self.close = owned.pop_all().close
 
     def run(self, inputs: Mapping[Hashable, NDArray[Any]], results: Sequence[Floats]) -> None:
-        for name, tensor in self._lowered.inputs.items():
+        for name, tensor in self._lowered.nodes.inputs.items():
             upload(self._ggml, tensor, inputs[name])
         status = self._ggml.backend_sched_graph_compute(self._scheduler, self._graph)
         if status == _ALLOCATION_FAILED:
@@ -56,6 +59,10 @@ class Plan:
         for source, result in zip(self._lowered.results, results, strict=True):
             if source is not None:
                 download(self._ggml, source, result)
+
+    def _pin(self, nodes: Nodes, streams: Mapping[Device, Handle]) -> None:
+        for node, device in nodes.pinned.items():
+            self._ggml.backend_sched_set_tensor_backend(self._scheduler, node, streams[device])
 
 
 class Plans:

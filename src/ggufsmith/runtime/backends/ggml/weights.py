@@ -31,7 +31,7 @@ class LoadedWeights:
         """Whatever is allocated lives until `owner` closes."""
         self._cpu, self._owner, self._ggml = cpu, owner, cpu.ggml
         self._loaded: dict[tuple[ops.Op, str], Handle] = {}
-        self._stranded: list[str] = []
+        self._stranded: dict[str, None] = {}  # slices of one tensor are named once
         groups: dict[tuple[Device, Handle], dict[tuple[ops.Op, str], Tensor]] = defaultdict(dict)
         # Repacking copies, while a file that is larger than memory can still be mapped.
         on_cpu = (m.nbytes for op, home in homes.items() if home == cpu for m in op.matrices())
@@ -42,7 +42,8 @@ class LoadedWeights:
                 place = self._place(tensor, device) if is_matrix else (device, device.buffer_type)
                 groups[place][op, field] = tensor
         if self._stranded:
-            warn(f"the GPU cannot multiply {listed(self._stranded)}; the CPU does that instead")
+            names = listed(list(self._stranded))
+            warn(f"the GPU cannot multiply {names}; the CPU does that instead")
         for (device, buffer_type), tensors in groups.items():
             self._load(tensors, device, buffer_type)
 
@@ -53,7 +54,7 @@ class LoadedWeights:
         if device.is_gpu:
             if self._multiplies(matrix, device) and not lacks_product_kernel(device.family, matrix):
                 return device, device.buffer_type
-            self._stranded.append(f"{matrix.name} ({matrix.type})")
+            self._stranded[f"{matrix.name} ({matrix.type})"] = None
         for buffer_type in _repacking_buffer_types(self._cpu) if self._may_repack else ():
             if self._multiplies(matrix, self._cpu, buffer_type):
                 return self._cpu, buffer_type
@@ -106,7 +107,7 @@ class LoadedWeights:
 def _tensors(op: ops.Op) -> dict[str, Tensor]:
     if isinstance(op, ops.Rope):
         # With a base of 1, ggml's angle is position / divisor. Its CPU code reads a divisor for
-        # every pair of the head, rotated or not.
+        # every pair of the head, rotated or not. A frequency of 0 becomes one too low to show.
         divisors = np.ones(op.head_width // 2, np.float32)
         divisors[: len(op.frequencies)] = 1 / np.maximum(op.frequencies, 1e-30)
         return {"divisors": Tensor.of("divisors", divisors)}
