@@ -3,21 +3,30 @@
 #pragma once
 
 #include "rows.h"
+#include "tiles.h"
 
 // Of x, or from before the run, of the state.
-INLINE float *row_at(const struct launch *launch, const struct run *run, int position) {
+static float *row_at(const struct launch *launch, const struct run *run, int position) {
     const struct instruction *op = launch->stage->instructions;
     if (position >= run->start) return row_of(launch, op->x, run->first + position - run->start);
     return run->states + op->state + (size_t)((position + op->taps - 1) % (op->taps - 1)) * op->width;
 }
 
 // `rows` and `weights` have one for each tap.
-INLINE void convolve_row(int taps, const float **rows, const float *weights, size_t stride, float *out, int width) {
-    for (int i = 0; i < width; i += LANES) {
+static void convolve_row(int taps, const float **rows, const float *weights, size_t stride, float *out, int width) {
+    int whole = width / PANEL * PANEL;
+    for (int i = 0; i < whole; i += PANEL) {
+        floats sums[STRIPS] = {0};
+        for (int tap = 0; tap < taps; tap++)
+            EACH_STRIP sums[s] = multiply_add(load(rows[tap] + i + s * LANES), load(weights + tap * stride + i + s * LANES), sums[s]);
+        EACH_STRIP store(out + i + s * LANES, sums[s]);
+    }
+    for (int i = whole; i < width; i += LANES) {
         floats sum = {0};
         for (int tap = 0; tap < taps; tap++) sum = multiply_add(AT(rows[tap]), AT(weights + tap * stride), sum);
-        store_first(out + i, activated(SILU, sum), width - i);
+        store_first(out + i, sum, width - i);
     }
+    MAP(out, activated(SILU, AT(out)));  // apart, so that more of its long chains overlap
 }
 
 static void run_convolve(const struct launch *launch, int task, void *scratch) {
@@ -32,6 +41,11 @@ static void run_convolve(const struct launch *launch, int task, void *scratch) {
     for (int position = run->start; position < stop; position++) {
         for (int tap = 0; tap <= kept; tap++) rows[tap] = row_at(launch, run, position - kept + tap) + first;
         float *out = (float *)row_of(launch, op->out, run->first + position - run->start) + first;
+        // A band's rows are too far apart for the processor's own prefetcher.
+        for (int i = 0; position + 1 < stop && i < width; i += 16) {
+            __builtin_prefetch((uint8_t *)(rows[kept] + i) + op->x.row_bytes);
+            __builtin_prefetch((uint8_t *)(out + i) + op->out.row_bytes, 1);
+        }
         convolve_row(op->taps, rows, op->weight + first, op->width, out, width);
     }
     for (int position = MAX(run->start, stop - kept); position < stop; position++)

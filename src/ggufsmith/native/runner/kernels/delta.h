@@ -47,7 +47,7 @@ INLINE floats zero_below(floats v, float least) {
 }
 
 // Moves on to the chunk's token `slot`.
-INLINE void fade(struct fading *left, int slot, float decay) {
+static void fade(struct fading *left, int slot, float decay) {
     if (slot == 0) *left = (struct fading){.matrix = 1};
     left->matrix = left->matrix * decay < NEGLIGIBLE ? 0 : left->matrix * decay;
     UNROLLED (int j = 0; j < DELTA_CHUNK; j += LANES) {
@@ -62,18 +62,24 @@ INLINE float decay_of(const struct instruction *op, int head, float step) {
     return exponent < -60 ? 0 : expf(exponent);
 }
 
-// x scaled to this length, as a row of the F32 tile kernel's input. Returns the factor.
-INLINE float prepare_unit(const float *x, int width, float epsilon, float length, struct records to) {
+// x scaled to this length, as a row of the F32 tile kernel's input.
+static void prepare_unit(const float *x, int width, float epsilon, float length, struct records to) {
     floats squares = {0};
     for (int i = 0; i < width; i += LANES) squares = multiply_add(AT(x), AT(x), squares);
     float factor = length / sqrtf(lane_sum(squares) + epsilon);
     for (int i = 0; i < width; i += LANES) store(to.at + i / PANEL * to.stride + i % PANEL * 4, AT(x) * factor);
-    return factor;
+}
+
+// From its prepared row to its column.
+INLINE void keep_key(struct memory memory, int slot, struct records from) {
+    float *key = (float *)(memory.keys + (size_t)slot / PANEL * memory.width * STRIPS) + slot % PANEL;
+    for (int left = memory.width; left > 0; left -= PANEL, from.at += from.stride, key += PANEL * PANEL)
+        for (int i = 0; i < MIN(left, PANEL); i++) memcpy(key + i * PANEL, from.at + 4 * i, 4);
 }
 
 // Finds the update of the chunk's token `slot`, and its result. `sums` has the products of its key
 // and then of its query, with `stride` vectors from one panel's to the next.
-INLINE void recall(struct memory memory, const struct fading *left, int slot, const floats *sums,
+static void recall(struct memory memory, const struct fading *left, int slot, const floats *sums,
                    size_t stride, const float *v, float strength, float *out) {
     float shares[2][DELTA_CHUNK];  // of each update, for the key and for the query
     UNROLLED (int r = 0; r < 2; r++)
@@ -106,40 +112,66 @@ static void settle(struct memory memory, const struct fading *left) {
         for (size_t row = 0; row < width; row += FLOAT_TILE)
             for (int j = 0; j < DELTA_CHUNK; j += PANEL)
                 tile_F32(MIN(FLOAT_TILE, width - row), (uint8_t *)(updates + j * STRIPS),
-                         (uint8_t *)(memory.keys + (j / PANEL * width + row) * STRIPS), MIN(PANEL, DELTA_CHUNK),
+                         (uint8_t *)(memory.keys + (j / PANEL * width + row) * STRIPS), DELTA_CHUNK / KEY_PANELS,
                          matrix + row * STRIPS);
     }
 }
 
-// The `count` rows of the batch from `first` on, which are the chunk's tokens from `slot` on.
+// One head's columns in a row of the batch.
+struct token {
+    const float *q, *k, *v;
+    float *out;
+};
+
+static struct token token_at(const struct launch *launch, int head, int row) {
+    const struct instruction *op = launch->stage->instructions;
+    int width = op->head_width, key_columns = op->kv_heads * width;
+    const float *x = row_of(launch, op->x, row), *q = x + head % op->kv_heads * width;
+    return (struct token){q, q + key_columns, x + 2 * key_columns + head * width,
+                          (float *)row_of(launch, op->out, row) + head * width};
+}
+
+// Rows are too far apart for the processor's own prefetcher.
+INLINE void fetch_token(struct token token, int width) {
+    for (int i = 0; i < width; i += 16) {
+        __builtin_prefetch(token.q + i, 0, 2);
+        __builtin_prefetch(token.k + i, 0, 2);
+        __builtin_prefetch(token.v + i, 0, 2);
+        __builtin_prefetch(token.out + i, 1, 2);
+    }
+}
+
+// The `count` rows of the batch from `first` on, which are the chunk's tokens from `slot` on. Their run
+// ends before row `stop`.
 static void take_tokens(const struct launch *launch, int head, struct memory memory, struct fading *left,
-                        int first, int slot, int count, floats *scratch) {
+                        int first, int stop, int slot, int count, floats *scratch) {
     const struct instruction *op = launch->stage->instructions;
     int width = memory.width, rows = 2 * count;  // each token's key, and then its query
-    size_t stride = rows * STRIPS, key_columns = op->kv_heads * width;
+    size_t stride = rows * STRIPS, row_bytes = prepared_row_bytes(F32, width);
     uint8_t *prepared = (uint8_t *)scratch;
     floats *sums = scratch + memory.panels * stride;
     for (int t = 0; t < count; t++) {
-        const float *q = (float *)row_of(launch, op->x, first + t) + head % op->kv_heads * width, *k = q + key_columns;
-        float factor = prepare_unit(k, width, op->epsilon, 1, records_of(F32, width, 2 * t, rows, prepared));
-        prepare_unit(q, width, op->epsilon, op->factor, records_of(F32, width, 2 * t + 1, rows, prepared));
-        float *key = (float *)(memory.keys + (size_t)(slot + t) / PANEL * width * STRIPS) + (slot + t) % PANEL;
-        for (int i = 0; i < width; i++) key[i * PANEL] = k[i] * factor;
+        struct token token = token_at(launch, head, first + t);
+        prepare_unit(token.k, width, op->epsilon, 1, records_of(F32, width, 2 * t, rows, prepared));
+        prepare_unit(token.q, width, op->epsilon, op->factor, records_of(F32, width, 2 * t + 1, rows, prepared));
     }
-    for (int panel = 0; panel < memory.panels + KEY_PANELS; panel++) {
+    for (int panel = 0, ahead = first + count; panel < memory.panels + KEY_PANELS; panel++) {
+        // Only now, when reading S has begun to fetch their lines.
+        for (int t = 0; panel == memory.panels && t < count; t++)
+            keep_key(memory, slot + t, records_of(F32, width, 2 * t, rows, prepared));
         const uint8_t *columns = (uint8_t *)(memory.matrix + (size_t)panel * width * STRIPS);
         clear_sums(sums + panel * stride, rows);
-        for (int row = 0; row < rows; row += FLOAT_TILE)
-            tile_F32(MIN(FLOAT_TILE, rows - row), columns, prepared + row * prepared_row_bytes(F32, width), width,
-                     sums + panel * stride + row * STRIPS);
+        for (int row = 0; row < rows; row += FLOAT_TILE) {
+            if (ahead < MIN(stop, first + count + DELTA_CHUNK)) fetch_token(token_at(launch, head, ahead++), width);
+            tile_F32(MIN(FLOAT_TILE, rows - row), columns, prepared + row * row_bytes, width, sums + panel * stride + row * STRIPS);
+        }
     }
     for (int t = 0; t < count; t++) {
         const float *steps = row_of(launch, op->y, first + t), *strengths = row_of(launch, op->z, first + t);
-        const float *v = (float *)row_of(launch, op->x, first + t) + 2 * key_columns + head * width;
-        float *out = (float *)row_of(launch, op->out, first + t) + head * width;
+        struct token token = token_at(launch, head, first + t);
         fade(left, slot + t, memory.decays[slot + t] = decay_of(op, head, steps[head]));
         float strength = strengths[head] < -40 ? 0 : 1 / (1 + expf(-strengths[head]));
-        recall(memory, left, slot + t, sums + 2 * t * STRIPS, stride, v, strength, out);
+        recall(memory, left, slot + t, sums + 2 * t * STRIPS, stride, token.v, strength, token.out);
     }
 }
 
@@ -154,7 +186,7 @@ static void run_delta(const struct launch *launch, int task, void *scratch) {
     for (int done = 0, count; done < run->count; done += count) {
         int slot = (run->start + done) % DELTA_CHUNK;
         count = MIN(run->count - done, DELTA_CHUNK - slot);
-        take_tokens(launch, head, memory, &left, run->first + done, slot, count, scratch);
+        take_tokens(launch, head, memory, &left, run->first + done, run->first + run->count, slot, count, scratch);
         if (slot + count == DELTA_CHUNK) settle(memory, &left);
     }
 }
