@@ -38,7 +38,25 @@ INLINE float *result_of(const struct part *part, int row) {
     return (float *)row_of(part->launch, part->op->out, part->group.first + row) + part->first;
 }
 
+// The usual case, a whole panel without biases, in a loop with no branch.
+INLINE void finish_plain_rows(const struct part *part, enum function function, bool gated, int from, int to) {
+    const floats *sums = part->sums[0], *factors = part->sums[1];
+    uint8_t *out = (uint8_t *)result_of(part, from);
+    for (size_t row = from, stride = part->op->out.row_bytes; row < (size_t)to; row++, out += stride) {
+        EACH_STRIP {
+            floats v = activated(function, sums[row * STRIPS + s]);
+            store(out + s * sizeof v, gated ? v * factors[row * STRIPS + s] : v);
+        }
+    }
+}
+
 static void finish_rows(const struct part *part, int from, int to) {
+    const struct instruction *op = part->op;
+    if (part->count == PANEL && !op->matrices[0].bias && !op->matrices[1].bias) {
+        if (op->function == IDENTITY && !op->gated) return finish_plain_rows(part, IDENTITY, false, from, to);
+        if (op->function == SILU && op->gated) return finish_plain_rows(part, SILU, true, from, to);
+        if (op->function == GELU && op->gated) return finish_plain_rows(part, GELU, true, from, to);
+    }
     for (int row = from; row < to; row++) {
         float *out = result_of(part, row);
         for (int i = 0; i < part->count; i += LANES) {
@@ -66,6 +84,8 @@ static void multiply_band(struct part *band, struct part *end, int which) {
     bool wide = kernels->widen && all_rows >= WIDEN_FROM_TILES * tile;
     const uint8_t *prepared = row_of(band->launch, matrix->x, band->group.first);
     size_t row_bytes = prepared_row_bytes(type, matrix->width);
+    const uint8_t *results = (uint8_t *)result_of(band, 0);
+    size_t result_bytes = band->op->out.row_bytes;
     EACH_PART part->panel = panel_of(part, matrix);
     for (int column = 0; column < matrix->width; column += CHUNK) {
         int width = MIN(CHUNK, matrix->width - column);
@@ -79,8 +99,9 @@ static void multiply_band(struct part *band, struct part *end, int which) {
                 floats *sums = part->sums[which] + row * STRIPS;
                 if (column == 0) clear_sums(sums, rows);
                 // The result's lines are far apart, so only software can fetch them in time.
-                for (int r = 0; last && r < rows; r++)
-                    for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(result_of(part, row + r) + i, 1);
+                const uint8_t *out = results + row * result_bytes + (part - band) * sizeof(float[PANEL]);
+                for (int r = 0; last && r < rows; r++, out += result_bytes)
+                    for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(out + 4 * i, 1);
                 if (wide && rows == tile) kernels->wide_tile(part->wide, x, width, sums);
                 else kernels->tile(rows, part->panel + start, x, width, sums);
                 if (last) finish_rows(part, row, row + rows);
