@@ -100,8 +100,10 @@ static void run_attend(const struct launch *launch, int task, void *scratch) {
     const struct instruction *op = launch->stage->instructions;
     const struct run *run = launch->runs;
     for (; task >= op->kv_heads * tiles_of(launch, run); run++) task -= op->kv_heads * tiles_of(launch, run);
-    int head = task / tiles_of(launch, run), first = task % tiles_of(launch, run) * launch->grain;
-    attend(launch, run, head, first, MIN(launch->grain, run->count * group_size(op) - first), scratch);
+    // Tiles of even sizes, since one of very few rows waits for its own sums.
+    int64_t tiles = tiles_of(launch, run), tile = task % tiles, queries = run->count * group_size(op);
+    int first = tile * queries / tiles;
+    attend(launch, run, task / tiles, first, (tile + 1) * queries / tiles - first, scratch);
 }
 
 static void divide_attend(struct launch *launch) {
