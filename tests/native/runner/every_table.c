@@ -10,13 +10,18 @@
 #include "program.h"
 
 enum { WIDTH = 2304, HEAD = 20, HEADS = 5, OUT = HEAD * HEADS, TOKENS = 35, CAPACITY = 64, CHOSEN = 2 };
-enum { X = 1, PREPARED, Q, NORMED, ANGLES, ROTATED, ATTENDED, CAPPED, ROUTING, MIXED, SCALED, SUM, RESULT,
+enum { TAPS = 4, DELTA_HEADS = 3 };  // with one key head, so that q, k and v are OUT wide
+enum { X = 1, PREPARED, Q, NORMED, ANGLES, ROTATED, ATTENDED, CAPPED, ROUTING, MIXED, SCALED, SUM, MIXTURE,
+       CONVOLVED, RECALLED, GATED, COLUMNS, RESULT, SELECTED, OWN_ANGLES, QUERIES, SHARED,
        GATHERED, REGROUPED, VISITED, BUFFERS };  // the last three have a row for each visit
 
-static void *owned[32];
+static void *owned[48];
 static int owned_count;
 
-static void *allocate(size_t bytes) { return owned[owned_count++] = calloc(bytes, 1); }
+static void *allocate(size_t bytes) {
+    if (posix_memalign(&owned[owned_count], 64, bytes)) abort();
+    return memset(owned[owned_count++], 0, bytes);
+}
 
 static float *run(const struct kernels *kernels, struct pool *pool, int type, size_t row_bytes,
                   const uint8_t *stored, const float *x, int tokens) {
@@ -34,6 +39,10 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
     uint8_t *packed = allocate((OUT + panel - 1) / panel * panel * row_bytes);
     kernels->pack(type, WIDTH, OUT, stored, packed);
     struct cache cache = {allocate(2 * CAPACITY * (HEAD + padded_head)), CAPACITY};
+    size_t ring = ((TAPS - 1) * OUT + 15) / 16 * 16, padded_chunk = (DELTA_CHUNK + panel - 1) / panel * panel;
+    size_t memory = (padded_head + padded_chunk) * HEAD + (padded_head + 1) * DELTA_CHUNK;
+    float *states = allocate(4 * (ring + DELTA_HEADS * memory));
+    static const float rates[DELTA_HEADS] = {-0.01, -1, -100};
 
     struct matrix gate = {packed, type, WIDTH, true, x, at[PREPARED]};
     struct matrix up = {stored, type, WIDTH, false, NULL, at[PREPARED]};
@@ -57,16 +66,30 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
         {OP_MIX, HEAD, at[MIXED], at[VISITED], at[ROUTING], .chosen = CHOSEN},
         {OP_SCALE_BY, OUT, at[SCALED], at[MIXED], at[X]},
         {OP_ADD, OUT, at[SUM], at[CAPPED], at[ROTATED]},
-        {OP_ADD, OUT, at[RESULT], at[SUM], at[SCALED]},
+        {OP_ADD, OUT, at[MIXTURE], at[SUM], at[SCALED]},
+        {OP_CONVOLVE, OUT, at[CONVOLVED], at[NORMED], .weight = x, .taps = TAPS},
+        {OP_DELTA, DELTA_HEADS * HEAD, at[RECALLED], at[CONVOLVED], at[X], at[NORMED], .weight = rates, .bias = x,
+         .state = ring, .kv_heads = 1, .head_width = HEAD, .epsilon = 1e-6, .factor = 4},
+        {OP_COPY, OUT / 2, at[COLUMNS], at[CONVOLVED], .first = 7, .group = HEAD / 2, .head_width = HEAD},
+        {OP_ACTIVATE, OUT, at[GATED], at[COLUMNS], at[RECALLED], .function = SIGMOID, .gated = true},
+        {OP_ADD, OUT, at[RESULT], at[MIXTURE], at[GATED]},
+        {OP_SELECT, OUT, at[SELECTED], at[NORMED]},
+        {OP_ANGLES, 4 * 7, at[OWN_ANGLES], .weight = x, .factor = 1, .pairs = 7},
+        {OP_ROPE, OUT, at[QUERIES], at[SELECTED], at[OWN_ANGLES], .head_width = HEAD, .pairs = 7},
+        {OP_ATTEND, OUT, at[SHARED], at[QUERIES], .kv_heads = 1, .head_width = HEAD, .factor = 0.2, .window = 9},
     };
     const struct stage stages[] = {{ops, 1}, {ops + 1, 1}, {ops + 2, 4}, {ops + 6, 1}, {ops + 7, 1},
-                                   {ops + 8, 1}, {ops + 9, 1}, {ops + 10, 1}, {ops + 11, 1}, {ops + 12, 4}};
-    struct run sequence = {0, CAPACITY - 2, tokens, &cache};  // so that the ring wraps
-    struct batch batch = {tokens, 1, 0, &sequence, NULL, buffers};
+                                   {ops + 8, 1}, {ops + 9, 1}, {ops + 10, 1}, {ops + 11, 1}, {ops + 12, 4},
+                                   {ops + 16, 1}, {ops + 17, 1}, {ops + 18, 3}, {ops + 21, 3, true}, {ops + 24, 1, true}};
+    struct run sequence = {0, CAPACITY - 2, tokens, &cache, states}, room[3];  // the ring wraps, and a chunk fills
+    const int32_t outputs[] = {0, tokens - 2, tokens - 1};
+    struct batch batch = {tokens, 1, tokens < 3 ? 1 : 3, &sequence, outputs, buffers};
+    find_output_runs(&batch, room);
     for (int done = 0, count = sizeof stages / sizeof *stages; done < count;)
         done += run_stages(kernels, pool, stages + done, count - done, &batch);
 
     float *result = memcpy(calloc(TOKENS * OUT, 4), buffers[RESULT], tokens * OUT * 4);
+    for (int i = 0; i < batch.output_count * OUT; i++) result[i] += ((float *)buffers[SHARED])[i];
     while (owned_count) free(owned[--owned_count]);
     return result;
 }

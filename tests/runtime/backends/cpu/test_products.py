@@ -60,6 +60,11 @@ def test_products_are_exact_where_the_activations_are(isa, type):
 
 
 @every_type
+def test_a_matrix_of_one_row(isa, type):
+    assert_product(random_weight(type, 1, 256), exactly_quantizable(3, 256))
+
+
+@every_type
 def test_a_row_has_the_same_bits_in_a_batch_of_any_size(isa, type):
     weight, x = random_weight(type, 40, 512), np.random.default_rng(0).normal(size=(53, 512))
     together = multiply(weight, x)
