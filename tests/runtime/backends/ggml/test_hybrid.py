@@ -24,6 +24,16 @@ def hybrid_graph(head_width=32):
     return graph.selecting_outputs()
 
 
+def dense_graph():
+    """Mesa 22's software device writes to a buffer that an earlier step used, even if it has been
+    freed since. ggml frees one whenever experts need a larger one, and we when a pool grows."""
+    graph = hybrid_graph()
+    dense = (
+        ops.Scale(op.out, op.x, 0.5) if isinstance(op, ops.Experts) else op for op in graph.ops
+    )
+    return replace(graph, ops=tuple(dense))
+
+
 class Pair:
     """A back end, and the numpy one beside it."""
 
@@ -64,10 +74,8 @@ def test_states_follow_their_sequences(target):
 
 
 def test_states_stay_on_the_gpu(gpu):
-    with gpu.open(hybrid_graph()) as backend:
-        # The pools get their size first: once a step has run, Mesa 22's software device goes on
-        # touching its buffers even after they are freed.
-        for sequence in range(4):
+    with gpu.open(dense_graph()) as backend:
+        for sequence in range(4):  # so that no pool grows between steps
             backend.write_cache(sequence, backend.read_cache(sequence, 0), 0)
         for sequence in range(4):
             backend.release(sequence)
@@ -94,7 +102,7 @@ def test_a_shared_cache_is_read_for_all_rows(one_target):
 
 
 def test_attention_runs_beside_a_cache_that_a_layer_on_the_cpu_shares(gpu):
-    with gpu.open(hybrid_graph(), gpu_layers=1) as backend:
+    with gpu.open(dense_graph(), gpu_layers=1) as backend:
         pair = Pair(backend)
         pair.step((0, 0, 20), outputs=[3, 4, 19])
         pair.step((0, 20, 1))
@@ -104,6 +112,19 @@ def test_attention_runs_beside_a_cache_that_a_layer_on_the_cpu_shares(gpu):
             "CPU",
         ]
         assert devices_of(backend, "SSM_CONV", "GATED_DELTA_NET") == ["CPU", "CPU"]
+
+
+def test_experts_are_scaled_and_an_input_is_split_on_the_gpu(gpu):
+    whole = hybrid_graph()
+    experts = next(op for op in whole.ops if isinstance(op, ops.Experts) and op.scales)
+    wide = ops.Value(experts.x.width + EXPERTS)
+    parts = ops.Columns(experts.x, wide, 0), ops.Columns(experts.scores, wide, experts.x.width)
+    graph = Graph((ops.Input(wide), *parts, experts), (experts.out,))
+    hidden = np.random.default_rng(0).standard_normal((3, wide.width), np.float32)
+    with gpu.open(graph) as backend:
+        steps = (x.step(Batch.whole([0] * 3, 0, hidden)) for x in (backend, NumpyBackend(graph)))
+        np.testing.assert_allclose(*steps, atol=TOLERANCE)
+        assert set(devices_of(backend)) == {backend.device.name}
 
 
 def test_a_size_that_gpus_have_no_kernel_for_runs_on_the_cpu(gpu):
