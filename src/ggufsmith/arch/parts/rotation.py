@@ -174,7 +174,7 @@ class SectionedRotation(PartialRotation):
     def from_config(cls, config: Config, head_width: int, context: int) -> Self:
         self = super().from_config(config, head_width, context)
         given = rope_parameters(config, context).typed("mrope_section", [int]) or [11, 11, 10]
-        first, second, third, *_ = *given, 0, 0
+        first, second, third = [*given, 0, 0][:3]
         if not replace(self, sections=(first, second, third, 0))._turns_every_pair(head_width):
             first, second, third = ((self.width // 2 + 2 - i) // 3 for i in range(3))
         return replace(self, sections=(first, second, third, 0))

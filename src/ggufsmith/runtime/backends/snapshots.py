@@ -28,7 +28,7 @@ class Snapshots:
         self._kept: dict[int, _Snapshot] = {}  # by position, ascending
 
     def nearest(self, most: int) -> int:
-        return max(position for position in (0, self.current, *self._kept) if position <= most)
+        return max((at for at in (self.current, *self._kept) if at <= most), default=0)
 
     def at(self, position: int) -> list[Floats] | None:
         return self._kept[position].states if position in self._kept else None
