@@ -101,8 +101,9 @@ def test_a_full_gpu_suggests_a_layer_count(software_gpu):
 
     graph = heavy_graph(2)
     with software_gpu.open(graph) as backend:
-        with only_more_memory(100 * MiB), pytest.raises(Error, match=advice.format(1)):
-            backend.write_cache(0, empty_cache(graph, 2048), 2048)  # the second layer's is too much
+        # The second layer's is too much, by more than earlier tests leave free in the heap.
+        with only_more_memory(300 * MiB), pytest.raises(Error, match=advice.format(1)):
+            backend.write_cache(0, empty_cache(graph, 8192), 8192)
         backend.write_cache(0, empty_cache(graph, 512), 512)
 
     g = Tracer({"token_embd.weight": zeros("token_embd", 1)})
