@@ -1,6 +1,23 @@
 """One file for each family of models: its hyperparameters, and the parts that it is made of."""
 
-from ggufsmith.arch.registry import as_llama_cpp_reads, from_config, from_weights, trace, unfused
+from ggufsmith.arch.registry import (
+    as_llama_cpp_reads,
+    embedder_of,
+    from_config,
+    from_weights,
+    refuse_embedder,
+    trace,
+    unfused,
+)
 from ggufsmith.arch.storage import FUSED
 
-__all__ = ["FUSED", "as_llama_cpp_reads", "from_config", "from_weights", "trace", "unfused"]
+__all__ = [
+    "FUSED",
+    "as_llama_cpp_reads",
+    "embedder_of",
+    "from_config",
+    "from_weights",
+    "refuse_embedder",
+    "trace",
+    "unfused",
+]

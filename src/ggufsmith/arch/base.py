@@ -78,6 +78,8 @@ class Architecture(Hyperparameters, ABC):
     per_layer_settings: ClassVar[tuple[str, ...]] = ()  # which it reads from `per_layer_config`
     is_hybrid: ClassVar[bool] = False  # `layer_types` names recurrent layers, and no windows
     has_experts: ClassVar[bool] = False
+    can_embed: ClassVar[bool] = False  # it reads a pooling, and then has no head
+    is_causal: ClassVar[bool] = True
     uniform: ClassVar[bool] = True  # every layer has the same heads and feed-forward width
     neutral_keys: ClassVar[Mapping[str, float]] = {
         "attention.causal": True,
@@ -117,6 +119,11 @@ class Architecture(Hyperparameters, ABC):
                 raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads")
         for group in self._groups():
             group.check(self)
+
+    @property
+    def pooling(self) -> str | None:
+        """An embedder's, whose graph ends with the last hidden states and not with logits."""
+        return None
 
     @classmethod
     @abstractmethod

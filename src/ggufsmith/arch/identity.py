@@ -39,7 +39,7 @@ def identify(
             file=config.source,
         )
     way_out = f'if the folder holds a plain {family.name}, set architectures to ["{usual}"]'
-    if _OTHER_HEAD.search(named):
+    if _OTHER_HEAD.search(named) and by_class is not family:
         raise Error(
             f"{saved} has a head for classes, rewards or another task, which is not implemented",
             f"convert the language model that it was trained from; or, {way_out}",

@@ -7,14 +7,18 @@ from ggufsmith.arch.parts.windows import sliding_layers, window_within
 from ggufsmith.errors import Error
 
 
-def refuse_unimplemented(config: Config, per_layer_settings: Collection[str]) -> None:
+def refuse_unimplemented(
+    config: Config, per_layer_settings: Collection[str], is_causal: bool
+) -> None:
     if config.values.get("configuration_files"):
         raise Error(
             "configuration_files makes transformers read another file in place of this one",
             "copy the newest of those over it, without that key",
             file=config.source,
         )
-    if not config.not_null("is_causal", bool, True):
+    if not is_causal:
+        config.require("is_causal", [False])
+    elif not config.not_null("is_causal", bool, True):
         raise config.unsupported("an is_causal that is not true", "causal attention")
     config.require("is_encoder_decoder", [False])
     config.require("kv_sharing_modes", [None])

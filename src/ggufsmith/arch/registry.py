@@ -13,6 +13,7 @@ import numpy as np
 from ggufsmith.arch import storage
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.embedder import POOLED_BY, POOLINGS, Embedder
 from ggufsmith.arch.identity import identify
 from ggufsmith.arch.inherited import check_cache, refuse_unimplemented
 from ggufsmith.arch.wrappers import text_config
@@ -49,7 +50,13 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
     given, aliases = config.values, family.config_aliases
     renamed = {name: given[alias] for alias, name in aliases.items() if alias in given}
     config = Config(config.source, {**family.config_defaults, **given, **renamed})
-    refuse_unimplemented(config, family.per_layer_settings)
+    refuse_unimplemented(config, family.per_layer_settings, family.is_causal)
+    if POOLED_BY in given:
+        config.require(POOLED_BY, POOLINGS)
+        if not family.can_embed:
+            known = " and ".join(sorted(cls.name for cls in architectures() if cls.can_embed))
+            cause = f"is an embedding model of the family {family.name}, which is not implemented"
+            raise Error(cause, f"the known ones are {known}", file=config.source)
     with _refusing_nonsense(config.source, "check the config against the base model's"):
         native = family.from_config(config)
         has_window = "sliding_window" in family.config_defaults
@@ -78,6 +85,21 @@ def from_weights(weights: Weights) -> Architecture:
     known = ", ".join(sorted({cls.stands_for or cls.name for cls in architectures()}))
     cause = f"cannot run the architecture {true_name or name}"
     raise Error(cause, f"the known ones are {known}", file=weights.source)
+
+
+def embedder_of(weights: Weights) -> Embedder | None:
+    """None for a language model."""
+    pooling = from_weights(weights).pooling
+    return Embedder.read(pooling, weights) if pooling else None
+
+
+def refuse_embedder(
+    weights: Weights, what: str, way_out: str = "use `embed` for its vectors"
+) -> None:
+    """`what` needs logits."""
+    if from_weights(weights).pooling:
+        cause = f"is an embedding model, and {what} needs a language model"
+        raise Error(cause, way_out, file=weights.source)
 
 
 def trace(weights: Weights) -> Graph:

@@ -12,6 +12,7 @@ Sources = str | tuple[str, ...]  # in the checkpoint: one tensor, several, or no
 Transform = Callable[..., Tensor]
 
 VOCABULARY = -1  # in a shape: as many as the embedding has rows
+ANY = -2  # as a shape's first size: one or more
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,14 @@ class Row:
         return replace(self, name=prefix + self.name, source=sources)
 
     def shape_for(self, vocabulary: int) -> tuple[int, ...]:
-        return tuple(vocabulary if size == VOCABULARY else size for size in self.shape)
+        """With the least that fits for ANY."""
+        return tuple({VOCABULARY: vocabulary, ANY: 1}.get(size, size) for size in self.shape)
 
     def mismatch(self, tensor: Tensor, vocabulary: int) -> str | None:
         """What is wrong with the tensor's shape, if anything is."""
         expected = self.shape_for(vocabulary)
+        if self.shape[0] == ANY and tensor.rows:
+            expected = (tensor.rows, *expected[1:]) if len(tensor.shape) > 1 else expected[1:]
         if tensor.shape == expected:
             return None
         return f"has the shape {list(tensor.shape)}, not {list(expected)}"

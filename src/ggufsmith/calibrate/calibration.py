@@ -49,6 +49,7 @@ class Calibration:
         placement: Placement,
         output: Path,
     ) -> None:
+        arch.refuse_embedder(weights, "--calibrate", "quantize it without")
         self._weights, self._layers = weights, arch.trace(weights).layers
         self._text = CalibrationText(weights, text, tokens, OWN_TEXT[effort])
         self._placement, self._output = placement, real_path(output)

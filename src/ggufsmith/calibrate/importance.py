@@ -42,6 +42,7 @@ def calibrate(
     protect([Path(model), Path(text)])
     refuse_to_overwrite(Path(output), force)  # before a download
     weights = open_weights(model)
+    arch.refuse_embedder(weights, "calibration", "quantize it without")
     ids = read_chunks(weights, text, context, chunks)
     refuse_to_overwrite(Path(output), force)  # now that all the inputs are known
     sums, counts = _summed_squares(weights, ids, placement or Placement(), progress)

@@ -8,20 +8,19 @@ from ggufsmith.files import read_text
 
 # A card's `pipeline_tag`: what such a model is, and what a file made from it lacks.
 _OTHER_PURPOSES = {
-    "text-ranking": ("a reranker", "the head that scores"),
-    "sentence-similarity": ("an embedding model", "pooling"),
-    "feature-extraction": ("an embedding model", "pooling"),
+    "text-ranking": (
+        "a reranker",
+        "the head that scores; for that, use llama.cpp's convert_hf_to_gguf.py",
+    ),
+    **dict.fromkeys(
+        ("sentence-similarity", "feature-extraction"),
+        ("an embedding model", "pooling; for that, save it with sentence-transformers"),
+    ),
 }
 
 
-def refuse_embedder(folder: Path, source: object) -> None:
-    """sentence-transformers lists the steps after the layers in modules.json."""
-    if (path := folder / "modules.json").exists() and 'Pooling"' in read_text(path):
-        raise Error(
-            "is an embedding model, whose pooling (in modules.json) cannot be converted yet",
-            "use llama.cpp's convert_hf_to_gguf.py for it",
-            file=source,
-        )
+def is_reranker(folder: Path) -> bool:
+    return card_fields(folder).get("pipeline_tag") == "text-ranking"
 
 
 def warn_of_other_purpose(folder: Path, source: object) -> None:
@@ -30,7 +29,7 @@ def warn_of_other_purpose(folder: Path, source: object) -> None:
         kind, lacking = _OTHER_PURPOSES[tag]
         warn(
             f"{source}: its card calls it {kind} ({tag}), but it is converted as a text generator, "
-            f"without {lacking}; for that, use llama.cpp's convert_hf_to_gguf.py"
+            f"without {lacking}"
         )
 
 

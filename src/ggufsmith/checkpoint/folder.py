@@ -10,6 +10,8 @@ from typing import Any
 
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.embedder import POOLED_BY, Embedder
+from ggufsmith.arch.registry import architectures
 from ggufsmith.arch.wrappers import WRAPPED_IN, text_config
 from ggufsmith.checkpoint.adapter.finding import is_adapter, locate_base, warn_of_unused_adapters
 from ggufsmith.checkpoint.adapter.merge import merged
@@ -20,10 +22,11 @@ from ggufsmith.checkpoint.adapter.saved import (
     sorted_by_role,
     split_off_adapter,
 )
-from ggufsmith.checkpoint.card import refuse_embedder, warn_of_other_purpose
+from ggufsmith.checkpoint.card import is_reranker, warn_of_other_purpose
 from ggufsmith.checkpoint.elements import same_values
 from ggufsmith.checkpoint.experts import in_stacks
 from ggufsmith.checkpoint.hub import has_weights, locate, locate_adapter, origin, repo_id
+from ggufsmith.checkpoint.modules import default_embedder, read_embedder, reranker_refusal
 from ggufsmith.checkpoint.names import HEAD, bare, by_bare_name, embedding_of, unwrapped
 from ggufsmith.checkpoint.packed import check_quantization, decoded, with_quantization
 from ggufsmith.checkpoint.tokenizer.source import read_source
@@ -32,7 +35,7 @@ from ggufsmith.container import Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
 from ggufsmith.files import StrPath, read_json, real_path
 
-_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"}
+_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"}
 _TOKENIZER_SETTINGS = {"tokenizer_config.json", "added_tokens.json", "chat_template.jinja"}
 
 
@@ -44,6 +47,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     adapter: Path | None = None  # the folder of the adapter that is merged into `tensors`
     given_name: str | None = None
+    embedder: Embedder | None = None  # its pooling is in `config` too
     # The steps on the way here, for a reference that takes them by itself.
     packed: tuple[dict[str, Tensor], Config] | None = None  # the base, before any decoding
     unmerged: tuple["Checkpoint", Adapter] | None = None  # what the last merge started from
@@ -80,7 +84,12 @@ def open_checkpoint(
         tensors = unwrapped(read_model_files(checkpoint.folder), base)
     if problems.errors:
         _stop_at(problems, checkpoint)
-    warn_of_other_purpose(checkpoint.adapter or checkpoint.folder, source)
+    if not checkpoint.embedder:
+        warn_of_other_purpose(checkpoint.adapter or checkpoint.folder, source)
+    elif not any(
+        (f / "modules.json").exists() for f in (checkpoint.adapter, checkpoint.folder) if f
+    ):
+        warn(f"{source}: has no modules.json, so it gets the mean of its tokens, not normalised")
     return _with_true_config(_with_adapter(checkpoint, tensors))
 
 
@@ -106,11 +115,27 @@ def _find(
             )
         adapter = folder
         base, revision, folder = locate_base(adapter)
-    for each in filter(None, (adapter, folder)):
-        refuse_embedder(each, source)
     config = _read_config(folder, base)
     config = _config_in_training(config, adapter) if adapter else config
-    return Checkpoint(str(source), folder, config, {}, adapter), base, revision
+    return _with_embedder(Checkpoint(str(source), folder, config, {}, adapter)), base, revision
+
+
+def _with_embedder(checkpoint: Checkpoint) -> Checkpoint:
+    """An adapter's own modules win over its base's."""
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer_folder
+    folders = [folder for folder in (checkpoint.adapter, checkpoint.folder) if folder]
+    embedder = next(filter(None, (read_embedder(folder, tokenizer) for folder in folders)), None)
+    model_type = config.values.get("model_type")
+    if not embedder and model_type == "qwen3" and is_reranker(folders[0]):
+        raise reranker_refusal(checkpoint.source, "remove pipeline_tag from its README.md")
+    if not embedder and any(
+        model_type in f.model_types for f in architectures() if not f.is_causal
+    ):
+        embedder = default_embedder(checkpoint.folder, tokenizer)
+    if not embedder:
+        return checkpoint
+    pooled = Config(config.source, {**config.values, POOLED_BY: embedder.pooling})
+    return replace(checkpoint, config=pooled, embedder=embedder)
 
 
 def _stop_at(problems: Problems, checkpoint: Checkpoint) -> None:

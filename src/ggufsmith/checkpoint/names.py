@@ -18,7 +18,7 @@ _TRAINING_WRAPPERS = re.compile(
     r"|_forward_module|base_model\.model|pretrained_model)\."
 )
 # Saving a model without its head leaves these out.
-_BODY = re.compile(r"^(?:(?:model|transformer|gpt_neox|language_model)\.)+")
+_BODY = re.compile(r"^(?:(?:model|transformer|gpt_neox|language_model|bert)\.)+")
 # What checkpoints, or older versions of transformers, call a part; and its name in the tables.
 _RENAMED = {
     "embed_out": "lm_head",
@@ -26,6 +26,8 @@ _RENAMED = {
     "router.layer": "router",
     "input_linear.weight": "experts.gate_up_proj",
     "output_linear.weight": "experts.down_proj",
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
     "w1": "gate_proj",
     "w2": "down_proj",
     "w3": "up_proj",
@@ -51,7 +53,8 @@ def embedding_of(architecture: Architecture) -> tuple[str, bool]:
     """Its name in the checkpoint, and whether it serves as the head too."""
     rows = architecture.written_rows()
     head = rows.get("output.weight")
-    return rows["token_embd.weight"].sources[0], not (head and HEAD in head.sources)
+    is_tied = not (architecture.pooling or (head and HEAD in head.sources))
+    return rows["token_embd.weight"].sources[0], is_tied
 
 
 def unwrapped(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:

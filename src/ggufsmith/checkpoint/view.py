@@ -18,7 +18,7 @@ from ggufsmith.container import BF16, F16, F32, FLOAT_TYPES, Bytes, Metadata, Te
 from ggufsmith.container.types import MXFP4
 from ggufsmith.errors import Error, Problems, listed
 from ggufsmith.quantities import checked
-from ggufsmith.text.keys import TOKENS
+from ggufsmith.text.keys import TOKENS, TYPE_COUNT
 
 
 def as_weights(checkpoint: Checkpoint, layout: str = "stock") -> Weights:
@@ -67,6 +67,10 @@ def _view(
     problems.raise_any()
     metadata: Metadata = architecture.metadata() | {f"{architecture.name}.vocab_size": rows}
     metadata |= general_keys(checkpoint, tensors, vocabulary[TOKENS]) | sampling | vocabulary
+    if token_types := tensors.get("token_types.weight"):
+        metadata[TYPE_COUNT] = token_types.rows
+    if checkpoint.embedder:
+        metadata |= checkpoint.embedder.metadata()
     return Weights(checkpoint.source, metadata, tensors)
 
 

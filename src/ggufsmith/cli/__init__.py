@@ -29,7 +29,7 @@ app = typer.Typer(
 # In the order of --help. Each is a function in the module of its name, but for `quantize`.
 for name in (
     "convert", "quantize", "batch", "verify", "inspect", "upgrade", "perplexity", "calibrate",
-    "run", "chat", "serve", "bench", "devices",
+    "run", "chat", "embed", "serve", "bench", "devices",
 ):  # fmt: skip
     module = import_module(f"{__name__}.{'convert' if name == 'quantize' else name}")
     app.command()(getattr(module, name))

@@ -74,7 +74,14 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
         ),
         ("weights", f"{size}, {report['bits_per_weight']:.2f} bits each ({', '.join(by_type)})"),
     ]
-    if context := report["context"]:
+    if embedder := report["embedder"]:
+        vectors = f"{embedder['width']} wide, {embedder['pooling']} pooling, "
+        vectors += "normalised" if embedder["normalized"] else "not normalised"
+        rows.append(("vectors", f"{vectors}, of up to {embedder['max_tokens']:,} tokens"))
+        default = embedder["default_prompt"]
+        if names := [name + " (default)" * (name == default) for name in embedder["prompts"]]:
+            rows.append(("prompts", ", ".join(names)))
+    if (context := report["context"]) and not (embedder and not report["cache_bytes"]):
         token, whole = (human_bytes(report[k]) for k in ("cache_bytes_per_token", "cache_bytes"))
         cache = f"{token} a token, {whole} at {context:,} tokens"
         if state := report["recurrent_state_bytes"]:

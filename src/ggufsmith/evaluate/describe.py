@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ def _running(weights: Weights, parameters: int) -> dict[str, Any]:
     """The layout, the context, what a token uses, the F16 KV cache, and what runs the file."""
     try:
         architecture, graph = arch.from_weights(weights), arch.trace(weights).selecting_outputs()
+        embedder = arch.embedder_of(weights)
     except Error as error:
         reason = error_line(error.cause, error.way_out)
         unknown = _runtime(None, "ggufsmith can tell only for files that it runs itself")
@@ -53,16 +55,23 @@ def _running(weights: Weights, parameters: int) -> dict[str, Any]:
             "cache_bytes_per_token": None,
             "recurrent_state_bytes": None,
             "cache_bytes": None,
+            "embedder": None,
             "runtimes": {"ggufsmith": _runtime(False, reason), "llama.cpp": unknown},
         }
     obstacle = architecture.stock_obstacle(weights.tensors)
+    described = embedder and asdict(embedder) | {
+        "width": architecture.width,
+        "max_tokens": embedder.limit(architecture.context),
+    }
+    kept = graph if graph.is_causal else Graph((), ())  # from one step to the next
     return {
         "layout": "native" if obstacle else "stock",
         "context": architecture.context,
         "active_parameters": parameters - _unchosen(graph),
-        "cache_bytes_per_token": graph.state_bytes(1) - graph.state_bytes(0),
-        "recurrent_state_bytes": graph.state_bytes(0),
-        "cache_bytes": graph.state_bytes(architecture.context),
+        "cache_bytes_per_token": kept.state_bytes(1) - kept.state_bytes(0),
+        "recurrent_state_bytes": kept.state_bytes(0),
+        "cache_bytes": kept.state_bytes(architecture.context),
+        "embedder": described,
         "runtimes": {
             "ggufsmith": _runtime(True, None),
             "llama.cpp": _runtime(not obstacle, obstacle or architecture.stock_caveat()),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith import arch
 from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath, read_text
@@ -51,7 +52,9 @@ def document_perplexity(
         raise Error(f"cannot take {most} documents of {text}", "choose 1 or more")
     texts = read_documents(text)[:most]
     documents = []
-    with Model(open_weights(model), placement, context=context) as loaded:
+    weights = open_weights(model)
+    arch.refuse_embedder(weights, "perplexity")
+    with Model(weights, placement, context=context) as loaded:
         named = _tokenized(loaded, texts, text)
         for first in range(0, len(named), _AT_ONCE):
             names, ids = zip(*named[first : first + _AT_ONCE], strict=True)

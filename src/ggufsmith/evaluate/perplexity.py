@@ -66,6 +66,7 @@ class Baseline:
         cls, weights: Weights, chunks: Indices, placement: Placement, progress: Progress
     ) -> Self:
         """A layer at a time, so that the base need not fit in memory."""
+        arch.refuse_embedder(weights, "a KL divergence")
         *layers, head = arch.trace(weights).layers
         scored, parts = _scored(chunks.shape[1]), groups(chunks)
         states = np.empty((len(chunks), len(scored), total_width(head.inputs)), np.float32)
@@ -90,6 +91,7 @@ def perplexity(
 ) -> Perplexity:
     """Score a text file by llama-perplexity's method. A model is a GGUF file or a checkpoint."""
     weights = open_weights(model)
+    arch.refuse_embedder(weights, "perplexity")
     ids, read = read_chunks(weights, text, context, chunks), None
     graph = arch.trace(weights)
     if base is not None:
@@ -129,6 +131,7 @@ def score(
 
 def base_memory(weights: Weights, tokens: int) -> int:
     """Bytes that a `Baseline` takes at its peak, roughly: a layer's matrices, and hidden states."""
+    arch.refuse_embedder(weights, "perplexity")
     layers = arch.trace(weights).layers
     matrices = (sum(m.nbytes for m in layer.graph().matrices()) for layer in layers)
     kept = total_width(layers[-1].inputs) * (tokens // 2)

@@ -22,7 +22,7 @@ from ggufsmith.graph.ops import (
 @dataclass(frozen=True)
 class Graph:
     ops: tuple[Op, ...]  # each after the ops that it reads
-    results: tuple[Value, ...]  # what a step returns; for a whole model, the logits
+    results: tuple[Value, ...]  # what a step returns; of a whole language model, the logits
     # The residual stream in order: "embedding", then each layer's output, "blk.0" and so on.
     # A derived graph keeps those that it still makes, and so its layers.
     taps: Mapping[str, Value] = field(default_factory=dict)
@@ -30,6 +30,11 @@ class Graph:
     @property
     def attentions(self) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention)]
+
+    @property
+    def is_causal(self) -> bool:
+        """Otherwise, a text must run whole in one step."""
+        return all(op.causal for op in self.attentions)
 
     @property
     def recurrences(self) -> list[Recurrence]:

@@ -10,6 +10,7 @@ from typing import ClassVar, Literal, dataclass_transform
 from ggufsmith.container import Floats, Tensor
 
 NormKind = Literal["rms", "layer"]
+Lookup = Literal["token", "position", "first"]
 # gelu is the tanh form. clamped_silu, which is only gated, is
 # g * sigmoid(CLAMPED_SLOPE * g) * (u + 1), with g = min(x, CLAMP) and u held within +-CLAMP.
 Activation = Literal["silu", "gelu", "gelu_erf", "relu", "clamped_silu", "sigmoid"]
@@ -75,10 +76,10 @@ class Input(Source):
 
 
 class Embed(Source):
-    """The row of `table` that each token's id, or its position, names."""
+    """The row of `table` that each token's id, or its position, names; or the first for all."""
 
     table: Tensor
-    by: Literal["token", "position"]
+    by: Lookup
 
     def fits(self) -> bool:
         return self.table.width == self.out.width
@@ -232,6 +233,8 @@ class Attention(Op):
     Query head h reads KV head h // (heads / kv_heads). Scores are scaled, then capped. With a
     window, the query at position p sees the keys at p - window < position <= p. A sink is one more
     score for a head, neither scaled nor capped, whose value is zero.
+
+    If it is not `causal`, each query sees all of its run, which must then be a whole text.
     """
 
     q: Value
@@ -243,6 +246,7 @@ class Attention(Op):
     softcap: float | None
     window: int | None
     sinks: Tensor | None = None  # [heads]
+    causal: bool = True
     needs_all_rows = True
 
     @property
@@ -256,6 +260,7 @@ class Attention(Op):
             and _divides(self.kv_heads, self.heads)
             and self.k.width == self.v.width == self.kv_heads * self.head_width
             and (self.window or 0) >= 0
+            and (self.causal or not self.window)
             and _is_vector(self.sinks, self.heads)
         )
 
@@ -278,7 +283,7 @@ class SharedAttention(Op):
     owner: Attention
 
     def fits(self) -> bool:
-        return self.q.width == self.out.width == self.owner.q.width
+        return self.q.width == self.out.width == self.owner.q.width and self.owner.causal
 
     def work(self, seen: int) -> int:
         return self.owner.work(seen)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from itertools import accumulate
-from typing import Literal
 
 from ggufsmith.container import Floats, Tensor
 from ggufsmith.graph import ops
@@ -35,7 +34,7 @@ class Tracer:
         self._taps[name] = x
         return x
 
-    def embed(self, name: str, by: Literal["token", "position"] = "token") -> Value:
+    def embed(self, name: str, by: ops.Lookup = "token") -> Value:
         table = self.tensors[f"{self.scope}{name}.weight"]
         return self.record(ops.Embed(Value(table.width), table, by))
 
@@ -80,13 +79,14 @@ class Tracer:
         scale: float | None = None,
         softcap: float | None = None,
         window: int | None = None,
+        causal: bool = True,
     ) -> Value:
         heads, kv_heads = q.width // head_width, k.width // head_width
         scale = head_width**-0.5 if scale is None else scale
         out = Value(q.width)
         sinks = self.find("attn_sinks.weight")
         return self.record(
-            ops.Attention(out, q, k, v, heads, kv_heads, scale, softcap, window, sinks)
+            ops.Attention(out, q, k, v, heads, kv_heads, scale, softcap, window, sinks, causal)
         )
 
     def convolve(self, x: Value, name: str) -> Value:

@@ -239,6 +239,8 @@ class Engine:
                 tokens,
                 task.wanted - start + rows,
             )
+            if not self.backend.is_causal and count < stop:  # whole, even if that takes longer
+                count = stop if tokens == MOST_STEP_TOKENS else 0
             if count:
                 runs[task] = Run(cache.sequence, start, count)
             if start + count < stop:

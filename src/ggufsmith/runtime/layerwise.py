@@ -17,7 +17,8 @@ def run_layer(layer: Layer, chunks: Indices, hidden: Floats | None, placement: P
     """From the layer's inputs, its outputs. Both lie side by side, in a row for each token."""
     result = np.empty((chunks.size, total_width(layer.outputs)), np.float32)
     with open_backend(layer.graph(), placement) as backend:
-        for rows, batch in _in_steps(batches(chunks, hidden)):
+        whole = batches(chunks, hidden)
+        for rows, batch in _in_steps(whole) if backend.is_causal else whole:
             np.concatenate(backend.step(batch), axis=1, out=result[rows])
     return result
 

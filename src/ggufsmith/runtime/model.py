@@ -19,6 +19,7 @@ from ggufsmith.quantities import byte_count, checked
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.cache import charge, shared_prefix
 from ggufsmith.runtime.closable import Closable
+from ggufsmith.runtime.embedding import EmbeddingTask, TextEmbedder, is_one_text
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.generation import Generation, Result, Stream
 from ggufsmith.runtime.params import DEFAULT_MAX_TOKENS, Options, file_defaults, resolve
@@ -58,6 +59,8 @@ class Model(Closable):
             cache_bytes = checked("cache_bytes", cache_bytes, int, 1)
         graph = arch.trace(weights).selecting_outputs()
         longest, way_to_more = _longest_sequence(weights, graph, context)
+        self._embedder = TextEmbedder.of(weights, graph, None if context is None else longest)
+        longest = self._embedder.max_tokens if self._embedder else longest
         backend = open_backend(graph, replace(placement or Placement(), context=context))
 
         self.cache_bytes = int(cache_bytes or 0) or available_memory() // 2
@@ -76,7 +79,8 @@ class Model(Closable):
         self.context = longest
         self._weights = weights
         self._defaults = file_defaults(weights.metadata)
-        self._limits = Limits(weights.source, graph.results[0].width, longest, way_to_more)
+        vocabulary = weights.tensors["token_embd.weight"].rows
+        self._limits = Limits(weights.source, vocabulary, longest, way_to_more)
         self._engine = Engine(backend, weights.source, budget, parallel)
 
     @cached_property
@@ -172,8 +176,27 @@ class Model(Closable):
         self._engine.complete(tasks)
         return tasks[0].score() if single else [task.score() for task in tasks]
 
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+    ) -> Floats:
+        """An embedder's vectors: float32 [texts, width], or [width] for one text.
+
+        A text is cut to the context, after the prompt is put before it.
+        """
+        single = is_one_text(texts)
+        given: Any = [texts] if single else texts
+        tasks = self._embeddings(given, dimensions, prompt_name, prompt)
+        self._engine.complete(tasks)
+        return tasks[0].vector if single else self._text_embedder().stacked(tasks, dimensions)
+
     def session(self, path: StrPath | None = None) -> Session:
         """A KV cache of its own: an empty one, or the one that was saved to `path`."""
+        self._refuse_embedder()
         return Session(self._engine, self._limits, self._weights, path)
 
     def close(self) -> None:
@@ -183,7 +206,29 @@ class Model(Closable):
     def __repr__(self) -> str:
         return f"<ggufsmith.Model {self._weights.source!r}, context {self.context}>"
 
+    def _refuse_embedder(self) -> None:
+        if self._embedder:
+            arch.refuse_embedder(self._weights, "writing or scoring text")
+
+    def _text_embedder(self) -> TextEmbedder:
+        if not self._embedder:
+            way_out = "use an embedding model, such as sentence-transformers/all-MiniLM-L6-v2"
+            raise Error("is a language model, with no vectors", way_out, file=self._weights.source)
+        return self._embedder
+
+    def _embeddings(
+        self,
+        texts: Sequence[Prompt],
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> list[EmbeddingTask]:
+        """A task for each text or list of ids, checked but not yet submitted."""
+        embedder, prefix = self._text_embedder(), (prompt_name, prompt)
+        return embedder.tasks(self.tokenizer, self._limits, texts, dimensions, *prefix)
+
     def _ids(self, prompt: Prompt, closed: bool = True) -> list[int]:
+        self._refuse_embedder()
         if isinstance(prompt, str):
             self._limits.refuse_far_too_long(prompt, self.tokenizer)
             prompt = encode_prompt(self.tokenizer, prompt, closed) if prompt else []

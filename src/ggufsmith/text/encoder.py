@@ -13,6 +13,7 @@ from ggufsmith.text.keys import ADDED_TYPES, SPECIAL_TYPES, Flag
 from ggufsmith.text.merging import ByteLevelMerger, SentencePieceMerger
 from ggufsmith.text.rules import SPACE
 from ggufsmith.text.table import TokenTable
+from ggufsmith.text.word_pieces import WordPieces
 
 # Unicode's White_Space: Python's own idea of it has four more characters.
 _WHITESPACE = "".join(
@@ -83,14 +84,16 @@ def _is_word_character(character: str) -> bool:
 class Encoder:
     def __init__(self, table: TokenTable) -> None:
         self._rules = table.rules
-        self._merger = (ByteLevelMerger if table.byte_level else SentencePieceMerger)(table)
+        self._words = WordPieces(table) if table.word_piece else None
+        merger = ByteLevelMerger if table.byte_level else SentencePieceMerger
+        self._merger = self._words or merger(table)
         self._space = " " if table.byte_level else SPACE
         raw, normalized, special = {}, {}, {}
         is_added = np.isin(table.types, ADDED_TYPES) | (table.flags & Flag.ADDED.value > 0)
         for id in np.flatnonzero(is_added).tolist():
             flags = Flag(table.flags.item(id) & 0xFF)
             token = _Added(id, table.types.item(id) in SPECIAL_TYPES, flags)
-            text = table.tokens[id]
+            text = table.tokens[id].removeprefix(SPACE if self._words else "")
             text = text.replace(" ", SPACE) if Flag.RESPELLED in flags else text
             if text and Flag.NORMALIZED in flags:
                 normalized[self._normalize(text)] = token
@@ -143,6 +146,8 @@ class Encoder:
                 yield from self._normalized.split(normalized, parse_special)
 
     def _normalize(self, text: str, continues: bool = False) -> str:
+        if self._words:
+            return self._words.normalize(text)
         if self._rules.nfc:
             text = unicodedata.normalize("NFC", text)
         if self._rules.space_prefix == "always" and not continues:

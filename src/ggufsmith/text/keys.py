@@ -21,6 +21,10 @@ CHAT_TEMPLATE = "tokenizer.chat_template"
 CHAT_TEMPLATE_NAMES = "tokenizer.chat_templates"
 EOT_ID = "tokenizer.ggml.eot_token_id"
 EOM_ID = "tokenizer.ggml.eom_token_id"
+SEPARATOR_ID = "tokenizer.ggml.seperator_token_id"  # so spelled; it closes a WordPiece text
+LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
+STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
+TYPE_COUNT = "tokenizer.ggml.token_type_count"  # the rows of BERT's token_types
 # By the name that transformers and chat templates have for the token.
 NAMED_IDS = {
     "bos_token": "tokenizer.ggml.bos_token_id",
@@ -42,6 +46,8 @@ SAMPLING_KEYS: dict[str, tuple[str, Any]] = {
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
 GEMMA4 = "gemma4"  # SentencePiece's pieces, with MERGES in the place of SCORES
 SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # where no key says otherwise
+WORD_PIECE = "bert"
+WORD_PIECE_IDS = {"pad_token": 0, "unk_token": 100, "bos_token": 101, "eos_token": 102}
 
 # The standard keys have no list of stop tokens, so llama.cpp knows these by their spelling.
 WELL_KNOWN_STOPS = frozenset({

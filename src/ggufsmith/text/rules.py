@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ggufsmith.text.keys import GEMMA4
+from ggufsmith.text.keys import GEMMA4, WORD_PIECE
 from ggufsmith.text.splits import SPLITS
 
 SPACE = "▁"  # how SentencePiece writes a space
@@ -36,6 +36,8 @@ class Rules:
         """What llama.cpp makes of the standard keys."""
         if pre:
             return cls(pre, whole_words=SPLITS[pre].whole_words)
+        if model == WORD_PIECE:
+            return cls(space_prefix="first")  # which only decoding sees
         if model == GEMMA4:
             return cls(early_escape=True, cut_at_newlines=True)
         return cls(space_prefix="always" if add_space_prefix else "none", early_escape=True)

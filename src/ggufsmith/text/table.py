@@ -19,11 +19,11 @@ class TokenTable:
         self._weights = weights
         self.source = weights.source
         model = scalar(weights, keys.MODEL, str)
-        if model not in (keys.SENTENCEPIECE, keys.GEMMA4, keys.BYTE_LEVEL):
+        if model not in (keys.SENTENCEPIECE, keys.GEMMA4, keys.BYTE_LEVEL, keys.WORD_PIECE):
             found = f"a tokenizer of the kind {model[:40]!r}" if model else "no tokenizer"
             raise Error(
-                f"has {found}, and only SentencePiece (llama, gemma4) and byte-level BPE (gpt2) "
-                "are supported",
+                f"has {found}, and only SentencePiece (llama, gemma4), byte-level BPE (gpt2) and "
+                "WordPiece (bert) are supported",
                 "convert the model from its checkpoint",
                 file=self.source,
             )
@@ -31,7 +31,8 @@ class TokenTable:
             raise Error("its tokenizer keys are too new", "update ggufsmith", file=self.source)
         self.model: str = model
         self.byte_level = model == keys.BYTE_LEVEL
-        self.lists_merges = model != keys.SENTENCEPIECE
+        self.word_piece = model == keys.WORD_PIECE
+        self.lists_merges = model in (keys.BYTE_LEVEL, keys.GEMMA4)
         is_ours, is_gemma4 = keys.OWN_VERSION in weights.metadata, model == keys.GEMMA4
         own_stops = keys.GEMMA4_STOPS if is_gemma4 else frozenset()
         self.well_known_stops = keys.WELL_KNOWN_STOPS | own_stops
@@ -59,14 +60,15 @@ class TokenTable:
         if self.merge_ids is not None and len(self.merge_ids) % 2:
             raise self._damaged(keys.OWN_MERGES, "does not hold pairs")
         self.rules = self._rules()
+        self.lowercase = self.word_piece and self._switch(keys.LOWERCASE, True)
+        self.strip_accents = self.word_piece and self._switch(keys.STRIP_ACCENTS, self.lowercase)
 
-        defaults = keys.SENTENCEPIECE_IDS if model == keys.SENTENCEPIECE else {}
-        named = {role: self._id(key, defaults.get(role)) for role, key in keys.NAMED_IDS.items()}
-        self.named = {role: id for role, id in named.items() if id is not None}
+        self.named = self._named()
         self.unnamed = self._strings(keys.OWN_UNNAMED)
         self.add_bos = self._switch(keys.ADD_BOS, self.rules.usually_has_bos)
         self.add_bos |= is_gemma4 and not is_ours  # llama.cpp overrules the key
-        self.add_eos = self._switch(keys.ADD_EOS, False)
+        self.add_bos |= self.word_piece  # likewise
+        self.add_eos = self.word_piece or self._switch(keys.ADD_EOS, False)
         ends = self.named.get("eos_token"), self._id(keys.EOT_ID), self._id(keys.EOM_ID)
         self.end_ids = {id for id in ends if id is not None}
         self.recorded_stop_ids = self._ids(keys.OWN_STOP_IDS)
@@ -74,6 +76,16 @@ class TokenTable:
 
     def ids_of_type(self, *types: TokenType) -> list[int]:
         return np.flatnonzero(np.isin(self.types, types)).tolist()
+
+    def _named(self) -> dict[str, int]:
+        usual = {keys.SENTENCEPIECE: keys.SENTENCEPIECE_IDS, keys.WORD_PIECE: keys.WORD_PIECE_IDS}
+        defaults = usual.get(self.model, {})
+        names = keys.NAMED_IDS | ({"eos_token": keys.SEPARATOR_ID} if self.word_piece else {})
+        named = {role: self._id(key, defaults.get(role)) for role, key in names.items()}
+        for role in keys.WORD_PIECE_IDS if self.word_piece else ():
+            if named[role] is None:
+                raise self._damaged(names[role], "is missing")
+        return {role: id for role, id in named.items() if id is not None}
 
     def _is_named_phi3(self) -> bool:
         name = self._weights.metadata.get("general.name")

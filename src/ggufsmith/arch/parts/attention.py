@@ -30,6 +30,7 @@ class SelfAttention(Part):
     scale: float | None = None  # of the scores; by default, 1 / sqrt(head width)
     softcap: float | None = None
     window: int | None = None
+    causal: bool = True
     sinks: str | None = None  # their source
     temperature: tuple[float, int] | None = None  # beta and period, for Q after the rotation
     gated: bool = False  # each head of attn_q goes on with a gate, whose sigmoid scales its result
@@ -60,7 +61,7 @@ class SelfAttention(Part):
         if self.temperature:
             q = g.scale_rows(q, ops.Temperature, *self.temperature)
         attended = g.attention(
-            q, k, v, self.sizes.head_width, self.scale, self.softcap, self.window
+            q, k, v, self.sizes.head_width, self.scale, self.softcap, self.window, self.causal
         )
         if self.gated:
             attended = g.activate(gate, "sigmoid", times=attended)

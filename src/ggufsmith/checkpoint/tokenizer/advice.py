@@ -28,7 +28,8 @@ _ASCII = {ord(symbol): byte for byte, symbol in enumerate(BYTE_ALPHABET[:128])}
 def oddities(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterator[str]:
     """`rules` are those that we follow, and `saved` those of the file."""
     path = source.pieces.path
-    for advice in (*_about_steps(source, rules, saved), *_about_ends(source, rules)):
+    about_ends = () if source.is_embedder else _about_ends(source, rules)
+    for advice in (*_about_steps(source, rules, saved), *about_ends):
         yield f"{path}: {advice}"
     yield from source.added.notices
 
@@ -36,6 +37,8 @@ def oddities(source: SourceTokenizer, rules: Rules, saved: Rules) -> Iterator[st
 def better_file(source: SourceTokenizer, rows: int) -> str:
     """Advice, if a file that was passed over fits the embedding better than the one in use."""
     used = source.pieces
+    if source.steps.word_piece:
+        return ""
     named = max(len(used.tokens), max(source.added.by_id, default=0) + 1)
     for path in vocabulary_files(used.path.parent):
         with suppress(Error):

@@ -20,6 +20,7 @@ from ggufsmith.text.merging import BYTE_ALPHABET
 from ggufsmith.text.rules import SPACE
 from ggufsmith.text.table import TokenTable
 from ggufsmith.text.tokenizer import Tokenizer
+from ggufsmith.text.word_pieces import LONGEST_WORD
 
 PROBE_TEXTS = (
     "Hello world",
@@ -46,7 +47,8 @@ def probe_texts(metadata: Metadata) -> list[str]:
     """PROBE_TEXTS, and text around the added tokens of this vocabulary."""
     table = TokenTable(Weights("the vocabulary", metadata, {}))
     ids, half = table.ids_of_type(*ADDED_TYPES), _MOST_PROBED_TOKENS // 2
-    tokens = [table.tokens[id] for id in ids[:half] + ids[half:][-half:]]
+    mark = SPACE if table.word_piece else ""
+    tokens = [table.tokens[id].removeprefix(mark) for id in ids[:half] + ids[half:][-half:]]
     return [*PROBE_TEXTS, *(text for t in tokens for text in (f"{t}user", f"a {t} b{t}\n"))]
 
 
@@ -148,6 +150,14 @@ def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[i
             "fuse_unk": True,
         },
     }
+    if steps.word_piece and unknown:
+        description["model"] = {
+            "type": "WordPiece",
+            "vocab": vocab,
+            "unk_token": unknown.content,
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": LONGEST_WORD,
+        }
     try:
         library = Library.from_str(json.dumps(description))
     except Exception as error:  # it raises nothing more specific
@@ -158,6 +168,8 @@ def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[i
 
 def _usable_pieces(source: SourceTokenizer, texts: Sequence[str]) -> Any:
     """Which pieces `texts` could need: the library takes seconds and 400 MB to load them all."""
+    if source.steps.word_piece:  # which are few
+        return np.array([bool(token) for token in source.pieces.tokens])
     text = " " + " ".join(texts)
     text += _nfc(text)
     if source.steps.byte_level:

@@ -121,7 +121,7 @@ def _read_tokenizer_json(path: Path, digest: bytes) -> Pieces:
                 file=path,
             )
         ids = conformed(model.pop("vocab"), {"*": int}, path, "model.vocab")
-        tokens, merges = _by_id(ids), _merge_ids(path, ids, model.pop("merges"))
+        tokens, merges = by_id(ids), _merge_ids(path, ids, model.pop("merges"))
     return Pieces(path, tokens, merges, pipeline=content)
 
 
@@ -145,7 +145,7 @@ def _read_vocab_and_merges(path: Path) -> Pieces:
         raise Error("is empty", "fetch it again", file=path.with_name("merges.txt"))
     merges = [line.strip(" \t") for line in lines if not line.startswith("#version")]
     ids = conformed(read_json(path), {"*": int}, path)
-    return Pieces(path, _by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
+    return Pieces(path, by_id(ids), _merge_ids(path, ids, list(filter(None, merges))))
 
 
 @contextmanager
@@ -160,7 +160,7 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _by_id(ids: Mapping[str, int]) -> list[str]:
+def by_id(ids: Mapping[str, int]) -> list[str]:
     for token, id in ids.items():
         if not 0 <= id < MOST_TOKENS:
             raise ValueError(f"the id of {token[:40]!r} is {id!r}, not an integer in range")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.embedder import POOLED_BY
 from ggufsmith.arch.registry import architectures
 from ggufsmith.arch.wrappers import WRAPPED_IN
 from ggufsmith.checkpoint.tokenizer.added import AddedTokens, read_added_tokens
@@ -35,6 +36,12 @@ from ggufsmith.checkpoint.tokenizer.steps import (
     class_steps,
     flattened,
     sentencepiece_steps,
+)
+from ggufsmith.checkpoint.tokenizer.word_pieces import (
+    BERT_CLASSES,
+    BERT_TOKENS,
+    read_word_pieces,
+    word_piece_steps,
 )
 from ggufsmith.errors import Error, warn
 from ggufsmith.files import read_text
@@ -87,11 +94,12 @@ class SourceTokenizer:
     before: list[int]  # the ids that are put around a text
     after: list[int]
     settings: Mapping[str, Any]  # tokenizer_config.json
-    class_name: str  # a key of _CLASS_TOKENS, or empty where the files are taken as they are
+    class_name: str  # a key of _CLASS_TOKENS or Bert; empty where the files are taken as they are
     picked_class: str  # the key that AutoTokenizer would pick, if any
     declared_class: str  # the one that the settings name, without "Tokenizer"
     mends_split: bool  # the file has Llama 3's split in the place of tekken's
     is_gemma4: bool  # llama.cpp's kind of that name fits it
+    is_embedder: bool = False  # it writes no text, and may well close each one that it reads
 
     @property
     def overrules_transformers(self) -> bool:
@@ -107,6 +115,8 @@ def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
     declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class", str, "")
     declared = declared.removesuffix("Fast").removesuffix("Tokenizer")
     model_type = model_config.get("model_type", str, "")
+    if _family_class(model_type) == "Bert":
+        return _word_piece_source(folder, settings, declared)
     picked = _picked_class(model_config.get(WRAPPED_IN, str, model_type), model_type, declared)
     pieces = read_pieces(vocabulary_files(folder, (picked or declared) in BYTE_LEVEL_CLASSES)[0])
     with parsing(pieces.path):
@@ -143,7 +153,29 @@ def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
             before = [added.named["bos_token"]]
     return SourceTokenizer(
         pieces, merges, steps, saved or steps, added, before, after, settings,
-        name, picked, declared, mends_split, is_gemma4,
+        name, picked, declared, mends_split, is_gemma4, POOLED_BY in config,
+    )  # fmt: skip
+
+
+def _word_piece_source(folder: Path, settings: Mapping[str, Any], declared: str) -> SourceTokenizer:
+    pieces, name = read_word_pieces(folder), "" if declared in _PLAIN_CLASSES else "Bert"
+    if name and declared not in ("", *BERT_CLASSES):
+        config = Config(str(folder / "tokenizer_config.json"), settings)
+        raise config.unsupported(f"the class {declared:.40}Tokenizer", "BertTokenizer")
+    with parsing(pieces.path):
+        steps = word_piece_steps(pieces, settings, from_class=bool(name))
+        defaults = BERT_TOKENS if name else {}
+        added = read_added_tokens(pieces, settings, defaults, rebuilt=bool(name))
+        if name:
+            before, after = [added.named["cls_token"]], [added.named["sep_token"]]
+        else:
+            before, after = _surrounding_ids(pieces, settings, added.named, name)
+    if not (before and after and "unk_token" in added.named):
+        cause = "lacks [CLS] before a text, [SEP] after it or [UNK], all of which GGUF needs"
+        raise Error(cause, f"copy the tokenizer files {FROM_THE_BASE}", file=pieces.path)
+    return SourceTokenizer(
+        pieces, pieces.merges, steps, steps, added, before, after, settings,
+        name, name, declared, mends_split=False, is_gemma4=False, is_embedder=True,
     )  # fmt: skip
 
 
@@ -180,6 +212,10 @@ def _picked_class(outer_type: str, model_type: str, declared: str) -> str:
         return _FORCED_CLASSES[outer_type]
     if declared or model_type in _GEMMA4_TYPES:
         return declared if declared in _CLASS_TOKENS else ""
+    return _family_class(model_type)
+
+
+def _family_class(model_type: str) -> str:
     classes = {type: cls.tokenizer_class for cls in architectures() for type in cls.model_types}
     return (classes | {"gemma": "Gemma"}).get(model_type, "")
 

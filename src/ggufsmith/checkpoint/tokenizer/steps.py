@@ -39,6 +39,10 @@ class Steps:
         return any(step["type"] == "ByteLevel" for step in self.pre_tokenizers)
 
     @property
+    def word_piece(self) -> bool:
+        return any(step["type"] == "BertPreTokenizer" for step in self.pre_tokenizers)
+
+    @property
     def spells_spaces(self) -> bool:
         """Whether they are of one of the two kinds at all."""
         metaspace = any(step["type"] == "Metaspace" for step in self.pre_tokenizers)

@@ -6,6 +6,7 @@ whatever else it takes to get transformers' ids.
 
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from ggufsmith.checkpoint.tokenizer.advice import better_file, oddities
 from ggufsmith.checkpoint.tokenizer.pieces import FROM_THE_BASE, TEKKEN, Merges, parsing
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
 from ggufsmith.checkpoint.tokenizer.steps import UnknownRuleError, recognize
+from ggufsmith.checkpoint.tokenizer.word_pieces import stored_piece
 from ggufsmith.container import Metadata
-from ggufsmith.errors import Error, listed, warn
+from ggufsmith.errors import Error, listed, notices, warn
 from ggufsmith.files import optional_json
 from ggufsmith.text import keys
 from ggufsmith.text.keys import Flag, TokenType
@@ -46,6 +48,8 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metad
     `config` is the content of config.json.
     """
     source = read_source(folder, config)
+    if source.steps.word_piece:
+        return _word_piece_keys(source, _fitted_tokens(source, rows))
     with parsing(source.pieces.path):
         metadata = _rule_keys(source)
     tokens = _fitted_tokens(source, rows)
@@ -56,7 +60,8 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metad
             f"{source.pieces.path}: holds no chat template, so the file will take only plain "
             "prompts; for chats, put the model's chat_template.jinja beside it"
         )
-    stop_ids = _stop_ids(source, config, tokens, templates.get("default"))
+    with notices() if source.is_embedder else nullcontext():  # it has no text to stop
+        stop_ids = _stop_ids(source, config, tokens, templates.get("default"))
 
     metadata |= _token_keys(source, tokens, stop_ids, templates.get("default", ""))
     metadata |= _merge_keys(source, tokens)
@@ -71,6 +76,49 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metad
         metadata[keys.OWN_UNNAMED] = unnamed
     metadata[keys.OWN_VERSION] = keys.VERSION
     return metadata | _template_keys(templates)
+
+
+def _word_piece_keys(source: SourceTokenizer, tokens: list[str]) -> Metadata:
+    stored = [token and stored_piece(token) for token in tokens]
+    types = np.full(len(tokens), TokenType.NORMAL, np.int32)
+    flags, pieces = np.zeros(len(tokens), np.uint8), set(stored)
+    for id, token in source.added.by_id.items():
+        if id < len(tokens):
+            types[id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+            # llama.cpp finds a word in any case only as a piece, and a marker only as spelled.
+            is_word = not token.special and token.content.isalnum()
+            stored[id] = SPACE * (is_word or token.content in pieces) + token.content
+            flags[id] = token.flags
+    taken: set[str] = set()
+    for id in range(len(stored)):
+        while not stored[id] or stored[id] in taken:  # llama.cpp aborts on a repeated token
+            stored[id], types[id] = f"{stored[id]}[PAD{id}]", TokenType.UNUSED
+        taken.add(stored[id])
+    for notice in source.added.notices:
+        warn(notice)
+    named = source.added.named | {"bos_token": source.before[0], "eos_token": source.after[0]}
+    if named["unk_token"] >= len(tokens):
+        way_out = "use the tokenizer that this model was trained with"
+        raise Error("the embedding has no row for its unk_token", way_out, file=source.pieces.path)
+    (normalizer,) = source.steps.normalizers
+    return {
+        keys.MODEL: keys.WORD_PIECE,
+        keys.PRE: "default",
+        keys.LOWERCASE: normalizer["lowercase"],
+        keys.STRIP_ACCENTS: normalizer["strip_accents"],
+        keys.TOKENS: stored,
+        keys.TYPES: types,
+        **({keys.OWN_FLAGS: flags} if flags.any() else {}),
+        **{
+            key: named[role]
+            for role, key in keys.NAMED_IDS.items()
+            if named.get(role, len(tokens)) < len(tokens)
+        },
+        keys.SEPARATOR_ID: named["eos_token"],
+        keys.ADD_BOS: True,
+        keys.ADD_EOS: True,
+        keys.OWN_VERSION: keys.VERSION,
+    }
 
 
 def _rule_keys(source: SourceTokenizer) -> Metadata:

@@ -9,6 +9,7 @@ from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS
 from ggufsmith.checkpoint.view import as_weights, layout_of
 from ggufsmith.container import Weights, read_gguf
 from ggufsmith.errors import Error, import_extra
+from ggufsmith.evaluate.verify.embedding import check_embedder
 from ggufsmith.evaluate.verify.identity import identify
 from ggufsmith.evaluate.verify.keys import key_problems
 from ggufsmith.evaluate.verify.report import Check, Report
@@ -66,6 +67,7 @@ def verify(
     identity = identify(file, expected, checkpoint, partial(progress, "Comparing tensors"))
     checks = [
         Check.of("keys", key_problems(file, expected), "all agree with config.json"),
+        *check_embedder(file, expected),
         *check_text(file, expected, tokenizer, text),
         *reference.checks(),
         *identity.checks,
@@ -99,10 +101,12 @@ def _incomparable(file: Weights, expected: Weights, tokens: int) -> str | None:
     """Why the file's layers cannot be put beside the checkpoint's, if they cannot."""
     try:
         found, wanted = arch.from_weights(file), arch.from_weights(expected)
-        graph = arch.trace(file)
+        arch.trace(file)
     except Error as error:
         return str(error)
     sizes = (found.layers, found.width, graph.results[0].width)
     if sizes != (wanted.layers, wanted.width, expected.tensors["token_embd.weight"].rows):
         return "the file has another depth, width or vocabulary"
+    if bool(found.pooling) != bool(wanted.pooling):
+        return "only one of the two is an embedding model"
     return f"the file's context is under {tokens} tokens" if found.context < tokens else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from ggufsmith import arch
 from ggufsmith.container import Floats, Weights
 from ggufsmith.container.types import F16, F32, Q8_0
 from ggufsmith.evaluate.verify import limits
+from ggufsmith.evaluate.verify.embedding import vector_distance
 from ggufsmith.evaluate.verify.reference import Reference
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.evaluate.verify.routing import run_as_routed
@@ -66,12 +68,18 @@ def check_layers(
         theirs = np.hstack([wanted, carried])
 
     rows = np.unique(np.linspace(0, len(ids) - 1, _MOST_LOGIT_ROWS).round().astype(int))
+    rows = np.arange(len(ids)) if architecture.pooling else rows
     wanted = reference.run(ids, rows.tolist(), on_hidden)
     with np.errstate(all="ignore"):
         logits = run_layer(head, tokens[None, rows], ours[rows], placement)
     noises = _noise(graph, expected, placement), _noise(head.graph(), expected, placement)
-    limit = limits.kl_limit(*noises, float(np.linalg.norm(wanted)) / wanted.size**0.5)
-    check = Check.measured("logits", "mean KL", _mean_kl(wanted, logits), limit)
+    if architecture.pooling:
+        name, measure, limit = "vector", "cosine distance", limits.vector_limit(noises[0])
+        distance = partial(vector_distance, pooling=architecture.pooling)
+    else:
+        name, measure, distance = "logits", "mean KL", partial(_mean_kl)
+        limit = limits.kl_limit(*noises, float(np.linalg.norm(wanted)) / wanted.size**0.5)
+    check = Check.measured(name, measure, distance(wanted, logits), limit)
     detail = f"{check.detail}, after {len(ids):,} tokens"
     if (window := max((op.window or 0 for op in graph.attentions), default=0)) >= len(ids):
         detail += f" (too few to reach the edge of the {window:,}-token window)"
@@ -81,7 +89,7 @@ def check_layers(
     if architecture.departures() and not architecture.stock_obstacle(file.tensors):
         stock = _logits(arch.trace(arch.as_llama_cpp_reads(file)), tokens, rows, placement)
         own = _logits(graph, tokens, rows, placement) if has_experts else logits
-        gap = f"departs from this file's own logits by a mean KL of {_mean_kl(own, stock):.1e}"
+        gap = f"departs from this file's own {name} by a {measure} of {distance(own, stock):.1e}"
         checks.append(
             Check("llama.cpp", True, f"{gap}, with the settings that it ignores left out")
         )

@@ -30,6 +30,11 @@ def layer_limit(noise: float) -> float:
     return max(1e-3, 10 * noise)
 
 
+def vector_limit(noise: float) -> float:
+    """Of 1 - cosine, which grows with the square of an error, as a KL divergence does."""
+    return min(kl_limit(noise, 0, 0), 0.9)
+
+
 def kl_limit(noise: float, head_noise: float, logit_size: float) -> float:
     """The head's error in a logit grows with the logit, and GPT-2's are all near -100."""
     return max(1e-4, 300 * noise**2 + (head_noise * logit_size) ** 2)

@@ -12,6 +12,8 @@ import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
+from ggufsmith.arch.embedder import POOLED_BY
+
 
 def build_model(config: Mapping[str, Any], model_type: str) -> Any:
     """With no real weights, in float32, and with the eager attention that alone has softcaps.
@@ -20,12 +22,15 @@ def build_model(config: Mapping[str, Any], model_type: str) -> Any:
     """
     if model_type == "deci":
         return _deci({k: v for k, v in config.items() if k != "model_type"}).eval()
-    model = transformers.AutoModelForCausalLM.from_config(
+    is_bert = model_type == "bert"
+    is_bare = is_bert or POOLED_BY in config
+    model = (transformers.AutoModel if is_bare else transformers.AutoModelForCausalLM).from_config(
         build_config(config, model_type),
         attn_implementation="eager",
         experts_implementation="eager",  # which reads one expert at a time
         dtype=torch.float32,
         trust_remote_code=False,
+        **({"add_pooling_layer": False} if is_bert else {}),
     )
     return model.eval()
 

@@ -76,7 +76,7 @@ class Reference:
         logit_rows: Sequence[int],
         on_hidden: Callable[[Floats, Indices | None], None],
     ) -> Floats:
-        """The logits of some positions. This can be called once.
+        """The logits of some positions, or an embedder's last states. This can be called once.
 
         `on_hidden` gets the first layer's input and then each layer's output, [len(ids), width];
         and the experts that the layer chose, if it has any: [len(ids), chosen].
@@ -97,6 +97,10 @@ class Reference:
         layers[0].register_forward_pre_hook(lambda _, inputs: report(inputs))
         for layer in layers:
             layer.register_forward_hook(lambda _, inputs, output: report(output))
+        if self._checkpoint.embedder:
+            with torch.no_grad(), quietly():
+                states = model(torch.tensor([ids]), use_cache=False).last_hidden_state
+            return states[0, list(logit_rows)].numpy()
         head = model.get_output_embeddings()
         head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, list(logit_rows)])
         with torch.no_grad(), quietly():

@@ -35,7 +35,7 @@ cdef extern from "program.h" nogil:
         matrix matrices[2]
         const float *weight
         const float *bias
-        bint gated, centered, interleaved, normalized
+        bint gated, centered, interleaved, normalized, bidirectional
         int first, group, pairs, type, cache, kv_heads, head_width, taps, window, chosen
         size_t state
         float epsilon, factor, cap
@@ -104,6 +104,7 @@ cdef void translate(source, instruction *op) except *:
     op.window, op.epsilon = source.window, source.epsilon
     op.factor, op.cap = source.factor, source.cap
     op.chosen, op.normalized = source.chosen, source.normalized
+    op.bidirectional = source.bidirectional
     cdef matrix *target = op.matrices
     for product in source.products:
         target.data = <uint8_t *>address(product.matrix.data)

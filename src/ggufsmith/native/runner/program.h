@@ -74,7 +74,7 @@ enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(stru
     X(DELTA)    /* q, k and v in x, steps y, strengths z, rates in `weight`: */     \
                 /* bias, state, kv_heads, head_width, epsilon, factor */            \
     X(ATTEND)   /* queries x over `cache`: kv_heads, head_width, factor, cap, window, */ \
-                /* and the sinks in `bias` */
+                /* bidirectional, and the sinks in `bias` */
 #define OPCODE(name) OP_##name,
 #define OPCODE_NAME(name) #name " "
 #define OPCODE_NAMES OPCODES(OPCODE_NAME)
@@ -89,7 +89,7 @@ struct instruction {
     struct matrix matrices[2];
     const float *weight, *bias;  // or NULL
     enum function function;
-    bool gated, centered, interleaved, normalized;
+    bool gated, centered, interleaved, normalized, bidirectional;
     int first, group, pairs, type, cache, kv_heads, head_width, taps;
     size_t state;        // floats before its own, among a sequence's states
     int window, chosen;  // 0 for none

@@ -94,6 +94,7 @@ class Backend(Closable):
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.is_causal = graph.is_causal
         self._histories = Histories(graph)
         self._snapshots: dict[int, Snapshots] = {}  # by sequence, if the graph has recurrences
         self._recurrent_bytes = 4 * sum(math.prod(op.shape) for op in graph.recurrences)
@@ -125,6 +126,8 @@ class Backend(Closable):
 
     def resume_point(self, sequence: int, most: int, text_length: int) -> int:
         """The last position up to `most` that it can go on from, which may be 0."""
+        if not self.is_causal:
+            return 0
         if self.is_recurrent:
             most = self._snapshots[sequence].nearest(most) if sequence in self._snapshots else 0
         return most if self._histories.resumes(sequence, most, text_length) else 0
@@ -149,7 +152,9 @@ class Backend(Closable):
         """Run the graph, and return a new array for each of its results."""
         self.check_files()  # a mapped page that was cut off would end the process
         spans = [(r.sequence, r.start, r.start + r.count, batch.text_length(r)) for r in batch.runs]
-        for sequence, start, _, text_length in spans:
+        for sequence, start, stop, text_length in spans:
+            if not self.is_causal and stop < text_length:
+                raise Error("this model's tokens see the whole text", "run it in one step")
             if not self.resumes(sequence, start, text_length):
                 raise Error(f"a sequence's cache cannot go on from position {start}", "start at 0")
         for span in spans:

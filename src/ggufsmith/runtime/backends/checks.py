@@ -12,6 +12,8 @@ MOST_POSITIONS = 1 << 24  # float32 tells no more apart
 
 def check_shapes(graph: Graph) -> frozenset[ops.Value]:
     """Returns the values that have only the rows of a batch's outputs."""
+    if len({op.causal for op in graph.attentions}) > 1:
+        raise Error("only some of the model's attention is causal", "the model is damaged")
     selected: dict[ops.Value, bool] = {}
     for op in graph.ops:
         kinds = {selected.get(x) for x in op.operands().values()}

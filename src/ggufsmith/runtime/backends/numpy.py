@@ -248,7 +248,8 @@ def _attend(
 ) -> Floats:
     """`places` are those of the queries' own keys, among `keys`."""
     distance = places[:, None] - np.arange(len(keys))
-    visible = (distance >= 0) & (distance < (op.window or len(keys)))  # [queries, keys]
+    is_ahead = (distance < 0) & op.causal
+    visible = ~is_ahead & (distance < (op.window or len(keys)))  # [queries, keys]
     sinks = np.full(op.heads, -np.inf, np.float32) if op.sinks is None else floats(op.sinks)[0]
     out = np.empty_like(q)
     for head in range(op.heads):

@@ -11,6 +11,8 @@ from ggufsmith.runtime.backends.base import Batch, Indices
 
 def source_rows(op: ops.Source, batch: Batch) -> Floats:
     match op:
+        case ops.Embed(by="first"):
+            return _look_up(op.table, np.zeros_like(batch.tokens), "row")
         case ops.Embed():
             rows = batch.tokens if op.by == "token" else batch.positions()
             return _look_up(op.table, rows, op.by)
@@ -37,10 +39,15 @@ def _columns(batch: Batch, start: int, stop: int) -> Floats:
 def _look_up(table: Tensor, indices: Indices, what: str) -> Floats:
     """By `read`, so that a table is never resident: a tied one is held only as the head."""
     rows = indices.tolist()
-    stored = {}
-    for row in set(rows):
+    places = {row: place for place, row in enumerate(sorted(set(rows)))}
+    spans: list[list[int]] = []  # neighbours, as positions are, take one read
+    for row in places:
         if not 0 <= row < table.rows:
             raise Error(f"{what} {row} is outside {table.name}, which has {table.rows} rows")
-        stored[row] = table.read(row, row + 1)
-    values = decode(np.concatenate([stored[row] for row in rows]), table.type)
-    return np.ascontiguousarray(values, np.float32).reshape(len(rows), table.width)
+        if spans and spans[-1][1] == row:
+            spans[-1][1] += 1
+        else:
+            spans.append([row, row + 1])
+    values = decode(np.concatenate([table.read(*span) for span in spans]), table.type)
+    distinct = np.asarray(values, np.float32).reshape(len(places), table.width)
+    return distinct.take([places[row] for row in rows], axis=0)

@@ -16,6 +16,11 @@ INLINE int window_start(const struct instruction *op, int position) {
     return op->window ? MAX(0, position - op->window + 1) : 0;
 }
 
+// One past the last.
+INLINE int sight_end(const struct instruction *op, const struct run *run, int position) {
+    return op->bidirectional ? run->start + run->count : position + 1;
+}
+
 // Turns one query's scores into unnormalised shares, and returns their sum with the sink's.
 // `scores` has a record every `stride` vectors, and only [from, to) of its positions are visible. A
 // position always falls in the same lane and the others add exactly zero, so the tile's extent
@@ -63,7 +68,8 @@ static void attend(const struct launch *launch, const struct run *run, int head,
     }
 
     int start = window_start(op, run->start + first / group) / PANEL * PANEL;
-    int length = run->start + (first + rows - 1) / group + 1 - start, records = ceil_div(length, PANEL);
+    int length = sight_end(op, run, run->start + (first + rows - 1) / group) - start;
+    int records = ceil_div(length, PANEL);
     struct cache cache = run->caches[op->cache];
     size_t first_slot = start % cache.capacity;
     for (size_t record = 0, slot = first_slot; record < (size_t)records; record++, slot += PANEL) {
@@ -73,7 +79,7 @@ static void attend(const struct launch *launch, const struct run *run, int head,
         tile_F16(rows, (const uint8_t *)(keys_of(op, cache, head) + slot * width), (uint8_t *)queries, width, out);
     }
     for (int r = 0; r < rows; r++) {
-        int from = window_start(op, positions[r]) - start, to = positions[r] + 1 - start;
+        int from = window_start(op, positions[r]) - start, to = sight_end(op, run, positions[r]) - start;
         float sink = op->bias ? op->bias[head * group + (first + r) % group] : -INFINITY;
         sums[r] = softmax_numerators(scores + r * STRIPS, stride, records, from, to, op->cap, sink);
     }

@@ -141,7 +141,7 @@ class Lowering:
         out = self._slot(op.out, q.selected)
         attend = Instruction("ATTEND", op.out.width, out, q, **self._cache_of(owner))
         attend.factor, attend.cap = owner.scale, owner.softcap or 0
-        attend.bias = _vector(owner.sinks)
+        attend.bias, attend.bidirectional = _vector(owner.sinks), not owner.causal
         attend.window = min(owner.window or 0, MOST_POSITIONS)
         self.stages.append(Stage(q.selected, [attend]))
 

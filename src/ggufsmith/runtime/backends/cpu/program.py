@@ -44,6 +44,7 @@ class Instruction:
     centered: bool = False
     interleaved: bool = False
     normalized: bool = False
+    bidirectional: bool = False
     first: int = 0
     group: int = 0
     pairs: int = 0

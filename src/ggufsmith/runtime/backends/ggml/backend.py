@@ -98,7 +98,7 @@ class GgmlBackend(Backend):
                 np.empty((len(batch.outputs if few else batch.tokens), value.width), np.float32)
                 for value, few in zip(self.graph.results, chosen, strict=True)
             ]
-            for rows, outputs, runs in _pieces(batch, self.is_recurrent):
+            for rows, outputs, runs in _pieces(batch, self.is_recurrent, self.is_causal):
                 inputs: dict[Hashable, NDArray[Any]] = {x: sources[x][rows] for x in sources}
                 inputs["positions", False] = positions[rows]
                 inputs["positions", True] = positions[batch.outputs[outputs]]
@@ -224,13 +224,17 @@ class GgmlBackend(Backend):
             raise Error(f"{full.device.name} is out of memory", way_out) from None
 
 
-def _pieces(batch: Batch, is_recurrent: bool) -> Iterator[tuple[slice, slice, list[Run]]]:
+def _pieces(
+    batch: Batch, is_recurrent: bool, is_causal: bool
+) -> Iterator[tuple[slice, slice, list[Run]]]:
     """Which of the batch's tokens and of its outputs each piece has, and the runs of those."""
     first = 0
     while first < len(batch.tokens):
         runs = []
         for run, rows in batch.spans():
             start, stop = max(rows.start, first), min(rows.stop, first + MOST_STEP_TOKENS)
+            if not is_causal and stop < rows.stop:  # whole in this piece, or else in the next
+                stop = rows.stop if start == first else start
             if start < stop:
                 runs.append(Run(run.sequence, run.start + start - rows.start, stop - start))
         if is_recurrent:

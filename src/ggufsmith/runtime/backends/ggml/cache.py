@@ -124,6 +124,8 @@ class Pool:
             keys = np.full(len(span), end, np.int32)  # others' cells lie in the future
             keys[cells - span.start] = np.arange(first, end)
             queries = np.arange(run.start, end, dtype=np.int32)[:, None]
+            if not self._any.causal:  # each sees what the last one does
+                queries[:] = end - 1
             too_old = keys <= queries - window if window and window < end else False
             hidden.append((keys > queries) | too_old)
         return span, np.concatenate(hidden) * _HIDDEN
