@@ -143,7 +143,7 @@ def test_the_caches_disk_is_checked_first(hub, monkeypatch):
 
 def test_a_repo_of_gguf_files_is_recognised(hub):
     hub.repos[REPO] = {"m.Q4_K_M.gguf": b"GGUF"}
-    with pytest.raises(Error, match="download one of its GGUF files"):
+    with pytest.raises(Error, match="holds GGUF files, and no checkpoint"):
         open_checkpoint(REPO)
 
 

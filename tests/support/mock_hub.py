@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
@@ -63,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
         api = re.fullmatch(r"/api/models/(.+?)(?:/(revision|tree)/([^/]+))?", path)
         repo, name, revision = api.groups() if api else (None, None, None)
         if file := not api and re.fullmatch(r"/(.+)/resolve/([^/]+)/(.+)", path):
-            repo, revision, name = file.groups()
+            repo, revision, name = map(unquote, file.groups())
         if hub.trouble == "hung":
             self.rfile.read(1)  # until the client hangs up
         elif hub.trouble == "down":
@@ -117,7 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _hashes(name, data):
-    if "safetensors" not in name:
+    if "safetensors" not in name and not name.endswith(".gguf"):
         return {"blobId": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
     stored = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
     return {"blobId": "0" * 40, "lfs": stored}

@@ -25,7 +25,8 @@ from ggufsmith.checkpoint.adapter.saved import (
 from ggufsmith.checkpoint.card import is_reranker, warn_of_other_purpose
 from ggufsmith.checkpoint.elements import same_values
 from ggufsmith.checkpoint.experts import in_stacks
-from ggufsmith.checkpoint.hub import has_weights, locate, locate_adapter, origin, repo_id
+from ggufsmith.checkpoint.hub import has_weights, locate, locate_adapter, origin
+from ggufsmith.checkpoint.model_names import repo_id
 from ggufsmith.checkpoint.modules import default_embedder, read_embedder, reranker_refusal
 from ggufsmith.checkpoint.names import HEAD, bare, by_bare_name, embedding_of, unwrapped
 from ggufsmith.checkpoint.packed import check_quantization, decoded, with_quantization

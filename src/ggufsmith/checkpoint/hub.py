@@ -4,7 +4,6 @@ A repo's files live in the Hugging Face cache, where transformers finds them too
 """
 
 import glob
-import os
 import re
 import shutil
 from collections.abc import Collection, Iterator
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ggufsmith.checkpoint.digests import RepoFile, keep_listing, kept_listing, unsound
+from ggufsmith.checkpoint.gguf_choice import gguf_models, is_checkpoint
+from ggufsmith.checkpoint.model_names import model_name, repo_id
 from ggufsmith.checkpoint.packed import SIDE_FILES
 from ggufsmith.checkpoint.weight_files import (
     adapter_files,
@@ -27,7 +28,6 @@ from ggufsmith.inputs import protect
 from ggufsmith.machine import cache_folder
 from ggufsmith.outputs import check_free_space
 
-_REPO_ID = re.compile(r"(?:https://huggingface\.co/)?((?:\w[\w.-]*/)?\w[\w.-]*)/?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = re.compile(
     r"(config|(generation|tokenizer)_config|tokenizer|tekken|vocab|added_tokens|modules"
@@ -63,6 +63,7 @@ def _local_folder(source: StrPath, revision: str | None) -> Path:
     folder = expanded_path(source)
     with refusing_os_errors(source, "read"):
         if not folder.exists():
+            _refuse_gguf_name(source)
             raise Error("no such folder", "name a checkpoint folder or a repo id", file=source)
         if not folder.is_dir():
             raise Error("is a file", "name the checkpoint's folder", file=source)
@@ -73,19 +74,23 @@ def _local_folder(source: StrPath, revision: str | None) -> Path:
     return folder
 
 
+def _refuse_gguf_name(source: StrPath) -> None:
+    if (name := model_name(source)) and (name.tag or name.file):
+        way_out = f"name a checkpoint with no type after it, such as {name.place}"
+        if name.file:
+            way_out = "name the checkpoint's repo; `run` and `quantize` take the file as it is"
+        raise Error("names a GGUF file, and this needs a checkpoint", way_out, file=source)
+    if name and name.place != source:  # it ends in :latest
+        raise Error("a checkpoint has no tags", f"name {name.place}", file=source)
+
+
 def locate_adapter(source: StrPath) -> Path:
     """A repo may hold a whole model too, which is not fetched."""
     folder = locate(source, weights=False)
     if (repo := repo_id(source)) and not adapter_files(names_in(folder)):
-        commit, listing = _listing(repo, None, _SECONDS)
-        folder = _download(repo, None, commit, _part(listing, adapter_files(listing)))
+        commit, listing = _listing(repo, None)
+        folder = download(repo, None, commit, _part(listing, adapter_files(listing)))
     return folder
-
-
-def repo_id(source: StrPath) -> str | None:
-    """None for a Path, for anything that exists here, and for what cannot be an id."""
-    found = isinstance(source, str) and len(source) < 200 and _REPO_ID.fullmatch(source)
-    return found[1] if found and not os.path.lexists(source) else None
 
 
 def origin(folder: Path) -> Origin | None:
@@ -98,8 +103,8 @@ def origin(folder: Path) -> Origin | None:
 
 def file_sizes(repo: str, revision: str | None = None) -> dict[str, int]:
     """The bytes of each file that a conversion reads. Fetches no weights."""
-    commit, listing = _listing(repo, revision, _SECONDS)
-    folder = _download(
+    commit, listing = _listing(repo, revision)
+    folder = download(
         repo, revision, commit, _part(listing, ["config.json", *filter(is_index, listing)])
     )
     files = _part(listing, [*_small_files(listing), *_weight_files(folder, listing)])
@@ -151,18 +156,18 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
     if cached and constants.HF_HUB_OFFLINE:
         return _checked_copy(cached)
     try:
-        commit, listing = _listing(repo, revision, _SECONDS_IF_CACHED if cached else _SECONDS)
+        commit, listing = _listing(repo, revision, has_copy=bool(cached))
     except Error as error:
         if not cached:
             raise
         warn(error_line(error.cause, "using the cached copy", error.file))
         return _checked_copy(cached)
-    folder = _download(repo, revision, commit, _part(listing, _small_files(listing)))
+    folder = download(repo, revision, commit, _part(listing, _small_files(listing)))
     files = _weight_files(folder, listing)
     # An adapter's weights show that it is one. Others are checked if they are here.
     if not weights and files != adapter_files(listing):
         files = [name for name in files if (folder / name).exists()]
-    return _download(repo, revision, commit, _part(listing, files))
+    return download(repo, revision, commit, _part(listing, files))
 
 
 def _is_whole(snapshot: Path) -> bool:
@@ -173,10 +178,15 @@ def _is_whole(snapshot: Path) -> bool:
 
 
 def _checked_copy(snapshot: Path) -> Path:
-    if names := _spoiled(snapshot):
+    refuse_spoiled(snapshot, _spoiled(snapshot))
+    return snapshot
+
+
+def refuse_spoiled(snapshot: Path, names: list[str]) -> None:
+    """For files that cannot be fetched again now."""
+    if names:
         way_out = "run this with a network to fetch it again, or name its folder to use it as it is"
         raise Error("is not the file that Hugging Face has", way_out, file=snapshot / names[0])
-    return snapshot
 
 
 def _spoiled(snapshot: Path) -> list[str]:
@@ -196,35 +206,59 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     return None
 
 
-def _listing(repo: str, revision: str | None, seconds: float) -> tuple[str, Listing]:
+def snapshots_folder(repo: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+
+
+def cached_commit(repo: str, revision: str | None = None) -> str | None:
+    """Read directly: asking the Hub, or even importing its client, would double the start-up."""
+    commit = revision or "main"
+    with suppress(OSError, ValueError):
+        commit = (snapshots_folder(repo).with_name("refs") / commit).read_text().strip()
+    return commit if _COMMIT.fullmatch(commit) else None
+
+
+def ask_for_listing(
+    repo: str, revision: str | None, *, has_copy: bool = False
+) -> tuple[str, Listing]:
+    """The revision's commit, and all its files."""
     from huggingface_hub import HfApi
 
+    seconds = _SECONDS_IF_CACHED if has_copy else _SECONDS
     with _hub_trouble(repo, revision):
         info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=seconds)
         listing = {file.rfilename: RepoFile.of(file) for file in info.siblings}
         if not _COMMIT.fullmatch(info.sha):
             raise ValueError("its answer names no commit")
-    if not listing.keys() & {"config.json", "adapter_config.json"}:
-        if any(name.endswith(".gguf") for name in listing):
-            raise Error("has no config.json", "download one of its GGUF files", file=repo)
-        raise Error(
-            *other_form(listing) or ("has no config.json", "name a model's repo"), file=repo
-        )
     keep_listing(info.sha, listing)
     return info.sha, listing
 
 
-def _download(repo: str, revision: str | None, commit: str, files: Listing) -> Path:
-    """The commit's folder, with these files in it. One that arrives garbled gets another try."""
-    from huggingface_hub import constants, snapshot_download
+def _listing(repo: str, revision: str | None, *, has_copy: bool = False) -> tuple[str, Listing]:
+    commit, listing = ask_for_listing(repo, revision, has_copy=has_copy)
+    if gguf_models(listing) and not is_checkpoint(listing, weights=False):
+        way_out = "name the checkpoint's repo; `run` and `quantize` take this one as it is"
+        raise Error("holds GGUF files, and no checkpoint", way_out, file=repo)
+    if not listing.keys() & {"config.json", "adapter_config.json"}:
+        raise Error(
+            *other_form(listing) or ("has no config.json", "name a model's repo"), file=repo
+        )
+    return commit, listing
 
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}/snapshots/{commit}")
+
+def download(repo: str, revision: str | None, commit: str, files: Listing) -> Path:
+    """The commit's folder, with these files in it. One that arrives garbled gets another try."""
+    from huggingface_hub import snapshot_download
+
+    folder = snapshots_folder(repo) / commit
 
     def lacking() -> list[str]:
         return [name for name in files if not (folder / name).exists()] + unsound(folder, files)
 
-    names, cached = lacking(), _cached_snapshot(repo, revision)
-    if not names and (not files or (cached and cached.name == commit)):
+    names = lacking()
+    if not names and (not files or cached_commit(repo, revision) == commit):
         return folder
     for name in filter(lambda name: (folder / name).exists(), names):
         _keep_before_replacing(folder / name)

@@ -1,28 +1,29 @@
-"""Opens whatever names a model: a GGUF file, a checkpoint folder or a repo id."""
+"""Opens whatever names a model: GGUF files or a checkpoint, here or on the Hub."""
 
-from pathlib import Path
+from dataclasses import replace
 
 from ggufsmith.checkpoint.folder import open_checkpoint, open_settings
+from ggufsmith.checkpoint.gguf_files import find_gguf
 from ggufsmith.checkpoint.hub import has_weights
+from ggufsmith.checkpoint.model_names import model_name
 from ggufsmith.checkpoint.view import as_outline, as_weights
 from ggufsmith.container import Weights, read_gguf
-from ggufsmith.files import StrPath, refusing_os_errors
-
-
-def names_gguf(model: StrPath) -> bool:
-    path = Path(model)
-    with refusing_os_errors(model, "read"):
-        return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
+from ggufsmith.files import StrPath
 
 
 def open_weights(model: StrPath) -> Weights:
-    return read_gguf(model) if names_gguf(model) else as_weights(open_checkpoint(model))
+    """A checkpoint is seen as it is, so one that is named with a type is refused."""
+    if path := find_gguf(model):
+        return replace(read_gguf(path), source=str(model))
+    return as_weights(open_checkpoint(model))
 
 
 def open_keys(model: StrPath) -> Weights:
     """For the metadata alone. A repo's weights are fetched only if an adapter may resize them."""
-    if not names_gguf(model):
-        settings = open_settings(model)
-        if not (settings.adapter or has_weights(settings.folder)):
-            return as_outline(settings)
-    return open_weights(model)
+    if path := find_gguf(model, weights=False):
+        return replace(read_gguf(path), source=str(model))
+    model = name.place if (name := model_name(model)) else model  # a type changes no token
+    settings = open_settings(model)
+    if settings.adapter or has_weights(settings.folder):
+        return as_weights(open_checkpoint(model))
+    return as_outline(settings)

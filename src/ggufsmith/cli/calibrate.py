@@ -10,6 +10,7 @@ from ggufsmith.cli.options import (
     Chunks,
     ChunkSize,
     Force,
+    named_model,
     placement_options,
     with_options,
 )
@@ -30,6 +31,7 @@ def calibrate(
     from ggufsmith.calibrate.importance import calibrate
     from ggufsmith.runtime.backends import Placement
 
+    source = named_model(model)
     with progress_bar() as progress:
-        calibrate(model, text, output, context, chunks, force, Placement(**options), progress)
+        calibrate(source, text, output, context, chunks, force, Placement(**options), progress)
     print_sizes([output])

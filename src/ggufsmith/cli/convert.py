@@ -15,6 +15,7 @@ from ggufsmith.cli.options import (
     Revision,
     SplitMaxSize,
     Threads,
+    named_model,
     with_options,
 )
 from ggufsmith.cli.output import print_sizes, print_table, progress_bar
@@ -24,6 +25,7 @@ from ggufsmith.quantities import human_bytes
 if TYPE_CHECKING:
     from ggufsmith.container import TensorType
     from ggufsmith.convert.output import Output
+    from ggufsmith.files import StrPath
 
 
 def _shared_options(
@@ -115,10 +117,10 @@ def quantize(
 
     if not (options["type"] or options["tensor_types"] or options["size"]):
         raise Error("name a type with -t, such as Q4_K_M, or a --size", file=model)
-    _run(quantize, model, allow_requantize=allow_requantize, **options)
+    _run(quantize, named_model(model), allow_requantize=allow_requantize, **options)
 
 
-def _run(function: Callable[..., list[Path]], model: str | Path, **options: Any) -> None:
+def _run(function: Callable[..., list[Path]], model: "StrPath", **options: Any) -> None:
     options["tensor_types"] = _by_pattern(options["tensor_types"] or [])
     if options["dry_run"]:
         function(model, on_plan=_print_plan, **options)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import Json, Model
+from ggufsmith.cli.options import Json, Model, named_model
 from ggufsmith.cli.output import print_json, print_table
 from ggufsmith.errors import Error
 from ggufsmith.quantities import human_bytes
@@ -24,13 +24,15 @@ def inspect(
     ] = False,
 ) -> None:
     """Show a file's metadata, tensors, sizes and KV cache, and what loads it."""
+    from ggufsmith.checkpoint.gguf_files import require_gguf
     from ggufsmith.container import read_gguf
     from ggufsmith.evaluate.describe import describe
 
-    weights = read_gguf(model)
+    path = require_gguf(named_model(model))
+    weights = read_gguf(path)
     report = describe(weights)
     if modelfile:
-        _print_modelfile(model, weights, report["runtimes"]["llama.cpp"])
+        _print_modelfile(path, weights, report["runtimes"]["llama.cpp"])
         return
     if json:
         print_json(report)

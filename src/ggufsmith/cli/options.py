@@ -2,13 +2,22 @@
 
 import inspect
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ggufsmith.cli.output import progress_bar
+
+if TYPE_CHECKING:
+    from ggufsmith.files import StrPath
+
 Model = Annotated[
-    Path, Argument(metavar="MODEL", help="A GGUF file, or any shard of one.", show_default=False)
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A GGUF file or any shard of one, or a name such as OWNER/REPO:Q4_K_M.",
+        show_default=False,
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Force = Annotated[bool, Option("--force", help="Overwrite existing files.")]
@@ -22,11 +31,24 @@ Device = Annotated[str | None, Option(metavar="NAME", help="A device that `devic
 Revision = Annotated[str | None, Option(help="A repo's branch, tag or commit.")]
 
 AnyModel = Annotated[
-    str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder or a repo id.")
+    str,
+    Argument(
+        metavar="MODEL", help="A GGUF file, a folder or a repo id; OWNER/REPO:Q4_K_M picks a type."
+    ),
 ]
 ChunkSize = Annotated[int | None, Option(metavar="N", help="Tokens in a chunk; by default 512.")]
 Chunks = Annotated[int | None, Option(metavar="N", help="Read only the first N chunks.")]
 Command = Callable[..., None]
+
+
+def named_model(model: str) -> "StrPath":
+    """For a command that does not run it: where a type is named, the file of that type."""
+    if ":" not in model:  # and the converter is not even imported
+        return model
+    from ggufsmith.convert.cached import with_type_made
+
+    with progress_bar() as progress:
+        return with_type_made(model, progress)
 
 
 def placement_options(

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ggufsmith.cli.options import AnyModel, Chunks, ChunkSize, Json, placement_options, with_options
+from ggufsmith.cli.options import (
+    AnyModel,
+    Chunks,
+    ChunkSize,
+    Json,
+    named_model,
+    placement_options,
+    with_options,
+)
 from ggufsmith.cli.output import print_json, print_table, progress_bar
 from ggufsmith.errors import Error
 
@@ -32,15 +40,17 @@ def perplexity(
     from ggufsmith.runtime.backends import Placement
 
     placement = Placement(**options)
+    source = named_model(model)
     if holds_documents(text):
         if base is not None:
             raise Error("--base takes a plain text, not separate documents", "give one", file=text)
         with progress_bar() as progress:
-            scores = document_perplexity(model, text, context, chunks, placement, progress)
+            scores = document_perplexity(source, text, context, chunks, placement, progress)
         _print_documents(scores, json)
         return
+    baseline = base and named_model(base)
     with progress_bar() as progress:
-        score = perplexity(model, text, base, context, chunks, placement, progress)
+        score = perplexity(source, text, baseline, context, chunks, placement, progress)
     if json:
         print_json(score.figures())
         return

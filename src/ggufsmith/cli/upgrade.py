@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ggufsmith.cli.options import Force, SplitMaxSize
+from ggufsmith.cli.options import Force, SplitMaxSize, named_model
 from ggufsmith.cli.output import print_sizes, progress_bar
 from ggufsmith.errors import Error
 
 
 def upgrade(
-    old: Annotated[Path, Argument(metavar="OLD", help="A ggml, ggmf, ggjt or GGUF file.")],
+    old: Annotated[str, Argument(metavar="OLD", help="A ggml, ggmf, ggjt or GGUF file.")],
     output: Annotated[str, Option("-o", "--output", metavar="NEW", help="A file, or a folder.")],
     context: Annotated[int | None, Option(metavar="N", help="The trained context length.")] = None,
     epsilon: Annotated[float | None, Option(metavar="X", help="The norms' epsilon.")] = None,
@@ -43,9 +43,10 @@ def upgrade(
         if not found:
             raise Error(f"--set {key}: expected KEY=VALUE, such as general.name=Mine")
         keys[key] = value
+    file = named_model(old)
     with progress_bar() as progress:
         paths = upgrade(
-            old,
+            file,
             output,
             context=context,
             epsilon=epsilon,

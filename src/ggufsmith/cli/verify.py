@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from ggufsmith.cli.options import Device, Json, Model, Revision, Threads
+from ggufsmith.cli.options import Device, Json, Model, Revision, Threads, named_model
 from ggufsmith.cli.output import print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
@@ -40,9 +40,10 @@ def verify(
     from ggufsmith.evaluate.verify import verify
     from ggufsmith.files import read_text
 
+    file = named_model(model)
     with progress_bar() as progress:
         report = verify(
-            model,
+            file,
             against,
             revision=revision,
             lora=lora,

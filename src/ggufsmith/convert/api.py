@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Unpack
 from ggufsmith import arch
 from ggufsmith.arch.registry import check_layout
 from ggufsmith.checkpoint.folder import open_checkpoint
-from ggufsmith.checkpoint.hub import repo_id
+from ggufsmith.checkpoint.gguf_files import require_gguf
+from ggufsmith.checkpoint.model_names import model_name, repo_id
 from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container import Weights, read_gguf, whole_path
@@ -66,10 +67,20 @@ def convert(
 def quantize(
     model: StrPath, output: StrPath | None = None, **options: Unpack[ConvertOptions]
 ) -> list[Path]:
-    """Like `convert`, from a GGUF file of any architecture."""
-    targets, name = Targets.of(options), whole_path(Path(model)).stem
+    """Like `convert`, from a GGUF file of any architecture, or a name such as OWNER/REPO:F16."""
+    targets = Targets.of(options)
+    if (named := model_name(model)) and named.repo:
+        _check_before_download(output, targets, options)
+    path = require_gguf(model)
+    return quantize_file(path, whole_path(path).stem, output, options)
+
+
+def quantize_file(
+    path: Path, name: str, output: StrPath | None, options: ConvertOptions
+) -> list[Path]:
+    """`name` starts the names of the files that go into a folder."""
     with held_notices():
-        write = _prepare(read_gguf(model), name, output, targets, options)
+        write = _prepare(read_gguf(path), name, output, Targets.of(options), options)
     return write()
 
 

@@ -1,14 +1,16 @@
-"""Converts a SOURCE once, losing nothing, for whatever wants to run it."""
+"""Converts a checkpoint once for whatever wants to run it: losing nothing, or to a named type."""
 
 import hashlib
-import os
+import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE as ADAPTER_CONFIG
 from ggufsmith.checkpoint.folder import open_settings
-from ggufsmith.checkpoint.hub import locate, origin, repo_id
-from ggufsmith.checkpoint.sources import names_gguf
+from ggufsmith.checkpoint.gguf_files import find_gguf
+from ggufsmith.checkpoint.hub import cached_commit, locate, origin
+from ggufsmith.checkpoint.model_names import ModelName, model_name
 from ggufsmith.container import Weights, read_gguf
 from ggufsmith.convert.api import convert
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
@@ -16,6 +18,7 @@ from ggufsmith.errors import Error, warn
 from ggufsmith.files import StrPath, real_path, refusing_os_errors
 from ggufsmith.machine import cache_folder
 from ggufsmith.progress import Progress
+from ggufsmith.quant.mixes import mix_named
 
 
 def runnable_weights(model: StrPath, progress: Progress | None = None) -> Weights:
@@ -24,36 +27,81 @@ def runnable_weights(model: StrPath, progress: Progress | None = None) -> Weight
 
 
 def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:
-    """`model` itself if it names a file, or else its conversion in the cache."""
-    if names_gguf(model):
-        return Path(model)
-    repo = repo_id(model)
-    identity = Path(repo) if repo else real_path(locate(model))
-    home = cache_folder() / "converted" / f"{identity.name[:60]}-{_digest(str(identity))}"
+    """The GGUF file that `model` names, or else its conversion in the cache."""
+    name = model_name(model) or ModelName(model)
+    if not _was_converted(name) and (path := find_gguf(model)):
+        return path
+    return _conversion(name, _type(name), progress)
+
+
+def with_type_made(model: str, progress: Progress | None = None) -> StrPath:
+    """For what can read a checkpoint as it is, or refuses one: only a named type is converted."""
+    if not (name := model_name(model)) or name.file:
+        return model
+    return runnable_file(model, progress) if name.tag else name.place
+
+
+def _was_converted(name: ModelName) -> bool:
+    """Then the repo is known to be a checkpoint, with no need to ask the Hub."""
+    with suppress(Error, OSError):
+        if name.repo and not name.file:
+            identity = Path(name.repo)
+            return any(_home(identity).glob(f"v*{_ending(identity, _type(name))}"))
+    return False
+
+
+def _type(name: ModelName) -> str | None:
+    if not name.tag:
+        return None
+    try:
+        mix = mix_named(name.tag)
+    except Error as error:
+        cause = f"has no {name.tag} file, and cannot be converted to {name.tag}"
+        raise Error(cause, error.way_out, file=name.place) from error
+    if mix.needs_importance:
+        way_out = f"make it with `ggufsmith convert {name.place} -t {mix.name} --calibrate self`"
+        raise Error(f"has no {mix.name} file, which needs calibrating", way_out, file=name.place)
+    return mix.name
+
+
+def _conversion(name: ModelName, type: str | None, progress: Progress | None) -> Path:
+    repo = name.repo
+    identity = Path(repo) if repo else real_path(locate(name.place))
+    home, ending = _home(identity), _ending(identity, type)
 
     def file_for_now() -> Path:
-        state = _downloaded_commit(repo) if repo else _local_state(identity)
-        return home / f"v{CONVERTER_VERSION}-{_digest(state)}.gguf"
+        state = cached_commit(repo) if repo else _local_state(identity)
+        return home / f"v{CONVERTER_VERSION}-{_digest(state)}{ending}"
 
     with refusing_os_errors(home, "read"):
         if (target := file_for_now()).exists():
             return target
-        earlier = next(home.glob(f"v{CONVERTER_VERSION}-*.gguf"), None)
+        earlier = next(home.glob(f"v{CONVERTER_VERSION}-*{ending}"), None)
     if repo:
-        if earlier and not _downloaded_commit(repo):  # the download was deleted to make room
+        if earlier and not cached_commit(repo):  # the download was deleted to make room
             return earlier
         try:
-            locate(repo)
+            locate(name.place)
         except Error as error:
             if not earlier:
                 raise
             warn(f"running an earlier conversion: {error}")
             return earlier
         target = file_for_now()
-    convert(model, target, layout="native", force=True, progress=progress)
-    for stale in set(home.glob("*.gguf")) - {target}:
+    convert(name.place, target, type=type, layout="native", force=True, progress=progress)
+    for stale in set(home.glob(f"*{ending}")) - {target}:
         stale.unlink(missing_ok=True)
     return target
+
+
+def _home(identity: Path) -> Path:
+    return cache_folder() / "converted" / f"{identity.name[:60]}-{_digest(str(identity))}"
+
+
+def _ending(identity: Path, type: str | None) -> str:
+    """A type's file has its usual name, since `quantize` names its outputs after it."""
+    stem = re.sub(r"[^\w.+-]", "-", identity.name[:60])
+    return f"/{stem}-{type}.gguf" if type else ".gguf"
 
 
 def _local_state(folder: Path) -> object:
@@ -61,14 +109,6 @@ def _local_state(folder: Path) -> object:
         return listing(folder)
     base = open_settings(folder).folder
     return listing(folder), origin(base) or listing(base)
-
-
-def _downloaded_commit(repo: str) -> str | None:
-    """Read directly: asking the Hub, or even importing its client, would double the start-up."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    reference = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", "main")
-    return reference.read_text() if os.access(reference, os.R_OK) else None
 
 
 def _digest(value: object) -> str:

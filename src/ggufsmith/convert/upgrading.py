@@ -8,6 +8,7 @@ from typing import Any
 
 from ggufsmith import arch
 from ggufsmith.arch.registry import misfits
+from ggufsmith.checkpoint.gguf_files import require_gguf
 from ggufsmith.checkpoint.hub import locate
 from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container import (
@@ -56,8 +57,9 @@ def upgrade(
     """
     numbers = {"context": context, "epsilon": epsilon, "rope_base": rope_base}
     given = {name: value for name, value in numbers.items() if value is not None}
+    old = require_gguf(old)
     with held_notices():
-        file = SourceFile(Path(old))
+        file = SourceFile(old)
         if is_old_file(file):
             weights = _from_old_format(file, layout, given, tokenizer)
         else:
@@ -72,7 +74,7 @@ def upgrade(
     with refusing_os_errors(Path(output), "write"):
         is_folder = str(output).endswith("/") or Path(output).is_dir()
     if is_folder:
-        output = Path(output, whole_path(Path(old)).with_suffix(".gguf").name)
+        output = Path(output, whole_path(old).with_suffix(".gguf").name)
     return _write(edited, Path(output), split_max_size, force, progress)
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ggufsmith.checkpoint.adapter.saved import read_settings
 from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE
-from ggufsmith.checkpoint.hub import locate, origin, repo_id
+from ggufsmith.checkpoint.hub import locate, origin
+from ggufsmith.checkpoint.model_names import repo_id
 from ggufsmith.checkpoint.weight_files import adapter_files, model_files, names_in
 from ggufsmith.errors import Error, TransientError, error_line, listed, warn
 from ggufsmith.files import StrPath
