@@ -38,6 +38,10 @@ def props(tmp_path_factory):
     chat_model.copy(folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
     tiny("gpt2").copy(folder / "openai-community" / "gpt2")
     shutil.copy(chat_model.gguf(), folder / "model.gguf")
+    published = folder / "bartowski" / "SmolLM2-135M-Instruct-GGUF"
+    published.mkdir(parents=True)
+    for type in ("Q4_K_M", "Q8_0"):
+        shutil.copy(chat_model.gguf(), published / f"SmolLM2-135M-Instruct-{type}.gguf")
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny().copy(folder / "my-base"))
     adapter = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     peft.get_peft_model(base, adapter).save_pretrained(folder / "my-adapter")

@@ -40,6 +40,22 @@ def test_a_repo_is_fetched_once_dropped_and_not_fetched_again(tmp_path, hub):
     assert (manifest["source"], manifest["revision"]) == ("org/llama", hub.commit("org/llama"))
 
 
+def test_a_gguf_file_is_a_source_by_any_of_its_names(tmp_path, hub):
+    hub.repos["org/r"] = {"m-F32.gguf": tiny().gguf().read_bytes()}
+    (tmp_path / "here").mkdir()
+    (local := tmp_path / "here" / "m-F32.gguf").write_bytes(hub.repos["org/r"]["m-F32.gguf"])
+    adapted = {"source": "org/r", "lora": "org/opt"}
+    sources = "org/r:F32", "hf.co/org/r/blob/main/m-F32.gguf", "here:F32", "org/llama:F16", adapted
+    results = run_here(path := job_file(tmp_path, *sources, types="Q8_0"))
+    assert 'source = "org/llama" and types = "F16"' in results["llama"].outcome.error
+    assert "only into a checkpoint" in results["opt"].outcome.error
+    files = ("r/r-Q8_0.gguf", "m-F32/m-Q8_0.gguf", "here/here-Q8_0.gguf")
+    assert len({(tmp_path / "out" / file).read_bytes() for file in files}) == 1
+    assert hub.downloads == ["m-F32.gguf"]
+    local.touch()
+    assert [name for name, result in run_here(path).items() if result.status == "done"] == ["here"]
+
+
 def test_a_new_commit_is_stale(tmp_path, hub):
     run_here(path := job_file(tmp_path, "org/llama"))
     hub.repos["org/llama"]["README.md"] = b"---\nlicense: mit\n---\n"

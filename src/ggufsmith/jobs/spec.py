@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ggufsmith.calibrate import SELF
-from ggufsmith.checkpoint.hub import repo_id
+from ggufsmith.checkpoint.model_names import model_name, repo_id
+from ggufsmith.container import whole_path
 from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.errors import Error, Problems
 from ggufsmith.files import StrPath, check_path, expanded_path, read_text, real_path
@@ -85,7 +86,8 @@ class Job(JobSettings):
 
     @property
     def local_inputs(self) -> list[str]:
-        named = (self.source, self.lora, self.imatrix, self.calibrate, self.evaluation_text)
+        source = str(found.place) if (found := model_name(self.source)) else self.source
+        named = (source, self.lora, self.imatrix, self.calibrate, self.evaluation_text)
         return [name for name in named if Path(name).is_absolute()]
 
     def options(self, labels: list[str]) -> ConvertOptions:
@@ -192,12 +194,19 @@ def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
         except Error as error:
             raise Error(error.cause, error.way_out, file=places.of(key)) from error
     values["output"] = values["output"] or str(home)
-    values["name"] = values["name"] or Path(values["lora"] or values["source"]).name
+    values["name"] = values["name"] or _default_name(values["lora"] or values["source"])
     if not _NAME.fullmatch(values["name"]) or values["name"] == REPORT:
         cause = f"{values['name']!r:.60} cannot name a model's folder"
         way_out = 'give the model a name = "..." of letters, digits, dots and dashes'
         raise Error(cause, way_out, file=places.of("name"))
     return Job(**values)
+
+
+def _default_name(source: str) -> str:
+    name = model_name(source)
+    if name and not name.file:
+        return Path(name.place).name
+    return whole_path(Path(name.file if name else source)).name.removesuffix(".gguf")
 
 
 def _checked(key: str, value: Any, home: Path) -> Any:
@@ -212,6 +221,9 @@ def _checked(key: str, value: Any, home: Path) -> Any:
             return str(byte_count(value, key))
         case "name":
             check_path(value)
+        case "source" if (name := model_name(value, home)) and name.place != value:
+            whole = value if name.tag or name.file else str(name.place)  # without :latest
+            return whole if name.repo else str(_path(home, whole))
         case "source" | "lora" if not os.path.lexists(_path(home, value)) and repo_id(value):
             return repo_id(value)
         case "calibrate" if value == SELF:

@@ -1,4 +1,4 @@
-"""Finds what a job still has to do, and what that will take. Fetches no weights."""
+"""Finds what a job still has to do, and what that will take. Fetches no checkpoint's weights."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -9,13 +9,14 @@ from ggufsmith.calibrate.calibration import calibration_memory
 from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint, open_settings
 from ggufsmith.checkpoint.hub import Origin, file_sizes, has_weights, origin
 from ggufsmith.checkpoint.view import as_outline, as_weights
-from ggufsmith.container import Weights
+from ggufsmith.container import Weights, read_gguf
 from ggufsmith.convert.options import Targets
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, listed, notices
 from ggufsmith.evaluate.perplexity import base_memory
 from ggufsmith.files import read_text, real_path, refusing_os_errors
+from ggufsmith.jobs.gguf_source import file_origin, file_state, source_file
 from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import State, digest, file_digest, read_state
@@ -69,7 +70,7 @@ class Survey:
 
 def survey(job: Job) -> Survey:
     with notices():  # the worker meets the same warnings, and reports them
-        settings = open_settings(job.source, job.revision or None, job.lora or None)
+        settings = _settings(job)
         order, state = _order(job, settings), read_state(job) or State()
         recorded, stale = state.model_copy(deep=True), order.stale(state)
         if not stale and not order.unmeasured(state):
@@ -112,14 +113,26 @@ def refreshed(order: WorkOrder) -> WorkOrder:
     if not job.local_inputs:
         return order
     with notices():
-        return _order(job, open_settings(job.source, job.revision or None, job.lora or None))
+        return _order(job, _settings(job))
 
 
-def _order(job: Job, settings: Checkpoint) -> WorkOrder:
-    folders = [folder for folder in (settings.folder, settings.adapter) if folder]
+def _settings(job: Job) -> Checkpoint | Path:
+    return source_file(job) or open_settings(job.source, job.revision or None, job.lora or None)
+
+
+def _folders(settings: Checkpoint | Path) -> list[Path]:
+    if isinstance(settings, Path):
+        return [settings.parent]
+    return [folder for folder in (settings.folder, settings.adapter) if folder]
+
+
+def _order(job: Job, settings: Checkpoint | Path) -> WorkOrder:
+    folders = _folders(settings)
     recipe = digest(
         CONVERTER_VERSION,
-        [origin(folder) or listing(folder) for folder in folders],
+        file_state(settings)
+        if isinstance(settings, Path)
+        else [origin(folder) or listing(folder) for folder in folders],
         [job.name, job.layout, job.tensor_types, job.split_max_size],
         job.imatrix and [Path(job.imatrix).name, file_digest(Path(job.imatrix))],
         job.calibrate
@@ -128,6 +141,10 @@ def _order(job: Job, settings: Checkpoint) -> WorkOrder:
     )
     evaluation = job.evaluation_text
     evaluation = evaluation and digest(_text_digest(evaluation), job.evaluation_chunks)
+    if isinstance(settings, Path):
+        if not Path(job.source).is_absolute() and (fetched := file_origin(settings)):
+            job = job.model_copy(update={"revision": fetched.commit})
+        return WorkOrder(job, recipe, evaluation, None)
     for found in filter(None, map(origin, folders)):
         if found.repo == job.source:
             job = job.model_copy(update={"revision": found.commit})
@@ -138,10 +155,10 @@ def _text_digest(text: str) -> str:
     return text if text == SELF else digest(Path(text).name, read_text(text))
 
 
-def _outline(order: WorkOrder, settings: Checkpoint) -> tuple[Weights, int]:
+def _outline(order: WorkOrder, settings: Checkpoint | Path) -> tuple[Weights, int]:
     """The model's shapes, from its headers if they are here, and the bytes left to download."""
     job = order.job
-    if order.download and not has_weights(settings.folder):
+    if order.download and isinstance(settings, Checkpoint) and not has_weights(settings.folder):
         outline = as_outline(replace(settings, given_name=job.name), job.layout)
         sizes = file_sizes(*order.download)
         lacking = sum(size for name, size in sizes.items() if not (settings.folder / name).exists())
@@ -150,6 +167,8 @@ def _outline(order: WorkOrder, settings: Checkpoint) -> tuple[Weights, int]:
 
 
 def open_source(job: Job) -> Weights:
+    if path := source_file(job):
+        return read_gguf(path)
     checkpoint = open_checkpoint(job.source, job.revision or None, job.lora or None)
     return as_weights(replace(checkpoint, given_name=job.name), job.layout)
 
@@ -168,10 +187,9 @@ def _memory(job: Job, weights: Weights, evaluating: int) -> int:
     return WORKER_BYTES + max(phases)
 
 
-def _protect_other_files(job: Job, settings: Checkpoint, planned: list[Path]) -> None:
+def _protect_other_files(job: Job, settings: Checkpoint | Path, planned: list[Path]) -> None:
     with refusing_os_errors(job.folder, "write"):
-        sources = [real_path(folder) for folder in (settings.folder, settings.adapter) if folder]
-        if real_path(job.folder) in sources:
+        if real_path(job.folder) in map(real_path, _folders(settings)):
             raise Error(
                 "this is the model's source", "choose another output or name", file=job.folder
             )

@@ -9,16 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from ggufsmith import arch
 from ggufsmith.container import read_gguf
 from ggufsmith.convert import convert
+from ggufsmith.convert.api import quantize_file
+from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, TransientError, notices, warn
 from ggufsmith.evaluate.perplexity import Baseline, score
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.inputs import allow_replacing, input_at, is_replaceable, tracking_inputs
 from ggufsmith.jobs.downloads import borrowed
+from ggufsmith.jobs.gguf_source import source_file
 from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place, publish
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import (
@@ -129,15 +133,7 @@ def _convert(
     options = job.options(labels)
     options |= {"force": job.force, "threads": threads, "progress": progress, "on_plan": claim}
     try:
-        paths = convert(
-            job.source,
-            f"{job.folder}/",
-            revision=job.revision or None,
-            layout=job.layout,
-            lora=job.lora or None,
-            name=job.name,
-            **options,
-        )
+        paths = _write(job, options)
     except BaseException as error:  # a name that stayed claimed would give away the next file there
         parts = (error, *error.parts) if isinstance(error, Error) else ()
         was_taken = any(isinstance(part, NameTakenError) for part in parts)
@@ -157,6 +153,22 @@ def _convert(
         state.outputs[label] = OutputRecord(recipe=order.recipe, type=output.mix.name, files=own)
     state.claimed = _present(job, state.claimed)
     write_state(job, state)
+
+
+def _write(job: Job, options: ConvertOptions) -> list[Path]:
+    if path := source_file(job):
+        if job.drop_downloads and not Path(job.source).is_absolute():
+            warn(f"{job.source}: drop_downloads deletes only checkpoints, so {path} stays")
+        return quantize_file(path, job.name, f"{job.folder}/", options)
+    return convert(
+        job.source,
+        f"{job.folder}/",
+        revision=job.revision or None,
+        layout=job.layout,
+        lora=job.lora or None,
+        name=job.name,
+        **options,
+    )
 
 
 def _present(job: Job, names: Iterable[str]) -> list[str]:
