@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ggufsmith.runtime.model import Model
     from ggufsmith.runtime.scoring import Logprob, Score
     from ggufsmith.runtime.session import Session
+    from ggufsmith.text.replies.tools import ToolCall
     from ggufsmith.text.tokenizer import Tokenizer
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Session",
     "Stream",
     "Tokenizer",
+    "ToolCall",
     "load",
     "load_tokenizer",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "Session": "runtime.session",
     "Stream": "runtime.generation",
     "Tokenizer": "text.tokenizer",
+    "ToolCall": "text.replies.tools",
 }
 
 importlib.import_module(f"{__name__}.forks")  # it must see a fork that precedes the first use
@@ -56,6 +59,7 @@ def load(
 ) -> "Model":
     """Load a GGUF file; or a checkpoint folder or repo id, which is converted once into the cache.
 
+    "OWNER/REPO:Q4_K_M" is that type's file in a repo, or a checkpoint converted to that type.
     `context` is the most tokens in a sequence, `cache_bytes` the budget of all KV caches together,
     and `parallel` the most sequences in a step. `cpu_experts` keeps experts off the GPU.
     """
@@ -69,7 +73,7 @@ def load(
 
 
 def load_tokenizer(model: "StrPath") -> "Tokenizer":
-    """The tokenizer of a GGUF file, a checkpoint folder or a repo id. No weights are needed."""
+    """The tokenizer of any model that `load` takes. A checkpoint's weights are not needed."""
     from ggufsmith.checkpoint.sources import open_keys
     from ggufsmith.text.tokenizer import Tokenizer
 

@@ -1,7 +1,11 @@
 """`chat`."""
 
 import contextlib
+import json
 import sys
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -9,9 +13,13 @@ from typer import Option
 from ggufsmith.cli.options import AnyModel, with_options
 from ggufsmith.cli.running import load, loading_options, print_piece, sampling_options
 from ggufsmith.errors import Error, warn
+from ggufsmith.files import read_text
 
 if TYPE_CHECKING:
+    from ggufsmith.runtime.generation import Result
     from ggufsmith.runtime.model import Model
+
+_Message = dict[str, Any]
 
 _HELP = "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves."
 _ANSWER_ROOM = 512  # tokens kept free for an answer, but no more than a quarter of the context
@@ -24,11 +32,25 @@ def chat(
     max_tokens: Annotated[
         int | None, Option("-n", "--max-tokens", metavar="N", help="Most tokens in an answer.")
     ] = None,
+    tools: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="A JSON list of tools in OpenAI's form. You type their results."
+        ),
+    ] = None,
+    tool_choice: Annotated[
+        str | None, Option(metavar="CHOICE", help="auto, required, or a tool's name.")
+    ] = None,
     **options: Any,
 ) -> None:
     """Have a conversation in the terminal."""
+    own = {
+        "max_tokens": max_tokens,
+        "tool_choice": tool_choice,
+        "tools": tools and _read_tools(tools),
+    }
     with load(model, options) as loaded:
-        conversation = _Conversation(loaded, system, options | {"max_tokens": max_tokens})
+        conversation = _Conversation(loaded, system, options | own)
         interactive = sys.stdin.isatty()
         if interactive:
             _enable_line_editing()
@@ -55,7 +77,7 @@ def chat(
 
 class _Conversation:
     def __init__(self, model: "Model", system: str | None, options: dict[str, Any]) -> None:
-        self.turns: list[dict[str, str]] = []  # questions and answers, in pairs
+        self.turns: list[list[_Message]] = []  # each a question, and all up to its answer
         self._model = model
         self._opening = [{"role": "system", "content": system}] if system else []
         self._options = options
@@ -64,41 +86,66 @@ class _Conversation:
         model.chat(trial, stream=True, **options).close()
 
     def answer(self, text: str) -> None:
-        question = {"role": "user", "content": text}
-        kept = self._turns_that_fit(question)
-        stream = self._model.chat([*self._opening, *kept, question], stream=True, **self._options)
-        if forgotten := (len(self.turns) - len(kept)) // 2:
+        """The user stands in for any tool that the model calls."""
+        turn: list[_Message] = [{"role": "user", "content": text}]
+        options = self._options
+        while (result := self._reply(turn, options)).finish_reason == "tool_calls":
+            turn.append(result.message)
+            for call in result.tool_calls:
+                print_piece(f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})\n")
+                given = _read_line(f"result of {call.name}> " if sys.stdin.isatty() else "")
+                turn.append({"role": "tool", "tool_call_id": call.id, "content": given})
+            options = options | {"tool_choice": None}  # or it could never answer
+        if result.text or result.finish_reason:
+            self.turns.append([*turn, replace(result, tool_calls=[]).message])
+        full = result.prompt_tokens + result.completion_tokens == self._model.context
+        if result.finish_reason == "length" and full:
+            warn(f"the answer is cut short: the context of {self._model.context:,} tokens is full")
+
+    def _reply(self, turn: list[_Message], options: dict[str, Any]) -> "Result":
+        kept = self._turns_that_fit(turn)
+        stream = self._model.chat([*self._opening, *chain(*kept), *turn], stream=True, **options)
+        if forgotten := len(self.turns) - len(kept):
             warn(
                 f"the context of {self._model.context:,} tokens is filling up, so the model now "
-                f"forgets the oldest {forgotten} of {len(self.turns) // 2} exchanges"
+                f"forgets the oldest {forgotten} of {len(self.turns)} exchanges"
             )
+        self.turns, is_reasoning = kept, False
         try:
-            for piece in stream:
-                print_piece(piece)
+            for reasoning, text in stream.with_reasoning():
+                is_reasoning = is_reasoning or bool(reasoning)
+                print_piece(reasoning + "\n\n" * (is_reasoning and bool(text)), sys.stderr)
+                is_reasoning = is_reasoning and not text
+                print_piece(text)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():  # nobody is there to ask something else
                 raise
         finally:
             stream.close()
-            print(flush=True)
-        result = stream.result
-        self.turns = kept
-        if result.text or result.finish_reason:
-            self.turns += [question, {"role": "assistant", "content": result.text}]
-        full = result.prompt_tokens + result.completion_tokens == self._model.context
-        if result.finish_reason == "length" and full:
-            warn(f"the answer is cut short: the context of {self._model.context:,} tokens is full")
+            print_piece("\n" * is_reasoning, sys.stderr)
+            print_piece("\n" * bool(stream.result.text or not stream.result.tool_calls))
+        return stream.result
 
-    def _turns_that_fit(self, question: dict[str, str]) -> list[dict[str, str]]:
+    def _turns_that_fit(self, turn: list[_Message]) -> list[list[_Message]]:
         """All, or else few enough for the next turns to fit too: forgetting costs the cache."""
-        context = self._model.context
-        most = context - min(self._options["max_tokens"] or _ANSWER_ROOM, context // 4)
-        kept = self.turns
+        from ggufsmith.runtime.chat import Chat
+
+        model, kept = self._model, self.turns
+        most = model.context - min(self._options["max_tokens"] or _ANSWER_ROOM, model.context // 4)
         while kept:
-            if len(self._model.tokenizer.encode_chat([*self._opening, *kept, question])) <= most:
+            chat = Chat([*self._opening, *chain(*kept), *turn], tools=self._options["tools"])
+            if len(chat.turn(model.tokenizer, model._format).prompt.ids(model.tokenizer)) <= most:
                 break
-            kept, most = kept[2:], context // 2
+            kept, most = kept[1:], model.context // 2
         return kept
+
+
+def _read_tools(path: Path) -> Any:
+    try:
+        tools = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"is not JSON ({error})", "give a list of tools", file=path) from error
+    return tools.get("tools", [tools]) if isinstance(tools, dict) else tools
 
 
 def _read_line(prompt: str) -> str:

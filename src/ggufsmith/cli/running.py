@@ -3,13 +3,15 @@
 import re
 import sys
 from inspect import signature
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Option
 
 from ggufsmith.cli.options import placement_options, with_options
 from ggufsmith.cli.output import progress_bar
 from ggufsmith.errors import printable
+from ggufsmith.files import read_json, read_text
 
 if TYPE_CHECKING:
     from ggufsmith.runtime.model import Model
@@ -55,16 +57,31 @@ def sampling_options(
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Stop before this text. May be repeated.")
     ] = None,
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Write JSON that fits this schema.")
+    ] = None,
+    regex: Annotated[
+        str | None, Option(metavar="PATTERN", help="Write a text that matches this.")
+    ] = None,
+    choice: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Write one of these. May be repeated.")
+    ] = None,
+    grammar: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a text of this GBNF or Lark grammar.")
+    ] = None,
 ) -> None:
-    """Under the names that `Model.generate` takes."""
+    """Under the names that `Model.generate` takes, once `load` has read the files."""
 
 
 def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
-    """Takes the loading options out of `options`."""
+    """Takes the loading options out of `options`, and reads the files that it names."""
     from ggufsmith.convert.cached import runnable_weights
     from ggufsmith.runtime.backends import Placement
     from ggufsmith.runtime.model import Model
 
+    for name, read in (("json_schema", read_json), ("grammar", read_text)):
+        if options.get(name):
+            options[name] = read(options[name])
     with progress_bar() as progress:
         weights = runnable_weights(model, progress)
     where = {name: options.pop(name) for name in signature(placement_options).parameters}
@@ -72,8 +89,8 @@ def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
     return Model(weights, Placement(**where), **limits, **more)
 
 
-def print_piece(text: str) -> None:
+def print_piece(text: str, to: TextIO | None = None) -> None:
     """A model's text, with control characters spelled out so that it cannot drive a terminal."""
     text = _CONTROL_CHARACTERS.sub(lambda match: printable(match[0]), text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    encoding = (to or sys.stdout).encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True, file=to)

@@ -4,7 +4,7 @@ import random
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,13 +12,17 @@ from ggufsmith.container import Floats
 from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.params import SamplingParams
+from ggufsmith.runtime.replies import Guide, Reply
 from ggufsmith.runtime.sampling import Sampler
 from ggufsmith.runtime.scoring import Logprob, logprob_of
 from ggufsmith.runtime.stops import StopFinder, Stops
 from ggufsmith.runtime.task import Task
+from ggufsmith.text.replies.parser import Delta
+from ggufsmith.text.replies.tools import ToolCall, as_openai
 from ggufsmith.text.tokenizer import StreamDecoder, Tokenizer
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+_BANNED = np.float32(-np.inf)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class Result:
     prompt_logprobs: list[Logprob] | None = field(repr=False)  # from the prompt's second token on
     logits: Floats | None = field(repr=False, compare=False)  # row i is what tokens[i] came from
     prompt_logits: Floats | None = field(repr=False, compare=False)  # as `Model.logits` gives
+    reasoning: str | None = None  # in a chat, what the model wrote before its answer
+    tool_calls: list[ToolCall] = field(default_factory=list)  # those that are whole
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in OpenAI's form, to append to the chat."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        message |= {"reasoning_content": self.reasoning} if self.reasoning else {}
+        calls = [as_openai(call) for call in self.tool_calls]
+        return message | ({"tool_calls": calls} if calls else {})
 
     @property
     def completion_tokens(self) -> int:
@@ -55,6 +69,7 @@ class Generation(Task):
         context: int,
         rng: random.Random,
         decoder: StreamDecoder,
+        guide: Guide | None,
         stops: Stops,
         lead: "Generation | None",
     ) -> None:
@@ -65,6 +80,7 @@ class Generation(Task):
         self.params = params
         self.new_tokens: list[int] = []
         self.pieces: list[str] = []  # the text that each new token released, which may be none
+        self.asides: dict[int, Delta] = {}  # by the index of a token: its reasoning and calls
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = lead.prompt_logprobs if lead else []
         self.finish_reason: FinishReason | None = None
@@ -75,6 +91,7 @@ class Generation(Task):
         self._end_ids = () if params.ignore_eos else tokenizer.stop_ids
         self._sampler = Sampler(params, prompt, rng)
         self._decoder = decoder
+        self._reply = Reply(guide, decoder, self._end_ids) if guide else None
         self._stops = StopFinder(stops)
 
     def take(self, logits: Floats) -> None:
@@ -92,7 +109,10 @@ class Generation(Task):
         if not self._limit:
             self.finish_reason = "length"
             return
-        token = self._sampler.pick(logits)
+        allowed = self._reply.allowed(len(logits)) if self._reply else None
+        token = self._sampler.pick(
+            logits if allowed is None else np.where(allowed, logits, _BANNED)
+        )
         self.new_tokens.append(token)
         if self.params.logprobs is not None:
             self.logprobs.append(logprob_of(token, logits, self.params.logprobs))
@@ -100,17 +120,36 @@ class Generation(Task):
             self._logits.append(logits.copy())
 
         ended = token in self._end_ids
+        text = "" if ended else self._text_of(token) + self._stops.stops.marks.get(token, "")
+        ended = ended or bool(self._reply and self._reply.is_whole)
         last = ended or len(self.new_tokens) == self._limit
-        text = "" if ended else self._decoder.push(token) + self._stops.stops.marks.get(token, "")
-        self.pieces.append(self._stops.push(text + self._decoder.flush() if last else text, last))
+        self.pieces.append(self._stops.push(text + self._text_of(None) if last else text, last))
         if ended or self._stops.found:
-            self.finish_reason = "stop"
+            self.finish_reason = "tool_calls" if self.tool_calls else "stop"
         elif last:
             self.finish_reason = "length"
         elif self.tokens is self.prompt:  # which is shared, for as long as the task only waits
             self.tokens = [*self.prompt, token]
         else:
             self.tokens.append(token)
+
+    def _text_of(self, token: int | None) -> str:
+        """What the token adds to the answer; or without one, what was held back."""
+        if not self._reply:
+            return self._decoder.flush() if token is None else self._decoder.push(token)
+        delta = self._reply.finish() if token is None else self._reply.push(token)
+        if delta.reasoning or delta.calls:
+            aside = self.asides.setdefault(len(self.pieces), Delta())
+            aside.reasoning += delta.reasoning
+            aside.calls += delta.calls
+        return delta.text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._reply.calls[:] if self._reply else []
+
+    def reasoning(self, tokens: range) -> str:
+        return "".join(self.asides[index].reasoning for index in tokens if index in self.asides)
 
     def result(self) -> Result:
         params, count = self.params, len(self.pieces)
@@ -124,6 +163,8 @@ class Generation(Task):
             prompt_logprobs=None if params.prompt_logprobs is None else self.prompt_logprobs[:],
             logits=np.array(self._logits[:count], np.float32) if params.logits else None,
             prompt_logits=np.concatenate(self._prompt_logits) if self._prompt_logits else None,
+            reasoning=self.reasoning(range(count)) or None,
+            tool_calls=self.tool_calls,
         )
 
 
@@ -138,15 +179,22 @@ class Stream(Iterator[str], Closable):
         engine.submit([task])
 
     def __next__(self) -> str:
+        while not (text := self._next_token()[1]):
+            pass
+        return text
+
+    def with_reasoning(self) -> Iterator[tuple[str, str]]:
+        """Pairs of a piece of the reasoning and a piece of the text, of which one may be empty."""
+        return filter(any, iter(self._next_token, None))
+
+    def _next_token(self) -> tuple[str, str]:
         pieces = self._task.pieces
         try:
-            while True:
-                self._engine.advance(self._task, until=lambda: len(pieces) > self._read)
-                if len(pieces) == self._read:
-                    raise StopIteration
-                self._read += 1
-                if piece := pieces[self._read - 1]:
-                    return piece
+            self._engine.advance(self._task, until=lambda: len(pieces) > self._read)
+            if len(pieces) == (index := self._read):
+                raise StopIteration
+            self._read += 1
+            return self._task.reasoning(range(index, index + 1)), pieces[index]
         except BaseException:
             self.close()
             raise

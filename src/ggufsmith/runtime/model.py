@@ -3,10 +3,10 @@
 import math
 import random
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from ggufsmith import arch
 from ggufsmith.container import Floats, Weights
@@ -18,17 +18,21 @@ from ggufsmith.machine import available_memory
 from ggufsmith.quantities import byte_count, checked
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.cache import charge, shared_prefix
+from ggufsmith.runtime.chat import Chat, Turn
 from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.embedding import EmbeddingTask, TextEmbedder, is_one_text
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.generation import Generation, Result, Stream
 from ggufsmith.runtime.params import DEFAULT_MAX_TOKENS, Options, file_defaults, resolve
 from ggufsmith.runtime.prompts import Limits, Prompt, is_single
+from ggufsmith.runtime.replies import Guide
 from ggufsmith.runtime.scoring import LogitsTask, Score, ScoreTask
 from ggufsmith.runtime.session import Session
 from ggufsmith.runtime.stops import Stops, control_tokens_in
+from ggufsmith.text.replies.forms import ReplyFormat
+from ggufsmith.text.replies.learning import learn_format
+from ggufsmith.text.replies.tools import ToolChoice
 from ggufsmith.text.tokenizer import (
-    ChatPrompt,
     Messages,
     Tokenizer,
     Variables,
@@ -36,6 +40,9 @@ from ggufsmith.text.tokenizer import (
     encode_prompt,
     printed_tail,
 )
+
+if TYPE_CHECKING:
+    from ggufsmith.runtime.constraints import Vocabulary
 
 DEFAULT_PARALLEL = 16
 
@@ -132,6 +139,10 @@ class Model(Closable):
         *,
         stream: Literal[False] = False,
         variables: Variables | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Result: ...
     @overload
@@ -141,6 +152,10 @@ class Model(Closable):
         *,
         stream: Literal[True],
         variables: Variables | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Stream: ...
     def chat(
@@ -149,10 +164,17 @@ class Model(Closable):
         *,
         stream: bool = False,
         variables: Variables | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Result | Stream:
         """The assistant's next message, prompted through the file's own template."""
-        (task,) = self._generations([self._chat_ids(messages, variables)], options, chat=True)
+        chat = Chat(
+            messages, variables, tools, tool_choice, parallel_tool_calls, continue_final_message
+        )
+        (task,) = self._replies(chat, options)
         if stream:
             return Stream(self._engine, task)
         self._engine.complete([task])
@@ -234,13 +256,29 @@ class Model(Closable):
             prompt = encode_prompt(self.tokenizer, prompt, closed) if prompt else []
         return self._limits.ids(prompt)
 
-    def _chat_ids(self, messages: Messages, variables: Variables | None) -> list[int]:
-        prompt = ChatPrompt.of(self.tokenizer, messages, True, variables)
-        self._limits.refuse_far_too_long(prompt.text.replace(prompt.mark, ""), self.tokenizer)
-        return prompt.ids(self.tokenizer)
+    @cached_property
+    def _format(self) -> ReplyFormat:
+        return learn_format(self.tokenizer)
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from ggufsmith.runtime.constraints import Vocabulary
+
+        return Vocabulary(self.tokenizer)
+
+    def _replies(self, chat: Chat, options: Options, n: int | None = None) -> list[Generation]:
+        self._refuse_embedder()
+        turn = chat.turn(self.tokenizer, self._format, options.get("stop"))
+        text = turn.prompt.text.replace(turn.prompt.mark, "")
+        self._limits.refuse_far_too_long(text, self.tokenizer)
+        return self._generations([turn.prompt.ids(self.tokenizer)], options, n, turn)
 
     def _generations(
-        self, prompts: Sequence[Prompt], options: Options, n: int | None = None, chat: bool = False
+        self,
+        prompts: Sequence[Prompt],
+        options: Options,
+        n: int | None = None,
+        turn: Turn | None = None,
     ) -> list[Generation]:
         """`n` tasks for each prompt in turn, checked but not yet submitted."""
         n = 1 if n is None else checked("n", n, int, 1)
@@ -254,8 +292,10 @@ class Model(Closable):
         tokenizer = self.tokenizer
         stops = Stops(params.stop, control_tokens_in(params.stop, tokenizer))
         tasks: list[Generation] = []
-        for ids, seed in zip(map(self._ids, prompts), seeds, strict=True):
-            continued = [] if chat else printed_tail(tokenizer, ids)
+        all_ids = list(map(self._ids, prompts))
+        guide = Guide(options, lambda: self._vocabulary, *turn[1:] if turn else ())
+        for ids, seed in zip(all_ids, seeds, strict=True):
+            continued = [] if turn and turn.opening != "answer" else printed_tail(tokenizer, ids)
             for completion in range(n):
                 task = Generation(
                     ids,
@@ -264,6 +304,7 @@ class Model(Closable):
                     context=self.context,
                     rng=_rng(seed, completion),
                     decoder=tokenizer.decoder(continued),
+                    guide=guide if guide.is_needed else None,
                     stops=stops,
                     lead=tasks[-completion] if completion else None,
                 )

@@ -14,6 +14,7 @@ from ggufsmith.quantities import checked, within
 from ggufsmith.text.keys import SAMPLING_KEYS
 
 DEFAULT_MAX_TOKENS = 256
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 
 class Options(TypedDict, total=False):
@@ -35,6 +36,10 @@ class Options(TypedDict, total=False):
     prompt_logprobs: int | None
     logits: bool
     prompt_logits: bool
+    json_schema: Mapping[str, Any] | type | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
 
 
 def _ranged(default: float | None, kind: type, lowest: float, highest: float = math.inf) -> Any:
@@ -91,7 +96,7 @@ def resolve(
     # Greedy, as in transformers, unless something was asked for that only sampling gives.
     if n > 1 or given.keys() & {"top_k", "top_p", "min_p", "seed"}:
         given.setdefault("temperature", 1)
-    given.pop("seed", None)
+    given = {name: value for name, value in given.items() if name not in ("seed", *CONSTRAINTS)}
     for name in given.keys() & _RANGES.keys():
         given[name] = checked(name, given[name], *_RANGES[name])
 

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from ggufsmith.errors import Error
+from ggufsmith.runtime.chat import Chat
 from ggufsmith.runtime.generation import Generation
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.prompts import ContextExceeded
@@ -80,8 +81,8 @@ def create_app(model: Model, dispatcher: Dispatcher, config: ServerConfig) -> AS
 
     def chat_choices(body: ChatBody) -> list[ChatChoice]:
         messages = [message.plain() for message in body.messages]
-        prompt = model._chat_ids(messages, body.chat_template_kwargs)
-        tasks = with_room(model._generations([prompt], body.options(), body.n, chat=True))
+        chat = Chat(messages, body.chat_template_kwargs)
+        tasks = with_room(model._replies(chat, body.options(), body.n))
         return [ChatChoice(i, task, tokenizer, bool(body.stream)) for i, task in enumerate(tasks)]
 
     @app.post("/v1/completions")

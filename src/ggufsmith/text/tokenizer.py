@@ -10,10 +10,10 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ggufsmith.container import Weights
+from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error
 from ggufsmith.text.encoder import Encoder
-from ggufsmith.text.keys import ADDED_TYPES, SPECIAL_TYPES, TokenType
+from ggufsmith.text.keys import ADDED_TYPES, CHAT_TEMPLATE, SPECIAL_TYPES, TokenType
 from ggufsmith.text.merging import BYTE_ALPHABET
 from ggufsmith.text.rules import SPACE
 from ggufsmith.text.stops import stop_ids_of
@@ -38,6 +38,7 @@ class Tokenizer:
         self.eos_id: int | None = table.named.get("eos_token")
         self.stop_ids: frozenset[int] = stop_ids_of(table)
         self.has_chat_template: bool = bool(table.chat_template)
+        self._tool_template = scalar(weights, f"{CHAT_TEMPLATE}.tool_use", str)
 
     def __len__(self) -> int:
         return len(self._table.tokens)
@@ -140,8 +141,9 @@ class Tokenizer:
         named = {
             role: table.tokens[i] for role, i in table.named.items() if role not in table.unnamed
         }
+        template = (variables.get("tools") and self._tool_template) or table.chat_template
         return render_template(
-            table.chat_template, messages, named, add_generation_prompt, table.source, variables
+            template, messages, named, add_generation_prompt, table.source, variables
         )
 
 
@@ -208,6 +210,10 @@ class StreamDecoder:
         if data and self._strip_space:
             data, self._strip_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)
+
+    def keep_space(self) -> None:
+        """That of a text's first token too, which SentencePiece would drop."""
+        self._strip_space = False
 
     def flush(self) -> str:
         """U+FFFD if the ids ended inside a character, and otherwise nothing."""

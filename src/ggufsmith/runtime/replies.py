@@ -1,0 +1,154 @@
+"""Follows a completion token by token: what may come next, and which part of a reply each is."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.errors import Error
+from ggufsmith.runtime.params import CONSTRAINTS
+from ggufsmith.text.replies.forms import CallForm, ReplyFormat
+from ggufsmith.text.replies.parser import Delta, Expectation, Phase, ReplyParser
+from ggufsmith.text.replies.tools import Offer, ToolCall
+from ggufsmith.text.tokenizer import StreamDecoder
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from ggufsmith.runtime.constraints import Vocabulary
+
+PLAIN = ReplyFormat({}, None, (), (), lists_tools=False, writes_calls=False)
+
+
+class Guide:
+    """The grammars for the completions of one call: one for each phase in which it has any."""
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        vocabulary: Callable[[], "Vocabulary"],
+        format: ReplyFormat = PLAIN,
+        offer: Offer = Offer(),  # noqa: B008
+        opening: Phase = "answer",
+    ) -> None:
+        given = [name for name in CONSTRAINTS if options.get(name) is not None]
+        if len(given) > 1:
+            raise Error(f"{' and '.join(given)} cannot both hold", "give only one")
+        self.expectation = Expectation(format, offer, opening, bool(given) or offer.required)
+        self.matchers: dict[Phase, LLMatcher] = {}
+        if given or offer.tools:
+            self.vocabulary = vocabulary()
+            self._compile({name: options[name] for name in given})
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.matchers or self.expectation.format.thought)
+
+    def _compile(self, given: Mapping[str, Any]) -> None:
+        from ggufsmith.runtime.constraints import ANSWER, constraint_of
+        from ggufsmith.text.replies.grammar import Lark
+
+        format, offer, opening = (
+            self.expectation.format,
+            self.expectation.offer,
+            self.expectation.opening,
+        )
+        compiled = self.vocabulary.compiled
+        answer = next((constraint_of(*each) for each in given.items()), None)
+        if answer:
+            self.matchers["answer"] = compiled(answer.lark, answer.option)
+        forms = format.calls if offer.tools else ()
+        for form in forms:
+            self.matchers[form] = self._calls(form, offer)
+        if not self.expectation.is_bound or (opening == "answer" and answer):
+            return
+        lark, thought = Lark(format), format.thought
+        calls = {form: lark.calls(form, offer) for form in forms}
+
+        def ways(gap: str) -> str:
+            spaces = {
+                form: "" if gap else form.start.removesuffix(form.start.lstrip()) for form in forms
+            }
+            found = [f"{lark.literal(gap + spaces[form])} {calls[form]}" for form in forms]
+            if answer and not offer.required:
+                found.append(f"{lark.literal(gap + ''.join(format.answer_starts[:1]))} {ANSWER}")
+            return " | ".join(found)
+
+        starts: dict[Phase, str] = {"start": ways("")}
+        if thought:
+            starts["after"] = ways(thought.gap)
+            starts["start"] += f" | {lark.literal(thought.start)}" * (opening == "start")
+        for phase, rule in starts.items():
+            self.matchers[phase] = compiled(lark.text(rule), "the reply", answer)
+
+    def _calls(self, form: CallForm, offer: Offer) -> "LLMatcher":
+        from ggufsmith.text.replies.grammar import Lark
+
+        def compiled(offer: Offer, what: str) -> "LLMatcher":
+            lark = Lark(self.expectation.format)
+            return self.vocabulary.compiled(lark.text(lark.calls(form, offer)), what)
+
+        try:
+            return compiled(offer, "tools")
+        except Error:
+            for tool in offer.tools:  # to name the one at fault
+                compiled(offer._replace(tools=(tool,)), f"the parameters of {tool.name}")
+            raise
+
+
+class Reply:
+    """One completion's."""
+
+    def __init__(self, guide: Guide, decoder: StreamDecoder, end_ids: Collection[int]) -> None:
+        self._guide, self._decoder, self._end_ids = guide, decoder, list(end_ids)
+        self._marks = guide.expectation.format.marks
+        self._parser = ReplyParser(guide.expectation, self._enter)
+        self._matcher: LLMatcher | None = None
+        if guide.expectation.is_bound:
+            decoder.keep_space()
+        opening = guide.expectation.opening
+        self._enter("start" if opening == "closed" else opening, "")
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self._parser.calls
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its grammar lets nothing follow."""
+        return (
+            self._matcher is not None
+            and self._matcher.is_stopped()
+            and self._matcher.is_accepting()
+        )
+
+    def allowed(self, size: int) -> NDArray[np.bool_] | None:
+        """Which of `size` tokens may come next; None for all."""
+        if self._matcher:
+            from ggufsmith.runtime.constraints import allowed_by
+
+            return allowed_by(self._matcher, size, self._end_ids)
+        if not self._guide.expectation.is_bound:
+            return None
+        allowed = np.ones(size, np.bool_)
+        allowed[self._end_ids] = False  # it is reasoning, and still owes its answer
+        return allowed
+
+    def push(self, token: int) -> Delta:
+        if self._matcher:
+            self._matcher.consume_token(token)
+        return self._parser.push(self._marks.get(token) or self._decoder.push(token))
+
+    def finish(self) -> Delta:
+        return self._parser.push(self._decoder.flush(), last=True)
+
+    def _enter(self, phase: Phase, text: str) -> bool:
+        matcher = self._guide.matchers.get(phase)
+        if matcher:
+            matcher = matcher.deep_copy()
+            if text and not matcher.consume_tokens(self._guide.vocabulary.ids(text, self._marks)):
+                return False
+            self._decoder.flush()  # half a character, which the grammar has not seen
+        self._matcher = matcher
+        return True

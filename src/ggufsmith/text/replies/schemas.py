@@ -1,0 +1,108 @@
+"""JSON schemas, as far as a grammar for a tool's arguments has to look into them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ggufsmith.errors import Error
+from ggufsmith.text.replies.tools import Schema, Tool
+
+_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array"}
+_TYPES |= {dict: "object", type(None): "null"}
+_JOINING = {"anyOf", "oneOf", "$ref"}
+_OPENING = {"additionalProperties", "patternProperties", "minProperties"}
+_MOST_BRANCHES = 1000
+
+
+def plain(schema: Any, what: str) -> Any:
+    """A pydantic model's schema, or a copy of one, in which `closed` may write."""
+    try:
+        given = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        copy = json.loads(json.dumps(given, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Error(f"{what} may hold only what JSON can ({error})") from error
+    if not isinstance(copy, dict):
+        raise Error(f"{what} cannot be {schema!r:.40}", "give a dict or a pydantic model")
+    return copy
+
+
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """An object that lists its properties gets no others, unless it says so: nobody wants them.
+    Where several schemas describe one object, each may list only some, and all stay open."""
+    parts = list(_parts(schema))
+    if not any("allOf" in x or ("properties" in x and x.keys() & _JOINING) for x in parts):
+        for part in parts:
+            listed, required = part.get("properties"), part.get("required", [])
+            if not (isinstance(listed, dict) and isinstance(required, list)):
+                continue
+            if not part.keys() & _OPENING and all(str(key) in listed for key in required):
+                part["additionalProperties"] = False
+    return schema
+
+
+def type_of(value: Any) -> str:
+    return _TYPES[type(value)]
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows, each with one `type`. An `enum` gives `const`s."""
+    found: list[Schema] = []
+    waiting = [schema]
+    for _ in range(_MOST_BRANCHES):
+        if not waiting:
+            return found
+        if (own := waiting.pop()) is False:
+            continue
+        own = dict(own) if isinstance(own, Mapping) else {}
+        if "$ref" in own:
+            target = _referred(own.pop("$ref"), root)
+            waiting.append({**target, **own})
+        elif len(own.get("allOf", ())) == 1:
+            waiting.append({**own.pop("allOf")[0], **own})
+        elif key := next((key for key in ("anyOf", "oneOf") if key in own), None):
+            options = own.pop(key)
+            waiting += [own | x if isinstance(x, dict) else x and own for x in reversed(options)]
+        elif "const" in own or "enum" in own:
+            values = [own["const"]] if "const" in own else own["enum"]
+            found += [{"type": type_of(value), "const": value} for value in values]
+        else:
+            implied = "object" if "properties" in own else "array" if "items" in own else None
+            types = own.get("type") or implied or list(dict.fromkeys(_TYPES.values()))
+            found += [own | {"type": x} for x in ([types] if isinstance(types, str) else types)]
+    raise ValueError("a $ref leads back to itself, or there are too many alternatives")
+
+
+def top_level(tool: Tool) -> Schema:
+    options = branches({**tool.parameters, "type": "object"}, tool.parameters)
+    if len(options) != 1:
+        raise ValueError("this model's way of writing calls takes no anyOf or oneOf at the top")
+    return options[0]
+
+
+def properties_of(schema: Schema) -> dict[str, Any]:
+    """With those that are required, and not described."""
+    listed = schema.get("properties", {})
+    return {**listed, **{key: True for key in schema.get("required", []) if key not in listed}}
+
+
+def _referred(reference: str, root: Schema) -> Schema:
+    if not reference.startswith("#"):
+        raise ValueError(f"the $ref {reference!r:.60} is outside the schema")
+    for step in filter(None, reference[1:].split("/")):
+        if not isinstance(root := root.get(step.replace("~1", "/").replace("~0", "~")), Mapping):  # type: ignore[assignment]
+            raise ValueError(f"the $ref {reference!r:.60} leads nowhere")
+    return root
+
+
+def _parts(schema: Any) -> Iterator[dict[str, Any]]:
+    waiting = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), list):
+            waiting += part
+        elif isinstance(part, dict):
+            yield part
+            for key, inner in part.items():
+                if key in ("properties", "$defs", "definitions") and isinstance(inner, dict):
+                    waiting += inner.values()
+                elif key in ("items", "prefixItems", "additionalProperties", "allOf", *_JOINING):
+                    waiting.append(inner)

@@ -1,0 +1,124 @@
+"""Whatever a random model draws, a constrained completion is valid."""
+
+import json
+import re
+from typing import Annotated, Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+import ggufsmith
+from support import peers
+from support.measures import log_softmax
+from support.scripts import writing
+from support.tiny import tiny
+
+HOT = {"temperature": 3, "max_tokens": 200, "seed": 0}
+
+
+class Pet(pydantic.BaseModel):
+    name: Annotated[str, pydantic.Field(max_length=6)]
+    kind: Literal["cat", "chien é"]
+    age: Annotated[int, pydantic.Field(ge=0, le=30)] | None
+
+
+class Home(pydantic.BaseModel):
+    pets: Annotated[list[Pet], pydantic.Field(max_length=2)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    with ggufsmith.load(tiny("qwen2").gguf(), threads=1) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "opt", "qwen2"])
+def test_with_each_tokenizer_in_a_batch_and_with_n(name):
+    with ggufsmith.load(tiny(name, max_position_embeddings=256).gguf(), threads=1) as model:
+        for results in model.generate(["One", "Two and"], n=5, json_schema=Home, **HOT):
+            assert {result.finish_reason for result in results} == {"stop"}
+            for result in results:
+                Home.model_validate_json(result.text)
+                jsonschema.validate(json.loads(result.text), Home.model_json_schema())
+        choices = [" yes", "yes", "naïve 😀", "a\nb"]
+        chosen = model.generate([1], n=40, choice=choices, **HOT)
+        assert {result.text for result in chosen} <= set(choices)
+        assert len({result.text for result in chosen}) > 1
+
+
+@pytest.mark.parametrize("pattern", [r"\d{3}/[a-fé]{2,5}", r"^(ab|a)+\.$", re.compile(r'"\\?')])
+def test_a_stream_matches_its_pattern(model, pattern):
+    for seed in range(5):
+        assert re.fullmatch(
+            pattern, "".join(model.stream("A", regex=pattern, **HOT | {"seed": seed}))
+        )
+
+
+def test_the_mask_comes_before_the_sampler_and_the_logprobs_stay_the_models(model):
+    logits, digits = model.logits("A")[-1], [model.tokenizer.encode(str(d))[0] for d in range(10)]
+    result = model.generate("A", regex=r"\d", top_k=1, temperature=1, logprobs=0)
+    assert result.tokens == [digits[np.argmax(logits[digits])]]
+    assert result.logprobs[0].logprob == pytest.approx(
+        log_softmax(logits)[result.tokens[0]], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("json", '{"a": [1, -2.5e3, null],\n "b": {}}', '{"a": 01}'),
+        ("json_arr", "[\n1,\n true]", "[1]"),
+        ("list", "- one\n- two\n", "one\n"),
+        ("arithmetic", "x+1 = y\n", "x+\n"),
+        ("chess", "1. e4 e5\n2. Nf3 O-O\n", "1. e9"),
+        ("c", "int f(){return 1;}", "int f(){return}"),
+        ("japanese", "こんにちは 世界", "hello"),
+    ],
+)
+def test_llama_cpps_own_grammars(model, name, good, bad):
+    grammar = (peers.source() / "grammars" / f"{name}.gbnf").read_text()
+    with writing(model.tokenizer, good, bad):
+        assert model.generate("A", grammar=grammar).text == good
+        with pytest.raises(AssertionError, match="does not allow"):
+            model.generate("A", grammar=grammar)
+
+
+def test_a_lark_grammar(model):
+    text = model.generate("A", grammar='start: "(" start ")" | "x"', **HOT).text
+    assert text.count("(") == text.count(")") and text.strip("()") == "x"
+
+
+def test_an_object_gets_no_keys_beyond_its_properties_unless_it_says_so(model):
+    schema = {"type": "object", "properties": {"a": {"type": "null"}}}
+    with writing(model.tokenizer, '{"b": 1}', '{"b": 1}'):
+        assert model.generate("A", json_schema=schema | {"additionalProperties": True}).text
+        with pytest.raises(AssertionError, match="does not allow"):
+            model.generate("A", json_schema=schema)
+    assert "additionalProperties" not in schema
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema .*uniqueItems"),
+        ({"json_schema": {"type": "string", "format": "colour"}}, "json_schema .*colour"),
+        ({"json_schema": {"not": {"type": "null"}}}, "json_schema .*not"),
+        ({"json_schema": {"$ref": "#/$defs/Gone"}}, "json_schema .*Gone"),
+        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "json_schema .*minimum"),
+        ({"json_schema": '{"type": "null"}'}, "give a dict or a pydantic model"),
+        ({"json_schema": {"const": {1, 2}}}, "only what JSON can"),
+        ({"regex": "(?<=a)b"}, "regex .*look"),
+        ({"regex": 3}, "give a string"),
+        ({"choice": "yes"}, "give a list"),
+        ({"choice": []}, "give a list"),
+        ({"grammar": "root ::= other"}, "grammar .*other"),
+        ({"grammar": "start: other"}, "grammar .*other"),
+        ({"regex": "a", "choice": ["a"]}, "regex and choice"),
+    ],
+)
+def test_what_cannot_be_enforced_is_named(model, options, message):
+    with pytest.raises(ggufsmith.Error, match=message) as caught:
+        model.generate("A", **options)
+    assert "x-guidance" not in str(caught.value)
