@@ -25,10 +25,9 @@ def second_turn(weights):
     document = (prose * (1 + CHARACTERS // len(prose)))[:CHARACTERS]
     messages = [{"role": "user", "content": f"{document}\n\nSum this up."}]
     with Model(weights) as model:
-        reasoning = model.chat(messages, max_tokens=64, ignore_eos=True).text
-        answer = f"{reasoning}\n</think>\n\n{prose[:400]}"
+        reasoning = model.chat(messages, max_tokens=64, ignore_eos=True).message
         messages += [
-            {"role": "assistant", "content": answer},
+            reasoning | {"content": prose[:400]},
             {"role": "user", "content": "Now in one sentence."},
         ]
         start = time.perf_counter()

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import ggufsmith
 from ggufsmith.convert import convert
 from ggufsmith.evaluate.verify import verify
 from support.measures import mean_kl
@@ -62,6 +63,29 @@ def test_the_file_is_the_text_model_and_the_rest_is_named(
     assert all(name in notice for name, _ in model.model.named_children() if "language" not in name)
     assert mean_kl(transformers_logits(model, IDS), file_logits(path, IDS)) <= MOST_KL
     assert verify(path, tmp_path, context=16).passed
+
+
+def test_gemma_4s_12b_and_the_tokens_that_it_never_writes(tmp_path):
+    text = tiny(
+        "gemma4moe", architectures=["Gemma4UnifiedForCausalLM"], model_type="gemma4_unified_text"
+    )
+    sight = {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}
+    config = transformers.AutoConfig.for_model(
+        "gemma4_unified", text_config=dict(text.config), vision_config=sight
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation="eager"
+    )
+    model.model.language_model.load_state_dict(text.model.model.state_dict())
+    wanted = transformers_logits(model.eval(), IDS)
+    model.generation_config.suppress_tokens = [int(wanted[-1].argmax())]
+    model.save_pretrained(text.copy(tmp_path))
+    (path,) = convert(tmp_path, tmp_path / "model.gguf")
+    assert mean_kl(wanted, file_logits(path, IDS)) <= MOST_KL
+    theirs = int(model.generate(torch.tensor([IDS]), max_new_tokens=1)[0, -1])
+    assert (
+        ggufsmith.load(path).generate(IDS, max_tokens=1).tokens[0] == theirs != wanted[-1].argmax()
+    )
 
 
 def test_a_head_of_its_own_needs_no_word_in_the_config(tmp_path, caplog):

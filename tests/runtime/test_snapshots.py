@@ -59,11 +59,26 @@ def test_a_chat_reads_only_what_is_new_though_its_template_drops_the_reasoning(s
             length = result.prompt_tokens
             assert result.cached_tokens == max(0, earlier - 16)
             assert tokens_in(steps) == length - result.cached_tokens + 39
-            messages.append({"role": "assistant", "content": f"{result.text}\n</think>\n\nTwice."})
+            messages.append(result.message | {"content": "Twice."})
             earlier = length
         with ggufsmith.load(path) as fresh:
             again = fresh.chat(messages[:-1], max_tokens=40, temperature=0, ignore_eos=True)
     assert again.tokens == result.tokens
+
+
+def test_after_a_long_tool_loop_a_chat_goes_on_from_its_last_question(tmp_path):
+    template = (peers.source() / "models/templates/Qwen3.5-4B.jinja").read_text()
+    path = altered_file(tmp_path / "m.gguf", qwen().gguf(), {"tokenizer.chat_template": template})
+    messages = [{"role": "user", "content": "Look everywhere. " * 8}]
+    call = {"role": "assistant", "content": "", "reasoning_content": "Not yet."}
+    call["tool_calls"] = [{"function": {"name": "look", "arguments": {}}}]
+    with ggufsmith.load(path, threads=1) as model:
+        first = model.chat(messages, max_tokens=1).prompt_tokens
+        for _ in range(25):
+            messages += [call, {"role": "tool", "content": "Nothing."}]
+            model.chat(messages, max_tokens=1)
+        result = model.chat([*messages, {"role": "user", "content": "And?"}], max_tokens=1)
+    assert result.cached_tokens == first - 16
 
 
 def test_a_shared_prefix_is_read_once_more_and_then_no_more(model):

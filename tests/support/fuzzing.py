@@ -62,10 +62,11 @@ class Target(NamedTuple):
 class Targets:
     def __init__(self, folder: Path):
         self._folder, self._path = folder, folder / "input"
+        sizes = dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], len(TOKENS))
         configs = [
             json.loads((FIXTURES / "tiny" / f"{n}.json").read_text())["config"] for n in NAMES
         ]
-        configs = [config | {"vocab_size": len(TOKENS)} for config in configs]
+        configs = [config | sizes for config in configs]
         headers = [
             _model_header(config, layout, type)
             for config in configs
@@ -122,7 +123,8 @@ class Targets:
             quantize(path, self._folder / "out.gguf", type="Q4_K_M", dry_run=True)
         with ggufsmith.load(path, threads=1) as model:
             model.logits([1, 5, 6])
-            model.generate("a", max_tokens=2)
+            with suppress(ggufsmith.Error):  # a recurrent state overflows with such weights
+                model.generate("a", max_tokens=2)
 
     def _use_header(self, header):
         data = struct.pack("<Q", len(header)) + header + WEIGHTS[:18]
@@ -231,7 +233,8 @@ def _model_header(config, layout, type):
     }
     metadata = architecture.metadata() | {f"tokenizer.ggml.{k}": v for k, v in tokenizer.items()}
     metadata |= {"general.alignment": 32, "general.sampling.temp": 0.5, "general.sampling.top_k": 3}
-    return _header(metadata, [replace(t, type=type if t.rows > 1 else t.type) for t in tensors])
+    typed = [replace(t, type=type) if t.rows > 1 and t.width % 32 == 0 else t for t in tensors]
+    return _header(metadata, typed)
 
 
 def _header(metadata, tensors):

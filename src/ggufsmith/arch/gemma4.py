@@ -226,6 +226,8 @@ def _full_heads(config: Config, slides: Flags, keys_are_values: bool) -> tuple[i
         return config.not_null("global_head_dim", int, 512), own or usual[1]
     sections, found = config.section("per_layer_config"), dict.fromkeys(range(len(slides)), usual)
     for index in sections.values:
+        if not (index.isascii() and index.isdigit()):
+            raise ValueError(f"per_layer_config has {index!r:.40}, which is no layer's number")
         get = sections.section(index).get
         found[int(index)] = (
             get("head_dim", int, usual[0]),

@@ -22,6 +22,10 @@ def identify(
     model_type = config.optional("model_type", str)
     saved = ((classes[0] if isinstance(classes, list) and classes else classes) or "")[:200]
     named = _WRAPPING.sub("", saved)
+    if (named, model_type) in (
+        (x.checkpoint_class, x.defaults["model_type"]) for x in WRAPPERS.values()
+    ):
+        named = ""  # the text model was taken out of its wrapper, and kept that name
     by_class = next((cls for cls in families if named in cls.checkpoint_classes), None)
     by_type = next((cls for cls in families if model_type in cls.model_types), None)
     if by_class and by_class.own_code:

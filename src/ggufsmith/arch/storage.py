@@ -18,6 +18,7 @@ from ggufsmith.container import FLOAT_TYPES, Tensor
 from ggufsmith.quant.codec import floats
 
 _SCALE, _INPUT_SCALE = ".scale", ".input_scale"
+_UNSCALED = ("_embd", "per_layer_model_proj", "ssm_conv1d")
 # Beside Q, K and V, which may have biases too.
 _FUSED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 _FUSED_STACK, _STACKS = "ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")
@@ -85,7 +86,7 @@ def _stems(stored: Mapping[str, Tensor], ending: str) -> Iterator[str]:
     for stem in (name.removesuffix(ending) for name in stored if name.endswith(ending)):
         matrix = stored.get(f"{stem}.weight")
         is_norm = stem.endswith("ffn_gate_inp") and stored[stem + ending].shape != (1,)
-        if matrix and len(matrix.shape) == 2 and not stem.endswith("_embd") and not is_norm:
+        if matrix and len(matrix.shape) == 2 and not stem.endswith(_UNSCALED) and not is_norm:
             yield stem
 
 

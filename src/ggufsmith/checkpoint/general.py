@@ -18,7 +18,14 @@ from ggufsmith.container import Metadata, Tensor
 from ggufsmith.errors import Error, notices, warn
 from ggufsmith.files import name_as_text, read_json
 from ggufsmith.quantities import checked
-from ggufsmith.text.keys import PHI3_NAME, PHI3_UNSTRIPPED, SAMPLING_KEYS, Flag, has_phi3_tokens
+from ggufsmith.text.keys import (
+    PHI3_NAME,
+    PHI3_UNSTRIPPED,
+    SAMPLING_KEYS,
+    SUPPRESSED_IDS,
+    Flag,
+    has_phi3_tokens,
+)
 
 # Model card field -> key.
 _CARD_LISTS = {"tags": "general.tags", "language": "general.languages"}
@@ -71,11 +78,16 @@ def sampling_keys(checkpoint: Checkpoint) -> Metadata:
         settings["temperature"] = 0
     elif samples and settings["temperature"] is None:
         settings["temperature"] = 1
-    return {
+    keys: Metadata = {
         key: kind(settings[name])
         for name, (key, kind) in SAMPLING_KEYS.items()
         if settings[name] is not None
     }
+    listed = config.values.get("suppress_tokens")
+    listed = listed if isinstance(listed, list) else []
+    if ids := [id for id in listed if type(id) is int and 0 <= id < 1 << 31]:
+        keys[SUPPRESSED_IDS] = np.array(ids, np.int32)
+    return keys
 
 
 def _advice(config: Config, name: str, kind: type) -> Any:

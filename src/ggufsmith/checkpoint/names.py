@@ -34,7 +34,7 @@ _RENAMED = {
 }
 _OLD_NAME = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, _RENAMED))})(?![^.])")
 _OTHER_SENSES = (  # of a multimodal wrapper
-    *("vision_tower", "multi_modal_projector", "visual", "embed_vision"),
+    *("vision_tower", "multi_modal_projector", "visual", "embed_vision", "vision_embedder"),
     *("audio_tower", "embed_audio"),
 )
 _BUFFERS = (".position_ids", ".cos_cached", ".sin_cached", "._extra_state")

@@ -87,7 +87,10 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
         token, whole = (human_bytes(report[k]) for k in ("cache_bytes_per_token", "cache_bytes"))
         cache = f"{token} a token, {whole} at {context:,} tokens"
         if state := report["recurrent_state_bytes"]:
-            cache += f", of which {human_bytes(state)} is recurrent state"
+            from ggufsmith.runtime.backends.snapshots import MOST_SNAPSHOTS
+
+            cache += f", of which {human_bytes(state)} is recurrent state, and as much "
+            cache += f"for each of up to {MOST_SNAPSHOTS} snapshots"
         elif report["cache_bytes"] < report["cache_bytes_per_token"] * context:
             cache += ", since windows keep only their last"
         rows.append(("KV cache", cache))

@@ -1,5 +1,6 @@
 """From a chat, with its tools, to a prompt and to what the reply may hold."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Turn(NamedTuple):
     format: ReplyFormat
     offer: Offer
     opening: Phase
+    ends_with_question: bool
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Chat:
         stops = stops if isinstance(stops, list | tuple | set) else [stops]
         if format.thought and any(format.thought.end in str(stop) for stop in stops):
             format = replace(format, thought=None)  # the caller is after the reasoning itself
-        return Turn(prompt, format, offer, _opening(prompt.text, format, continues))
+        is_question = isinstance(last := self.messages[-1], Mapping) and last["role"] == "user"
+        return Turn(prompt, format, offer, _opening(prompt.text, format, continues), is_question)
 
 
 def _opening(prompt: str, format: ReplyFormat, continues: bool) -> Phase:

@@ -190,6 +190,8 @@ class Engine:
             cache = self._running[task]
             position = len(cache.tokens)
             self.backend.keep_snapshot(cache.sequence, position, position in task.branches)
+            if task.ends_with_question and task.branches == [position]:
+                self.backend.hold_snapshot(cache.sequence, position)
             task.branches = [branch for branch in task.branches if branch > position]
 
     def _make_room(self) -> None:

@@ -271,7 +271,10 @@ class Model(Closable):
         turn = chat.turn(self.tokenizer, self._format, options.get("stop"))
         text = turn.prompt.text.replace(turn.prompt.mark, "")
         self._limits.refuse_far_too_long(text, self.tokenizer)
-        return self._generations([turn.prompt.ids(self.tokenizer)], options, n, turn)
+        tasks = self._generations([turn.prompt.ids(self.tokenizer)], options, n, turn)
+        for task in tasks:
+            task.ends_with_question = turn.ends_with_question
+        return tasks
 
     def _generations(
         self,
@@ -293,7 +296,8 @@ class Model(Closable):
         stops = Stops(params.stop, control_tokens_in(params.stop, tokenizer))
         tasks: list[Generation] = []
         all_ids = list(map(self._ids, prompts))
-        guide = Guide(options, lambda: self._vocabulary, *turn[1:] if turn else ())
+        expected = (turn.format, turn.offer, turn.opening) if turn else ()
+        guide = Guide(options, lambda: self._vocabulary, *expected)
         for ids, seed in zip(all_ids, seeds, strict=True):
             continued = [] if turn and turn.opening != "answer" else printed_tail(tokenizer, ids)
             for completion in range(n):

@@ -11,7 +11,7 @@ import numpy as np
 from ggufsmith.container import Floats, Metadata
 from ggufsmith.errors import Error, refuse_unknown_keywords
 from ggufsmith.quantities import checked, within
-from ggufsmith.text.keys import SAMPLING_KEYS
+from ggufsmith.text.keys import SAMPLING_KEYS, SUPPRESSED_IDS
 
 DEFAULT_MAX_TOKENS = 256
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
@@ -81,7 +81,10 @@ _RANGES = {each.name: each.metadata["range"] for each in fields(SamplingParams) 
 def file_defaults(metadata: Metadata) -> dict[str, Any]:
     """What the checkpoint's generation config asked for. A value out of range says nothing."""
     found = {name: metadata.get(key) for name, (key, _) in SAMPLING_KEYS.items()}
-    return {name: value for name, value in found.items() if within(value, *_RANGES[name])}
+    ids = np.ravel(metadata.get(SUPPRESSED_IDS, ()))
+    suppressed = ids.tolist() if ids.dtype.kind in "iu" else []
+    sound = {name: value for name, value in found.items() if within(value, *_RANGES[name])}
+    return sound | {"suppressed": suppressed}
 
 
 def resolve(
@@ -89,6 +92,7 @@ def resolve(
 ) -> SamplingParams:
     refuse_unknown_keywords(options, Options.__optional_keys__)
     given: dict[str, Any] = dict(defaults)
+    banned = {id: -math.inf for id in given.pop("suppressed", ()) if 0 <= id < vocabulary}
     asked = {name: value for name, value in options.items() if value is not None}
     if given.get("temperature") == 0 and (n > 1 or asked.keys() & {"top_k", "top_p", "min_p"}):
         del given["temperature"]  # the file prefers greedy, but the caller does not
@@ -106,7 +110,7 @@ def resolve(
         raise Error(f"cannot stop at {stop!r:.80}", "give a string or a list of them, none empty")
     if not isinstance(biases := given.get("logit_bias", {}), Mapping):
         raise Error(f"logit_bias cannot be {biases!r:.40}", "give a dict from token ids to numbers")
-    given["logit_bias"] = {
+    given["logit_bias"] = banned | {
         checked("an id in logit_bias", id, int, 0, vocabulary - 1): (
             checked("a value in logit_bias", bias, float, -math.inf, 1e6)
         )

@@ -11,6 +11,8 @@ class Task(ABC):
     """Wants the logits that follow each of `tokens` from position `wanted` on."""
 
     keeps_cache = True  # whether later prompts may want its prefix
+    # At the user's next question, a template may rewrite all since this one, tool calls included.
+    ends_with_question = False
 
     def __init__(
         self, tokens: list[int], wanted: int, own_cache: SequenceCache | None = None

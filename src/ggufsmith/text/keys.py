@@ -19,6 +19,7 @@ ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 CLEAN_SPACES = "tokenizer.ggml.clean_spaces"
 CHAT_TEMPLATE = "tokenizer.chat_template"
 CHAT_TEMPLATE_NAMES = "tokenizer.chat_templates"
+SUPPRESSED_IDS = "tokenizer.ggml.suppress_tokens"  # which are never sampled
 EOT_ID = "tokenizer.ggml.eot_token_id"
 EOM_ID = "tokenizer.ggml.eom_token_id"
 SEPARATOR_ID = "tokenizer.ggml.seperator_token_id"  # so spelled; it closes a WordPiece text

@@ -75,7 +75,7 @@ class DeltaNet(Part):
             "ssm_conv1d.weight",
             f"{source}.conv1d.weight",
             (qkv, heads.taps),
-            lambda tensor: by_head(without_axis(1)(tensor)),
+            lambda tensor: by_head(_taps(tensor)),
         )
         yield Row("ssm_dt.bias", f"{source}.dt_bias", (heads.count,), self._inputs_dealt)
         yield Row("ssm_a", f"{source}.A_log", (heads.count,), self._rates)
@@ -144,3 +144,9 @@ class DeltaNet(Part):
                 return -np.exp(floats(dealt, start, stop))
 
         return Tensor.computed(dealt.name, dealt.shape, rows)
+
+
+def _taps(tensor: Tensor) -> Tensor:
+    if tensor.shape[2:] == (1,):
+        raise ValueError("is in MLX's layout, whose norms differ too, which is not implemented")
+    return without_axis(1)(tensor)

@@ -138,6 +138,11 @@ class Backend(Closable):
         if held := self._snapshots.get(sequence):
             held.offer(position, branches, lambda: self._read_states(sequence, position))
 
+    def hold_snapshot(self, sequence: int, position: int) -> None:
+        """The last one up to here outlasts all others, until another is held."""
+        if sequence in self._snapshots:
+            self._snapshots[sequence].held = position
+
     def share_snapshots(self, source: int, sequence: int) -> None:
         """With a sequence that was just written with what was read from `source`."""
         if source in self._snapshots and sequence in self._snapshots:

@@ -25,6 +25,7 @@ class Snapshots:
 
     def __init__(self, current: int = 0) -> None:
         self.current = current  # where the back end's own state is; 0 if that is unknown
+        self.held = 0  # the last snapshot up to this position is never dropped for room
         self._kept: dict[int, _Snapshot] = {}  # by position, ascending
 
     def nearest(self, most: int) -> int:
@@ -44,11 +45,12 @@ class Snapshots:
             del self._kept[self._least_worth()]
 
     def inherit(self, other: "Snapshots") -> None:
-        self._kept = dict(other._kept)
+        self._kept, self.held = dict(other._kept), other.held
         self.forget_after(self.current)
 
     def forget_after(self, position: int) -> None:
         self._kept = {at: kept for at, kept in self._kept.items() if at <= position}
+        self.held = min(self.held, position)
 
     def _least_worth(self) -> int:
         """Each saves the tokens since the one before it, and the further back it lies, the less
@@ -60,4 +62,5 @@ class Snapshots:
             * (_BRANCH_WORTH if self._kept[at].branches else 1)
             for before, at in zip([0, *older], older, strict=False)
         }
-        return min(older, key=worth.__getitem__)
+        worth.pop(max((at for at in self._kept if at <= self.held), default=0), None)
+        return min(worth, key=worth.__getitem__)
