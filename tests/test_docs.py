@@ -19,13 +19,14 @@ import typer
 from ggufsmith.cli import app
 from support.command import succeed
 from support.edits import load_state
+from support.embedders import MINILM, embedder
 from support.old_formats import llama_pieces, old_llama
 from support.tiny import FIXTURES, tiny
 
 ROOT = FIXTURES.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE_HARDWARE = {"--ray", "cuda"}  # so these commands are only parsed
-LONG = {"max_position_embeddings": 256}
+LONG = {"max_position_embeddings": 1024}
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,7 @@ def props(tmp_path_factory):
     folder = tmp_path_factory.mktemp("props")
     chat_model = tiny("qwen2", **LONG)
     chat_model.copy(folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    embedder(folder / MINILM)
     tiny("gpt2").copy(folder / "openai-community" / "gpt2")
     shutil.copy(chat_model.gguf(), folder / "model.gguf")
     published = folder / "bartowski" / "SmolLM2-135M-Instruct-GGUF"
@@ -49,6 +51,8 @@ def props(tmp_path_factory):
     (folder / "old-llama.bin").write_bytes(old_llama(tiny().config, state, llama_pieces()))
     shutil.copy(FIXTURES / "prose.txt", folder / "text.txt")
     (folder / "documents.jsonl").write_text('{"text": "One small document."}\n')
+    (folder / "schema.json").write_text('{"enum": ["Rome", "Pisa"]}')
+    (folder / "tools.json").write_text('[{"type": "function", "function": {"name": "now"}}]')
     (folder / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     return folder
 

@@ -16,7 +16,7 @@ import ggufsmith
 from ggufsmith.cli.running import print_piece
 from ggufsmith.convert import cached
 from ggufsmith.errors import TransientError
-from support import peers, trained
+from support import peers, scripts, trained
 from support.command import attempt, refusal, succeed
 from support.tiny import tiny
 
@@ -142,6 +142,25 @@ def test_chat_remembers_and_says_when_it_forgets(model, monkeypatch):
         expected += shown(messages[-1]["content"]) + "\n"
     assert outcome.status == 0 and outcome.out.startswith(expected)
     assert "forgets the oldest" in outcome.err
+
+
+def test_run_keeps_to_a_schema_or_a_grammar_in_a_file(tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"const": {"a": "é"}}', encoding="utf-16")
+    (grammar := tmp_path / "g.gbnf").write_bytes(b'\xef\xbb\xbf# One\r\nroot ::= "a" "b"{2}\r\n')
+    assert json.loads(succeed("run", tiny().gguf(), "A", "--json-schema", schema)) == {"a": "é"}
+    assert succeed("run", tiny().gguf(), "A", "--grammar", grammar) == "abb\n"
+    assert "g.gbnf" in refusal("run", tiny().gguf(), "A", "--json-schema", grammar)
+
+
+def test_chat_sets_reasoning_apart_and_asks_for_each_tools_result(tmp_path, monkeypatch, steps):
+    path = scripts.file_with("Qwen-Qwen3-0.6B")
+    (tools := tmp_path / "tools.json").write_text('[{"function": {"name": "now"}}]')
+    monkeypatch.setattr("sys.stdin", io.StringIO("The time?\n12:07\n"))
+    call = '<think>Ask.</think><tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    with scripts.writing(tokenizer := ggufsmith.load_tokenizer(path), call, "About noon."):
+        outcome = attempt("chat", path, "--tools", tools)
+    assert outcome == (0, "now({})\nAbout noon.\n", "Ask.\n")
+    assert "<tool_response>\n12:07" in tokenizer.decode(id for x in steps for id in x.tokens)
 
 
 def test_chat_refuses_a_model_without_a_template():

@@ -15,7 +15,7 @@ from support.measures import log_softmax
 from support.scripts import writing
 from support.tiny import tiny
 
-HOT = {"temperature": 3, "max_tokens": 200, "seed": 0}
+HOT = {"temperature": 3, "max_tokens": 240, "seed": 0}
 
 
 class Pet(pydantic.BaseModel):
@@ -24,7 +24,12 @@ class Pet(pydantic.BaseModel):
     age: Annotated[int, pydantic.Field(ge=0, le=30)] | None
 
 
+class Plant(pydantic.BaseModel):
+    kind: Literal["plant"]
+
+
 class Home(pydantic.BaseModel):
+    first: Annotated[Pet | Plant, pydantic.Field(discriminator="kind")]
     pets: Annotated[list[Pet], pydantic.Field(max_length=2)]
 
 
@@ -85,6 +90,12 @@ def test_llama_cpps_own_grammars(model, name, good, bad):
             model.generate("A", grammar=grammar)
 
 
+def test_a_grammar_without_recursion_gives_back_what_the_next_rule_needs(model):
+    with writing(model.tokenizer, "singing\n"):
+        grammar = 'root ::= word "ing" .\nword ::= [a-z]+'
+        assert model.generate("A", grammar=grammar).text == "singing\n"
+
+
 def test_a_lark_grammar(model):
     text = model.generate("A", grammar='start: "(" start ")" | "x"', **HOT).text
     assert text.count("(") == text.count(")") and text.strip("()") == "x"
@@ -110,6 +121,8 @@ def test_an_object_gets_no_keys_beyond_its_properties_unless_it_says_so(model):
         ({"json_schema": '{"type": "null"}'}, "give a dict or a pydantic model"),
         ({"json_schema": {"const": {1, 2}}}, "only what JSON can"),
         ({"regex": "(?<=a)b"}, "regex .*look"),
+        ({"json_schema": {"oneOf": [{}, {"type": "null"}]}}, "two branches of a oneOf"),
+        ({"json_schema": {"$ref": "#"}}, "no text fits it"),
         ({"regex": 3}, "give a string"),
         ({"choice": "yes"}, "give a list"),
         ({"choice": []}, "give a list"),

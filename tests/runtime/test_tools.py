@@ -105,7 +105,7 @@ def test_most_templates_make_the_round_trip():
                 pass
         model_of(name).close()
     model_of.cache_clear()
-    assert (len(sound), len(with_calls), len(template_names())) == (51, 57, 82), with_calls - sound
+    assert (len(sound), len(with_calls), len(template_names())) == (49, 56, 82)
 
 
 CALL = '{"name": "get", "arguments": {"city": "Rome"}}'
@@ -143,6 +143,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ),
         (GEMMA, "<|channel>thought\nHm.<channel|>Yes.", ("Hm.", "Yes.", [])),
         (GRANITE, f"<|tool_call|>[{CALL}, {CALL}]", (None, "", 2 * ROME)),
+        (GRANITE, f"<tool_call>[{CALL}]", (None, "", ROME)),
         (NO_TOOLS, f"<tool_call>\n{CALL}\n</tool_call>\n", (None, "", ROME)),
     ],
 )

@@ -8,16 +8,23 @@ from typing import Any, NamedTuple
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import is_lark_syntax
 from numpy.typing import NDArray
 
 from ggufsmith.errors import Error
 from ggufsmith.text.replies.forms import MARK
+from ggufsmith.text.replies.gbnf import as_lark
 from ggufsmith.text.replies.grammar import json_rule
 from ggufsmith.text.replies.schemas import closed, plain
 from ggufsmith.text.tokenizer import Tokenizer, check_unicode
 
 ANSWER = "@answer"  # in a Lark grammar: the constraint that is compiled with it
 _MOST_CHARACTERS = 1 << 20
+_MOST_GBNF = 1 << 17  # which is read in Python
+_IN_OUR_WORDS = {
+    "coerce_one_of": "a value may fit two branches of a oneOf, as only anyOf allows",
+    "NoExtensionBias": "no text fits it",
+}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
@@ -37,11 +44,11 @@ def constraint_of(option: str, given: Any) -> Constraint:
     if option == "regex":
         pattern = given.pattern if isinstance(given, re.Pattern) and given.flags == re.U else given
         return Constraint(option, f"start: /{llguidance.regex_to_lark(_text(option, pattern))}/")
-    from llguidance.gbnf_to_lark import any_to_lark
-
     text = _text(option, given)
+    if "::=" in text and len(text) > _MOST_GBNF:
+        raise Error(f"the grammar has over {_MOST_GBNF:,} characters", "make it smaller")
     try:
-        return Constraint(option, any_to_lark(text))
+        return Constraint(option, text if is_lark_syntax(text) else as_lark(text))
     except Exception as error:  # which is all that its parser raises
         raise Error(
             f"the grammar is neither GBNF nor Lark: {_line(error)}", "correct it"
@@ -73,10 +80,9 @@ class Vocabulary:
         if len(text) > 8 * _MOST_CHARACTERS:
             raise Error(f"{what} is too large to enforce", "make it smaller")
         matcher = LLMatcher(self.native, text, log_level=0, limits=_LIMITS)
-        if not matcher.is_error():
-            matcher.deep_copy().compute_bitmask()
-        if matcher.is_error():
-            cause = f"{what} cannot be enforced: {_line(matcher.get_error())}"
+        (trial := matcher.deep_copy()).compute_bitmask()
+        if trial.is_error():
+            cause = f"{what} cannot be enforced: {_line(trial.get_error())}"
             raise Error(cause, "change that part, or leave it out")
         return matcher
 
@@ -109,4 +115,5 @@ def _line(error: object) -> str:
     """Without llguidance's place in a grammar that the user never saw, or its copy of that."""
     lines = (line.strip() for line in str(error).splitlines())
     said = " ".join(line for line in lines if line and not re.match(r"\d* *\||\^", line))
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", said)[:300]
+    said = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", said)
+    return next((words for sign, words in _IN_OUR_WORDS.items() if sign in said), said)[:300]

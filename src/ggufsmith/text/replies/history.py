@@ -22,8 +22,7 @@ _INSTRUCTION = """You can call these tools:
 To call one, write its name and arguments as JSON:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Its result comes back in <tool_response> tags."""
+</tool_call>"""
 
 
 def prompt_of(

@@ -45,12 +45,11 @@ class _Habit(NamedTuple):
 
 
 _HABITS = (
-    _Habit(  # Granite 3, which only describes its calls
+    _Habit(  # Granite 3, which only describes its calls. The small ones misspell the token.
         "<|tool_call|> followed by a JSON list",
-        (
-            CallForm(
-                '<|tool_call|>[{"name": "', JsonArguments(_ARGUMENTS, "}"), ', {"name": "', "]"
-            ),
+        tuple(
+            CallForm(tag + '[{"name": "', JsonArguments(_ARGUMENTS, "}"), ', {"name": "', "]")
+            for tag in ("<|tool_call|>", "<tool_call>")
         ),
     ),
     _Habit(  # Llama 3
