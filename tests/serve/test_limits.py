@@ -29,6 +29,7 @@ def test_the_key_guards_all_but_health(client, key):
         lambda: stranger.models.retrieve("tiny"),
         lambda: stranger.completions.create(model="tiny", prompt="Hi"),
         lambda: stranger.chat.completions.create(model="tiny", messages=[]),
+        lambda: stranger.embeddings.create(model="tiny", input="Hi"),
     ):
         with pytest.raises(openai.AuthenticationError):
             call()
@@ -50,7 +51,7 @@ def test_a_prompt_that_fills_the_context_can_only_be_scored(client):
     assert len(client.completions.create(**request, max_tokens=0).choices[0].logprobs.tokens) == 256
 
 
-def test_tools_are_refused_unless_none_may_be_called(client):
+def test_a_completion_refuses_tools_unless_none_may_be_called(client):
     tools = [{"type": "function", "function": {"name": "now"}}]
     request = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}
     with pytest.raises(openai.BadRequestError, match="tools is not supported"):
@@ -91,7 +92,7 @@ def test_a_bad_request_gets_openais_error_shape(client, body, status, cause):
 
 
 def test_an_unknown_route_gets_it_too(client):
-    status, answer = ask(client, "/v1/embeddings", b"{}")
+    status, answer = ask(client, "/v1/images", b"{}")
     assert (status, answer["error"]["type"]) == (404, "invalid_request_error")
 
 
@@ -155,7 +156,8 @@ def test_the_command_listens_on_loopback_and_ends_quietly_on_ctrl_c():
                 server.send_signal(signal.SIGINT)
                 with pytest.raises(openai.APIError, match="shutting down"):
                     list(stream)
-            assert server.stderr.read() == ""
+            listed, stopped = server.stderr.read().splitlines()
+            assert "GET /v1/models 200" in listed and "POST /v1/completions 503" in stopped
         finally:
             server.kill()
 

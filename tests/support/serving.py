@@ -15,7 +15,8 @@ from support.tiny import tiny
 
 @contextmanager
 def serving(path=None, **settings):
-    """A client of a server on loopback, with room for four sequences and two that wait."""
+    """A client of a server on loopback, with room for four sequences and two that wait.
+    Its `served` is the model."""
     config = ServerConfig("tiny", "secret", **{"max_queue": 2, "max_body": 10_000} | settings)
     model = ggufsmith.load(path or tiny().gguf(), threads=1, parallel=4)
     with model, listen("127.0.0.1", 0, config.api_key) as listener:
@@ -27,6 +28,7 @@ def serving(path=None, **settings):
                 base_url=base_url(listener), api_key="secret", max_retries=0
             ) as client:
                 client.models.list()
+                client.served = model
                 yield client
         finally:
             server.should_exit = True

@@ -53,13 +53,20 @@ def serve(
         max_queue=checked("--max-queue", max_queue, int, 0),
         max_body=byte_count(max_body, "--max-body"),
         origins=tuple(map(as_browsers_send, allow_origin or ())),
+        log=_log,
     )
     with listen(host, port, api_key) as listener, load(model, options, parallel=parallel) as loaded:
         loaded.tokenizer.encode("Built now, so that the first request need not wait.")
+        cache = f" and up to {human_bytes(loaded.cache_bytes)} of KV cache"
         print(
             f"Serving {printable(config.name)} at {base_url(listener)} with a context of "
-            f"{loaded.context:,} and up to {human_bytes(loaded.cache_bytes)} of KV cache",
+            f"{loaded.context:,}{'' if loaded._embedder else cache}",
             file=sys.stderr,
         )
         sys.setswitchinterval(0.001)  # a thread that tokenizes gives way sooner to the others
         Server(loaded, config).run([listener])
+
+
+def _log(line: str) -> None:
+    """Past `sys.stderr`, whose lock a thread would hold for as long as a pipe is full."""
+    os.write(2, f"{line}\n".encode(errors="replace"))

@@ -31,13 +31,19 @@ class Choice(ABC):
         count = min(left, most or left)
         new = slice(self._taken, self._taken + count)
         self._taken, self.finished = new.stop, done and count == left
-        logprobs = None if self.task.params.logprobs is None else self.task.logprobs[new]
-        content = self._content("".join(self.task.pieces[new]), logprobs, first=not new.start)
+        content = self._content(new)
         reason = self.task.finish_reason if self.finished else None
         return {"index": self._index, **content, "finish_reason": reason}
 
     @abstractmethod
-    def _content(self, text: str, logprobs: list[Logprob] | None, first: bool) -> Json: ...
+    def _content(self, new: slice) -> Json:
+        """For these of the task's tokens."""
+
+    def _text(self, new: slice) -> str:
+        return "".join(self.task.pieces[new])
+
+    def _logprobs(self, new: slice) -> list[Logprob] | None:
+        return None if self.task.params.logprobs is None else self.task.logprobs[new]
 
 
 class Echo(NamedTuple):
@@ -70,7 +76,8 @@ class TextChoice(Choice):
         self._echo = echo
         self._offsets = _Offsets(tokenizer, tail, len(echo.text) if echo else 0)
 
-    def _content(self, text: str, logprobs: list[Logprob] | None, first: bool) -> Json:
+    def _content(self, new: slice) -> Json:
+        text, logprobs = self._text(new), self._logprobs(new)
         echo, self._echo = self._echo, None
         content: Json = {"text": echo.text + text if echo else text, "logprobs": None}
         if logprobs is not None:
@@ -88,7 +95,7 @@ class _Offsets:
         """Where each token starts. A control token or an opening space counts if `text` has it."""
         for token in tokens:
             start, piece = self._next, self._decoder.push(token)
-            spelling = _spelling(self._tokenizer, token)
+            spelling = spelling_of(self._tokenizer, token)
             self._next += len(spelling if text.startswith(spelling, start) else piece)
             yield start
 
@@ -103,44 +110,23 @@ def _columns(
         """The alternatives and the token itself. Of two that are spelled alike, the likelier."""
         spelled: dict[str, float] = {}
         for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
-            spelled.setdefault(_spelling(tokenizer, token), logprob)
+            spelled.setdefault(spelling_of(tokenizer, token), logprob)
         return spelled
 
     return {
-        "tokens": LongList(_spelling(tokenizer, token) for token in tokens),
+        "tokens": LongList(spelling_of(tokenizer, token) for token in tokens),
         "token_logprobs": LongList(entry and entry.logprob for entry in entries()),
         "top_logprobs": LongList(entry and top(entry) for entry in entries()),
         "text_offset": LongList(offsets),
     }
 
 
-def _spelling(tokenizer: Tokenizer, token: int) -> str:
+def spelling_of(tokenizer: Tokenizer, token: int) -> str:
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-class ChatChoice(Choice):
-    def __init__(self, index: int, task: Generation, tokenizer: Tokenizer, streamed: bool) -> None:
-        super().__init__(index, task, tokenizer)
-        self._key = "delta" if streamed else "message"
-
-    def _content(self, text: str, logprobs: list[Logprob] | None, first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
-        if logprobs is None:
-            return {self._key: message, "logprobs": None}
-        entries = LongList(
-            self._entry(entry.token, entry.logprob)
-            | {"top_logprobs": [self._entry(*pair) for pair in entry.top.items()]}
-            for entry in logprobs
-        )
-        return {self._key: message, "logprobs": {"content": entries}}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer.token_bytes(token))
-        return {"token": _spelling(self._tokenizer, token), "logprob": logprob, "bytes": data}
 
 
 def usage(tasks: Sequence[Generation], n: int) -> Json:

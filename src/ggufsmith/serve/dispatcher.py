@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ggufsmith.errors import Error
-from ggufsmith.runtime.generation import Generation
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.task import Task
+from ggufsmith.serve.bodies import RequestLimits
 from ggufsmith.serve.refusals import Refusal
-from ggufsmith.serve.requests import RequestLimits
 
 
 class Dispatcher:
@@ -20,7 +20,7 @@ class Dispatcher:
         self._engine = model._engine
         self.capacity = self._engine.parallel + max_queue
         self.sizes = RequestLimits(self.capacity, model.context, model._limits.vocabulary)
-        self._requests: dict[int, Sequence[Generation]] = {}
+        self._requests: dict[int, Sequence[Task]] = {}
         self._sleepers: dict[asyncio.Event, Callable[[], object]] = {}
         self._stopping: Refusal | None = None
         self._loop, self._has_work = asyncio.get_running_loop(), threading.Event()
@@ -48,7 +48,7 @@ class Dispatcher:
             raise Refusal(503, str(Refusal.failure(error))) from error
 
     @contextmanager
-    def running(self, tasks: Sequence[Generation]) -> Iterator[None]:
+    def running(self, tasks: Sequence[Task]) -> Iterator[None]:
         if self._stopping:
             raise self._stopping
         self.refuse_if_unfit()

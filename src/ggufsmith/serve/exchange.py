@@ -1,21 +1,21 @@
-"""The life of one request to generate, which ends the moment that its client goes."""
+"""The life of one request for the model's work, which ends the moment that its client goes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ggufsmith.serve.answer import Answer
-from ggufsmith.serve.choices import Choice
+from ggufsmith.serve.bodies import Body
 from ggufsmith.serve.connections import TASKS
 from ggufsmith.serve.dispatcher import Dispatcher
 from ggufsmith.serve.intake import Intake
-from ggufsmith.serve.requests import Body
+from ggufsmith.serve.request_log import ANSWER
 
 Kind = TypeVar("Kind", bound=Body)
 Outcome = TypeVar("Outcome")
@@ -28,12 +28,11 @@ class Exchange(Response, Generic[Kind]):
         self,
         intake: Intake,
         dispatcher: Dispatcher,
-        model: str,
         kind: type[Kind],
-        prepare: Callable[[Kind], Sequence[Choice]],
+        prepare: Callable[[Kind], Answer[Any]],
     ) -> None:
         super().__init__()
-        self._intake, self._dispatcher, self._model = intake, dispatcher, model
+        self._intake, self._dispatcher = intake, dispatcher
         self._kind, self._prepare = kind, prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,17 +40,17 @@ class Exchange(Response, Generic[Kind]):
             async with self._intake.body(Request(scope, receive)) as data:
                 answer = await _while_connected(receive, self._read(data))
             del data
-            scope["state"][TASKS] = answer.tasks
+            scope[ANSWER], scope["state"][TASKS] = answer, answer.tasks
             try:
                 await _while_connected(receive, answer.deliver(self._dispatcher, send))
             finally:
                 del scope["state"][TASKS]  # which lasts as long as the connection
 
-    async def _read(self, data: bytes) -> Answer:
+    async def _read(self, data: bytes) -> Answer[Any]:
         run = partial(self._intake.run, len(data))
         body = await run(partial(self._kind.parse, data, self._dispatcher.sizes))
         self._dispatcher.refuse_without_room(body.sequences)
-        return Answer(self._model, body, await run(partial(self._prepare, body)))
+        return await run(partial(self._prepare, body), body.needs_grammar)
 
 
 async def _while_connected(receive: Receive, work: Awaitable[Outcome]) -> Outcome:

@@ -22,7 +22,11 @@ class Intake:
     def __init__(self, max_body: int) -> None:
         self._max_body = max_body
         self._room = MOST_LARGE_BODIES * max_body
-        self._lanes = [ThreadPoolExecutor(1, "ggufsmith-intake") for _ in (*_LANE_SIZES, None)]
+        self._lanes = {
+            (lane, compiles): ThreadPoolExecutor(1, "ggufsmith-intake")
+            for lane in range(len(_LANE_SIZES) + 1)
+            for compiles in (False, True)
+        }
 
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
@@ -42,9 +46,10 @@ class Intake:
         finally:
             self._room += charged
 
-    async def run(self, size: int, work: Callable[[], Outcome]) -> Outcome:
-        """If the caller is cancelled first, the work never starts."""
-        lane = self._lanes[bisect.bisect(_LANE_SIZES, size)]
+    async def run(self, size: int, work: Callable[[], Outcome], compiles: bool = False) -> Outcome:
+        """If the caller is cancelled first, the work never starts. A short grammar can take long
+        to compile, so work that `compiles` one has threads of its own."""
+        lane = self._lanes[bisect.bisect(_LANE_SIZES, size), compiles]
         return await asyncio.wrap_future(lane.submit(work))
 
     def _refuse_over_limit(self, size: int) -> None:

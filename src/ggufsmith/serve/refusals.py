@@ -24,6 +24,11 @@ class Refusal(Error):
         return cls(400, _for_clients(error)) if isinstance(error, Error) else cls.failure(error)
 
     @classmethod
+    def unsupported(cls, field: str, way_out: str = "leave it out") -> "Refusal":
+        message = f"{field} is not supported; {way_out}"
+        return cls(400, message, "unsupported_parameter", field.partition(".")[0])
+
+    @classmethod
     def failure(cls, error: Exception) -> "Refusal":
         """For what went wrong through no fault of the request."""
         if isinstance(error, Refusal):

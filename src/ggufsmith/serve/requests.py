@@ -1,68 +1,59 @@
-"""The bodies of requests. Fields that would change an answer, and that we lack, are refused."""
+"""The fields of a request to generate, and what they ask of the runtime."""
 
 import itertools
+import secrets
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple, Self, cast
+from typing import Annotated, Any
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
-from pydantic_core import from_json
+from pydantic import Field, TypeAdapter
 
+from ggufsmith.runtime.chat import Chat
 from ggufsmith.runtime.params import Options
-from ggufsmith.runtime.prompts import ContextExceeded, Prompt, is_single
+from ggufsmith.runtime.prompts import ContextExceeded
+from ggufsmith.serve import unsupported
+from ggufsmith.serve.bodies import (
+    FAIL_FAST,
+    Prompts,
+    RequestLimits,
+    Strict,
+    check_prompt_sizes,
+    each_prompt,
+    items,
+    refuse_over,
+)
+from ggufsmith.serve.constraints import ConstrainedBody
 from ggufsmith.serve.refusals import Refusal
 
 _MOST_STOPS = 64
-_MOST_FIELDS = 1000
-_MOST_CONTAINERS = 50_000  # the parser holds the interpreter, and these cost it the most by far
+_COMPLETION_TOKENS = 16  # OpenAI's default
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Stop = Annotated[str, Field(max_length=1000)]
 _Count = Annotated[int, Field(ge=0)]
-# A list fails at its first bad item, or there would be an error object for each.
-_FAIL_FAST = Field(fail_fast=True)
-_Ids = Annotated[list[int], _FAIL_FAST]
+_Objects = Annotated[list[dict[str, Any]], FAIL_FAST]
 _TOKEN_ID = TypeAdapter(int)
-# Field -> the values, beside null, with which it changes nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "audio": (),
-    "best_of": (1,),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
-    "stop_token_ids": ([],),
-    "suffix": ("",),
-    "tools": ([],),
-}
 
 
-class RequestLimits(NamedTuple):
-    """The most that a request may have of each."""
-
-    sequences: int
-    context: int
-    vocabulary: int
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
-
-
-class _StreamOptions(_Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class Body(_Strict):
-    """The fields that are named as `Model.generate`'s options go to it, and it checks them."""
+class GenerationBody(ConstrainedBody):
+    """`Model.generate` checks the ranges of its own options."""
 
     n: Annotated[int, Field(ge=1, le=1 << 31)] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    n_predict: Annotated[int, Field(ge=-2)] | None = None  # below 0, no limit
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
@@ -70,132 +61,164 @@ class Body(_Strict):
     ignore_eos: bool | None = None
 
     @classmethod
-    def parse(cls, data: bytes, most: RequestLimits) -> Self:
-        _refuse_over(_MOST_CONTAINERS, _containers(data), "lists and objects")
-        try:
-            fields = from_json(data)
-        except ValueError as error:
-            raise Refusal(400, f"the body: Invalid JSON: {error}") from error
-        if not isinstance(fields, dict):
-            raise Refusal(400, "the body: Input should be an object")
-        cls._check_sizes(fields, most)
-        try:
-            body = cls.model_validate(fields)
-        except ValidationError as error:
-            # Each branch of a union fails; the one with the right kind of value says the most.
-            fault = min(
-                error.errors(include_input=False), key=lambda fault: fault["type"].endswith("_type")
-            )
-            steps = [step for step in map(str, fault["loc"]) if "[" not in step]
-            steps = [step for step in steps if step not in ("str", "constrained-str")]
-            message = f"{'.'.join(steps) or 'the body'}: {fault['msg']}"
-            raise Refusal(400, message, param=steps[0] if steps else None) from error
-        for name, neutral in _UNSUPPORTED.items():
-            unused = name == "tools" and getattr(body, "tool_choice", None) == "none"
-            if getattr(body, name, None) not in (None, *neutral) and not unused:
-                message = f"{name} is not supported; leave it out"
-                raise Refusal(400, message, "unsupported_parameter", name)
-        _refuse_over(most.sequences, body.sequences, "sequences", "too_many_sequences")
-        return body
-
-    @classmethod
     def _check_sizes(cls, fields: dict[str, Any], most: RequestLimits) -> None:
-        """Before any item is looked at."""
-        _refuse_over(_MOST_FIELDS, len(fields), "fields")
-        _refuse_over(most.vocabulary, _items(fields.get("logit_bias")), "ids in logit_bias")
-        if _items(fields.get("stop")) > _MOST_STOPS:
+        super()._check_sizes(fields, most)
+        refuse_over(most.vocabulary, items(fields.get("logit_bias")), "ids in logit_bias")
+        if items(fields.get("stop")) > _MOST_STOPS:
             raise Refusal(400, f"stop: give at most {_MOST_STOPS} strings", param="stop")
+
+    def _check_fields(self, most: RequestLimits) -> None:
+        unsupported.refuse(unsupported.IN_GENERATION, self.extras)
+        if self.stop:
+            unsupported.refuse(unsupported.WITH_STOPS, self.extras)
+        penalizes = self._repetition_penalty() not in (None, 1)
+        penalizes |= bool(self.presence_penalty or self.frequency_penalty)
+        if penalizes and self.repeat_last_n is not None and 0 <= self.repeat_last_n < most.context:
+            way_out = "penalties count the whole text, so leave it out"
+            raise Refusal.unsupported("repeat_last_n", way_out)
+        if self.extras.get("samplers") and (penalizes or self.temperature != 0):
+            raise Refusal.unsupported("samplers")
 
     @property
     def sequences(self) -> int:
         return self.n or 1
 
     def options(self) -> Options:
-        names = Body.model_fields.keys() & Options.__optional_keys__
-        options = {name: getattr(self, name) for name in names}
-        biases = dict(itertools.starmap(_bias, (self.logit_bias or {}).items()))
-        return cast(Options, options | {"stop": self.stop or None, "logit_bias": biases})
+        """To llama-server and vLLM, -1 is no `top_k`, and a random seed."""
+        return self.constraint() | Options(
+            max_tokens=self._limit(),
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=secrets.randbits(64) if self.seed == -1 else self.seed,
+            repetition_penalty=self._repetition_penalty(),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=dict(itertools.starmap(_bias, (self.logit_bias or {}).items())),
+            stop=self.stop or None,
+            ignore_eos=bool(self.ignore_eos),
+        )
+
+    def _limit(self) -> int | None:
+        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return min((x for x in (most, self.n_predict) if x is not None and x >= 0), default=None)
+
+    def _repetition_penalty(self) -> float | None:
+        given = {x for x in (self.repetition_penalty, self.repeat_penalty) if x is not None}
+        if len(active := given - {1}) > 1:
+            message = "repeat_penalty and repetition_penalty differ; give only one"
+            raise Refusal(400, message, param="repeat_penalty")
+        return next(iter(active or given), None)
 
 
-class CompletionBody(Body):
-    prompt: str | _Ids | Annotated[list[str], _FAIL_FAST] | Annotated[list[_Ids], _FAIL_FAST]
-    max_tokens: _Count | None = 16
+class CompletionBody(GenerationBody):
+    prompt: Prompts
     echo: bool | None = None
     logprobs: _Alternatives | None = None
+    add_special_tokens: bool | None = None
 
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any], most: RequestLimits) -> None:
         super()._check_sizes(fields, most)
-        given = fields.get("prompt")
-        several = isinstance(given, list) and given and isinstance(given[0], str | list)
-        prompts = cast(list[Any], given if several else [given])
-        _refuse_over(most.sequences, len(prompts), "sequences", "too_many_sequences")
-        if (longest := max(map(_items, prompts))) > most.context:
-            cause = f"{longest:,} tokens do not fit the context of {most.context:,}"
-            raise ContextExceeded(cause, "shorten the prompt")
+        check_prompt_sizes(fields.get("prompt"), most)
+
+    def _check_fields(self, most: RequestLimits) -> None:
+        super()._check_fields(most)
+        if self.extras.get("tool_choice") != "none":
+            unsupported.refuse(unsupported.IN_COMPLETIONS, self.extras)
 
     @property
     def sequences(self) -> int:
-        return len(self.prompts()) * super().sequences
-
-    def prompts(self) -> list[Prompt]:
-        return cast(list[Prompt], [self.prompt] if is_single(self.prompt) else self.prompt)
+        return len(each_prompt(self.prompt)) * super().sequences
 
     def options(self) -> Options:
         return super().options() | Options(
-            max_tokens=self.max_tokens,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None
         )
 
+    def _limit(self) -> int | None:
+        """A `max_tokens` of null is no limit."""
+        is_given = self.n_predict is not None or self.max_completion_tokens is not None
+        is_given |= "max_tokens" in self.model_fields_set
+        return super()._limit() if is_given else _COMPLETION_TOKENS
 
-class _Message(_Strict):
+
+class _Message(Strict):
     role: str
-    content: Annotated[list[dict[str, Any]], _FAIL_FAST] | str | None
+    content: _Objects | str | None = None
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self, index: int) -> dict[str, Any]:
         """As chat templates know it, where a developer is the system."""
+        extras = dict(self.model_extra or {})
+        unsupported.refuse(unsupported.IN_MESSAGES, extras, f"messages.{index}.")
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise Refusal(400, f"messages.{index}.content: Field required", param="messages")
+        extras.pop("parsed", None)  # the client's own copy of the content
         role = "system" if self.role == "developer" else self.role
-        return {**(self.model_extra or {}), "role": role, "content": self.content or ""}
+        return extras | {"role": role, "content": self.content or ""}
 
 
-class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(min_length=1), _FAIL_FAST]
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
+class ChatBody(GenerationBody):
+    messages: Annotated[list[_Message], Field(min_length=1), FAIL_FAST]
     logprobs: bool | None = None
     top_logprobs: _Alternatives | None = None
+    tools: _Objects | None = None
+    tool_choice: dict[str, Any] | str | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    documents: _Objects | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
 
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any], most: RequestLimits) -> None:
         super()._check_sizes(fields, most)
-        if (count := _items(fields.get("messages"))) > most.context:
+        if (count := items(fields.get("messages"))) > most.context:
             cause = f"{count:,} messages do not fit the context of {most.context:,} tokens"
             raise ContextExceeded(cause, "shorten the chat")
 
-    def options(self) -> Options:
+    def _check_fields(self, most: RequestLimits) -> None:
+        super()._check_fields(most)
+        unsupported.refuse(unsupported.IN_CHATS, self.extras)
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        continues = bool(self.continue_final_message)
+        if self.add_generation_prompt and continues:
+            message = "add_generation_prompt and continue_final_message cannot both be true"
+            raise Refusal(400, message, param="add_generation_prompt")
+        if self.add_generation_prompt is False and not continues:
+            way_out = "leave it out, or set continue_final_message"
+            raise Refusal.unsupported("add_generation_prompt", way_out)
+        ours = {"add_generation_prompt": (not continues,), "continue_final_message": (continues,)}
+        unsupported.refuse(ours, self.chat_template_kwargs or {}, "chat_template_kwargs.")
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.may_call or super().needs_grammar
+
+    def chat(self) -> Chat:
+        variables: dict[str, Any] = {"documents": self.documents} if self.documents else {}
+        if effort := self.reasoning_effort:  # templates know it by one name or the other
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Chat(
+            [message.plain(index) for index, message in enumerate(self.messages)],
+            variables | (self.chat_template_kwargs or {}),
+            self.tools if self.may_call else None,
+            self.tool_choice,
+            self.parallel_tool_calls is not False,
+            bool(self.continue_final_message),
+        )
+
+    def options(self) -> Options:
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return super().options() | Options(max_tokens=most, logprobs=logprobs)
-
-
-def _containers(data: bytes) -> int:
-    """The lists and objects in a JSON text, by the brackets that are in no string."""
-    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    is_quoted = np.logical_xor.accumulate(text == ord('"'))
-    return int(np.count_nonzero(((text == ord("[")) | (text == ord("{"))) & ~is_quoted))
-
-
-def _items(value: object) -> int:
-    return len(value) if isinstance(value, list | dict) else 0
-
-
-def _refuse_over(limit: int, count: int, what: str, code: str | None = None) -> None:
-    if count > limit:
-        raise Refusal(400, f"{count:,} {what} are over the limit of {limit:,}; send fewer", code)
+        return super().options() | Options(logprobs=logprobs)
 
 
 def _bias(id: str, bias: object) -> tuple[int, float]:

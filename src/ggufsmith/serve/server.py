@@ -13,6 +13,7 @@ from ggufsmith.serve.access import url_host
 from ggufsmith.serve.app import ServerConfig, create_app
 from ggufsmith.serve.connections import ACCEPTED_AT_ONCE, Connection, drop_stalled
 from ggufsmith.serve.dispatcher import Dispatcher
+from ggufsmith.serve.request_log import RequestLog
 
 _BACKLOG = 1024
 _SECONDS_TO_FINISH = 1  # for answers to be read, once the server is told to stop
@@ -47,7 +48,8 @@ class Server(uvicorn.Server):
     def __init__(self, model: Model, config: ServerConfig) -> None:
         def app() -> object:  # called in the event loop, which the dispatcher needs
             self._dispatcher = Dispatcher(model, config.max_queue)
-            return create_app(model, self._dispatcher, config)
+            self._log = RequestLog(create_app(model, self._dispatcher, config), config.log)
+            return self._log
 
         settings = uvicorn.Config(
             app,
@@ -76,6 +78,7 @@ class Server(uvicorn.Server):
         await self._dispatcher.stop()
         asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self._drop_connections)
         await super().shutdown(sockets)
+        await asyncio.to_thread(self._log.close)
 
     def _drop_connections(self) -> None:
         for connection in self._connections():
