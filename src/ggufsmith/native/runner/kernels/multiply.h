@@ -50,12 +50,25 @@ INLINE void finish_plain_rows(const struct part *part, enum function function, b
     }
 }
 
+// Likewise with a bias and no gate, as in BERT.
+INLINE void finish_biased_rows(const struct part *part, enum function function, int from, int to) {
+    const float *bias = part->op->matrices[0].bias + (size_t)part->group.expert * part->op->width + part->first;
+    const floats *sums = part->sums[0];
+    uint8_t *out = (uint8_t *)result_of(part, from);
+    for (size_t row = from, stride = part->op->out.row_bytes; row < (size_t)to; row++, out += stride)
+        EACH_STRIP store(out + s * sizeof(floats), activated(function, sums[row * STRIPS + s] + load(bias + s * LANES)));
+}
+
 static void finish_rows(const struct part *part, int from, int to) {
     const struct instruction *op = part->op;
     if (part->count == PANEL && !op->matrices[0].bias && !op->matrices[1].bias) {
         if (op->function == IDENTITY && !op->gated) return finish_plain_rows(part, IDENTITY, false, from, to);
         if (op->function == SILU && op->gated) return finish_plain_rows(part, SILU, true, from, to);
         if (op->function == GELU && op->gated) return finish_plain_rows(part, GELU, true, from, to);
+    }
+    if (part->count == PANEL && op->matrices[0].bias && !op->gated) {
+        if (op->function == IDENTITY) return finish_biased_rows(part, IDENTITY, from, to);
+        if (op->function == GELU_ERF) return finish_biased_rows(part, GELU_ERF, from, to);
     }
     for (int row = from; row < to; row++) {
         float *out = result_of(part, row);

@@ -44,10 +44,11 @@ class CpuBackend(Backend):
             self._program: Program | None = Program(self.kernels, lowering.stages, self.threads)
         self._sources = graph.sources
         self._selected = {value: lowering.slots[value].selected for value in lowering.external}
-        self._attentions = graph.attentions
+        self._attentions = lowering.cached
         self._arena = allocate(0)
         self._caches: dict[int, PanelCache] = {}
         self._states: dict[int, Floats] = {}
+        self._scratch: list[PanelCache] = []  # one for each run, if no step leaves any to the next
 
     def _step(self, batch: Batch) -> list[Floats]:
         program = self._program
@@ -64,16 +65,15 @@ class CpuBackend(Backend):
             if len(self._arena) < tokens * self._arena_row_bytes:
                 self._arena = allocate(tokens * self._arena_row_bytes)
             runs = []
-            for run in batch.runs:
-                cache = self._caches.get(run.sequence) or self._new_cache()
-                self._caches[run.sequence] = cache
+            caches = [self._cache_for(run.sequence, i) for i, run in enumerate(batch.runs)]
+            for run, cache in zip(batch.runs, caches, strict=True):
                 cache.length = run.start
                 cache.reserve(run.count)
                 states = self._states_of(run.sequence) if self.is_recurrent else None
                 runs.append((run.start, run.count, cache.places, states))
             program.step(runs, outputs, [self._arena, *buffers.values()])
-        for run in batch.runs:
-            self._caches[run.sequence].length += run.count
+        for run, cache in zip(batch.runs, caches, strict=True):
+            cache.length += run.count
         results = self.graph.results
         return [
             buffers[x].copy() if x in results[:i] else buffers[x] for i, x in enumerate(results)
@@ -104,7 +104,17 @@ class CpuBackend(Backend):
         self._program = None
         self._arena = allocate(0)
         self._caches.clear()
+        self._scratch.clear()
         self._states.clear()
+
+    def _cache_for(self, sequence: int, place: int) -> PanelCache:
+        """Of the run that has this place in its batch."""
+        if not self.is_causal:
+            self._scratch += [self._new_cache()] if place == len(self._scratch) else []
+            return self._scratch[place]
+        if sequence not in self._caches:
+            self._caches[sequence] = self._new_cache()
+        return self._caches[sequence]
 
     def _new_cache(self) -> PanelCache:
         return PanelCache(self._attentions, self.kernels.panel)

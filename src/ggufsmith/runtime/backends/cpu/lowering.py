@@ -43,7 +43,11 @@ class Lowering:
         self.slots: dict[ops.Value, Slot] = {}
         self.external = list(dict.fromkeys([*(op.out for op in graph.sources), *graph.results]))
         self._matrices, self._kernels, self._states = matrices, kernels, states
-        self._caches = {op: index for index, op in enumerate(graph.attentions)}
+        # Attention that is not causal needs its keys for one stage, so layers share their room.
+        kinds = {op: op if op.causal else (op.kv_heads, op.head_width) for op in graph.attentions}
+        owners = {kind: op for op, kind in kinds.items()}
+        self.cached = list(owners.values())  # the attention that each cache is shaped for
+        self._caches = {op: self.cached.index(owners[kind]) for op, kind in kinds.items()}
         self._angles: dict[tuple[bytes, bool, float, bool], Slot] = {}
         self._prepared: dict[tuple[ops.Value, int], Slot] = {}
         self._readers: defaultdict[ops.Value, list[ops.Op]] = defaultdict(list)
