@@ -29,7 +29,9 @@ from support.measures import mean_kl
 from support.running import MOST_KL, graph_logits
 from support.tiny import LLAMA3, NAMES, YARN, fixture
 
-FAMILIES = sorted({c.model_types[0] for c in architectures() if not (c.stands_for or c.own_code)})
+FAMILIES = sorted(
+    {c.model_types[0] for c in architectures() if c.is_causal and not (c.stands_for or c.own_code)}
+)
 CONFIGS = {
     fixture(name)["config"]["model_type"]: fixture(name)["config"]
     for name in sorted(NAMES, key=len, reverse=True)

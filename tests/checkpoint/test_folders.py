@@ -314,13 +314,8 @@ def test_a_publishers_own_format_is_named(tmp_path, weights, owner):
     assert f"{owner}'s own format" in refusal("convert", folder)
 
 
-def test_an_embedder_is_refused_and_a_reranker_gets_a_notice(tmp_path, caplog):
+def test_a_reranker_of_a_family_that_has_none_gets_a_notice(tmp_path, caplog):
     folder = tiny().copy(tmp_path / "model")
     (folder / "README.md").write_text("---\npipeline_tag: text-ranking\n---\n")
     converted(folder)
     assert "its card calls it a reranker" in caplog.text
-    steps = [
-        {"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling")
-    ]
-    (folder / "modules.json").write_text(json.dumps(steps))
-    assert "is an embedding model" in refusal("convert", folder)

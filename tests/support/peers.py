@@ -62,13 +62,20 @@ def stock_logits(model, ids, step=512, build="stock"):
     """[len(ids), vocabulary]. From 32 tokens a step, conda's build multiplies in float32 with BLAS.
     The build "llama" is the newer version, and only for tiny models."""
     with tempfile.NamedTemporaryFile() as logits:
-        run(_logits_program(build), model, logits.name, step, *ids)
+        run(_program("logits", build), model, logits.name, step, *ids)
         return np.fromfile(logits.name, np.float32).reshape(len(ids), -1)
 
 
+def stock_vectors(model, texts):
+    """[len(texts), width], of texts that stock tokenizes itself."""
+    with tempfile.NamedTemporaryFile() as vectors:
+        run(_program("vectors", "stock"), model, vectors.name, *texts)
+        return np.fromfile(vectors.name, np.float32).reshape(len(texts), -1)
+
+
 @cache
-def _logits_program(build):
-    code, program = Path(__file__).with_name("stock_logits.c"), FOLDER / f"{build}_logits"
+def _program(name, build):
+    code, program = Path(__file__).with_name(f"stock_{name}.c"), FOLDER / f"{build}_{name}"
     roots = [folder(build)] if build == "stock" else [source(), source() / "ggml"]
     lib = folder(build) / ("lib" if build == "stock" else "bin")
     if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:

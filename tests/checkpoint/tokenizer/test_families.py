@@ -30,7 +30,7 @@ TALK = [
     {"role": "assistant", "content": "Done."},
     {"role": "user", "content": "Now the tongs"},
 ]
-TYPES = [type for family in architectures() if not family.own_code for type in family.model_types]
+TYPES = [type for f in architectures() if f.is_causal and not f.own_code for type in f.model_types]
 CONFIGS = [
     *({"model_type": type} for type in TYPES),
     {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}},

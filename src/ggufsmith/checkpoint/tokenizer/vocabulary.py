@@ -101,6 +101,11 @@ def _word_piece_keys(source: SourceTokenizer, tokens: list[str]) -> Metadata:
         way_out = "use the tokenizer that this model was trained with"
         raise Error("the embedding has no row for its unk_token", way_out, file=source.pieces.path)
     (normalizer,) = source.steps.normalizers
+    if not (normalizer["lowercase"] and normalizer["strip_accents"]):
+        warn(
+            f"{source.pieces.path}: keeps capitals or accents, which llama.cpp b9222 drops "
+            "whatever the file says; for that runtime, use a newer one"
+        )
     return {
         keys.MODEL: keys.WORD_PIECE,
         keys.PRE: "default",

@@ -5,6 +5,7 @@ from typing import Any
 
 from ggufsmith import arch
 from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.checkpoint.gguf_files import require_gguf
 from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS
 from ggufsmith.checkpoint.view import as_weights, layout_of
 from ggufsmith.container import Weights, read_gguf
@@ -49,7 +50,7 @@ def verify(
     The layers run on the first `context` tokens of `text`, which is repeated if it is too short,
     and on the numpy back end unless another is named. A difference is reported, not raised.
     """
-    file = read_gguf(model)
+    file = read_gguf(require_gguf(model))
     if context is not None and context < 1:
         raise Error(f"cannot compare {context} tokens", "give a context of 1 or more")
     for module in ("torch", "transformers"):
@@ -104,7 +105,7 @@ def _incomparable(file: Weights, expected: Weights, tokens: int) -> str | None:
         arch.trace(file)
     except Error as error:
         return str(error)
-    sizes = (found.layers, found.width, graph.results[0].width)
+    sizes = (found.layers, found.width, file.tensors["token_embd.weight"].rows)
     if sizes != (wanted.layers, wanted.width, expected.tensors["token_embd.weight"].rows):
         return "the file has another depth, width or vocabulary"
     if bool(found.pooling) != bool(wanted.pooling):

@@ -67,8 +67,8 @@ def check_layers(
         )
         theirs = np.hstack([wanted, carried])
 
-    rows = np.unique(np.linspace(0, len(ids) - 1, _MOST_LOGIT_ROWS).round().astype(int))
-    rows = np.arange(len(ids)) if architecture.pooling else rows
+    most = len(ids) if architecture.pooling else _MOST_LOGIT_ROWS
+    rows = np.unique(np.linspace(0, len(ids) - 1, most).round().astype(int))
     wanted = reference.run(ids, rows.tolist(), on_hidden)
     with np.errstate(all="ignore"):
         logits = run_layer(head, tokens[None, rows], ours[rows], placement)
