@@ -62,6 +62,7 @@ def said(content):
         (COMPLETE, {"prompt": "a", "logit_bias": dict.fromkeys(range(99_000))}, "logit_bias"),
         (COMPLETE, {"prompt": "a"} | dict.fromkeys(range(99_000)), "fields"),
         (CHAT, {"messages": [{}] * 40_000}, "context of 256"),
+        (CHAT, said("a") | {"guided_choice": ["a"] * 150_000}, "at most 10000"),
         (CHAT, said(LETTERS), "context of 256"),
         (CHAT, said([{"text": LETTERS}]), "context of 256"),
         (CHAT, said([0] * 600_000), "content"),
