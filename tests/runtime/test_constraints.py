@@ -56,9 +56,8 @@ def test_with_each_tokenizer_in_a_batch_and_with_n(name):
 @pytest.mark.parametrize("pattern", [r"\d{3}/[a-fé]{2,5}", r"^(ab|a)+\.$", re.compile(r'"\\?')])
 def test_a_stream_matches_its_pattern(model, pattern):
     for seed in range(5):
-        assert re.fullmatch(
-            pattern, "".join(model.stream("A", regex=pattern, **HOT | {"seed": seed}))
-        )
+        text = "".join(model.stream("A", regex=pattern, **HOT | {"seed": seed}))
+        assert re.fullmatch(pattern, text) and text.replace("é", "").isascii()
 
 
 def test_the_mask_comes_before_the_sampler_and_the_logprobs_stay_the_models(model):
@@ -94,6 +93,13 @@ def test_a_grammar_without_recursion_gives_back_what_the_next_rule_needs(model):
     with writing(model.tokenizer, "singing\n"):
         grammar = 'root ::= word "ing" .\nword ::= [a-z]+'
         assert model.generate("A", grammar=grammar).text == "singing\n"
+
+
+def test_every_character_can_be_asked_for(model):
+    grammar = r'root ::= "\u00e9a\U0001F600\[/.\]\"" "x"{0} [a&&b] [~~]'
+    assert re.fullmatch(r'éa😀\[/\.]"[a&b]~', model.generate("A", grammar=grammar).text)
+    choices = [f"\x7f{number}" for number in range(3000)]
+    assert model.generate("A", choice=choices, **HOT).text in choices
 
 
 def test_a_lark_grammar(model):

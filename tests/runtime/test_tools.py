@@ -1,14 +1,15 @@
 """Tool calls and reasoning, in the words of the published templates and models."""
 
 import json
-import os
 import random
+import sys
 from functools import cache
 
 import jsonschema
 import pytest
 
 import ggufsmith
+from ggufsmith.runtime.cache import shared_prefix
 from support.scripts import file_with, template_names, writing
 
 COVERED = [
@@ -79,7 +80,7 @@ def round_trip(name, longest=True):
     )  # fmt: skip
     if prompt.endswith("<think>\n") and "</think>" not in whole:  # it drops all reasoning
         whole = f"{prompt}Hm, so.\n</think>\n\n{whole[len(prompt) - 8 :]}"
-    written = whole[len(os.path.commonprefix([prompt, whole])) :]
+    written = whole[shared_prefix(list(prompt), list(whole)) :]
     result = reply(name, written, longest, variables=thinking)
     assert parts(result) == ("Hm, so." if "Hm, so." in written else None, "", wanted)
     assert result.finish_reason == "tool_calls"
@@ -109,6 +110,7 @@ def test_most_templates_make_the_round_trip():
 
 
 CALL = '{"name": "get", "arguments": {"city": "Rome"}}'
+TAGGED = "<function=get>\n<parameter=city>\nRome\n</parameter>\n</function>\n</tool_call>"
 ROME = [("get", {"city": "Rome"})]
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
@@ -123,7 +125,24 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         (QWEN3, "Write <think>x</think>.", (None, "Write <think>x</think>.", [])),
         (QWEN35, "Hm.\n</think>\n\nYes.", ("Hm.", "Yes.", [])),
         (QWEN35, "Hm, and never done </thi", ("Hm, and never done </thi", "", [])),
-        (LLAMA, '{"name": "Bob"}', (None, '{"name": "Bob"}', [])),
+        (QWEN35, "Hm.\n</think>\n\n    indented", ("Hm.", "    indented", [])),
+        (QWEN35, f"Hm.\n<tool_call>\n{TAGGED}", ("Hm.", "", ROME)),
+        (
+            GEMMA,
+            '<|channel>thought\nHm.<|tool_call>call:get{city:<|"|>Rome<|"|>}<tool_call|>',
+            ("Hm.", "", ROME),
+        ),
+        (CODER, f"So.\n{TAGGED}", (None, "So.", ROME)),
+        (CODER, TAGGED.replace("Rome\n", "Rome"), (None, "", ROME)),
+        (
+            CODER,
+            TAGGED.replace(
+                "<parameter=city>", "<parameter=days>\n2\n</parameter>\n<parameter=city>"
+            ),
+            (None, "", [("get", {"days": 2, "city": "Rome"})]),
+        ),
+        (OSS, "<|channel|>final code<|message|>Hi", (None, "Hi", [])),
+        (LLAMA, '{"name": "getty"}', (None, '{"name": "getty"}', [])),
         (
             LLAMA,
             '<|python_tag|>{"type": "function", "name": "get", "parameters": {"city":"Rome"}}',
@@ -167,6 +186,7 @@ BOUNDED = tool(
         "word": {"type": "string", "minLength": 1, "maxLength": 4},
         "code": {"type": "string", "pattern": "^[A-Z]{2}/\\d$"},
         "unit": {"anyOf": [{"enum": ["C", "CF", "7"]}, {"type": "null"}]},
+        "note": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "boolean"}]},
         "count": {"type": "integer", "minimum": -3, "maximum": 120},
         "stops": {"type": "array", "items": {"$ref": "#/$defs/Stop"}, "minItems": 1, "maxItems": 2},
     },
@@ -222,13 +242,25 @@ def test_any_text_survives_as_an_argument(name):
         ({"type": "string"}, "123", "123"),
         ({"type": ["string", "null"]}, "null", None),
         ({"type": ["string", "null"]}, "123", "123"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string"}, "None", "None"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["integer", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string", "maxLength": 2}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "integer", "maximum": 2}]}, "7", "7"),
+        ({"type": "number"}, "1e999", sys.float_info.max),
+        ({"type": "object", "properties": {}}, '{"a": 1}', {"a": 1}),
+        ({"type": "string", "pattern": "(?!a)"}, "a", "a"),  # these cannot be enforced
+        ({"type": "any"}, "[]", []),
+        ({"$ref": "#/$defs/X"}, "1", 1),
+        ({"allOf": {"x": 1}}, "1", 1),
         ({"type": ["string", "integer"]}, "123", 123),
         ({}, '{"a": [1]}', {"a": [1]}),
         ({}, "NaN", "NaN"),
     ],
 )
 def test_a_bare_value_has_the_type_that_its_schema_allows(schema, text, value):
-    call = f"<tool_call>\n<function=get>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    call = "<tool_call>\n" + TAGGED.replace("city", "x").replace("Rome", text)
     assert parts(reply(CODER, call, tools=[tool("get", {"x": schema})]))[2] == [
         ("get", {"x": value})
     ]
@@ -323,7 +355,11 @@ def test_the_last_message_is_continued(steps):
             {"tools": [tool("f", {"x": {"type": "string", "format": "date"}}, strict=True)]},
             "of f .*format",
         ),
-        (GEMMA, {"tools": [tool("f", {"x": {"$ref": "#/$defs/X"}})]}, "of f .*leads nowhere"),
+        (
+            GEMMA,
+            {"tools": [tool("f", {"x": {"$ref": "#/$defs/X"}}, strict=True)]},
+            "of f .*leads nowhere",
+        ),
     ],
 )
 def test_what_cannot_be_offered_is_named(name, options, message):

@@ -8,7 +8,7 @@ from ggufsmith.errors import Error
 from ggufsmith.text.replies.forms import ReplyFormat
 from ggufsmith.text.replies.history import prompt_of
 from ggufsmith.text.replies.parser import Phase
-from ggufsmith.text.replies.schemas import closed, plain
+from ggufsmith.text.replies.schemas import as_parameters, plain
 from ggufsmith.text.replies.tools import Offer, ToolChoice, offered
 from ggufsmith.text.tokenizer import ChatPrompt, Messages, Tokenizer, Variables
 
@@ -31,21 +31,29 @@ class Chat:
     continue_final_message: bool = False
 
     def turn(self, tokenizer: Tokenizer, format: ReplyFormat, stops: Any = ()) -> Turn:
-        listed, offer = offered(self.tools, self.tool_choice, bool(self.parallel_tool_calls))
-        own = (t._replace(parameters=closed(plain(t.parameters, t.name))) for t in offer.tools)
+        listed, offer = offered(self.tools, self.tool_choice, self.parallel_tool_calls is not False)
+        own = (
+            t._replace(parameters=as_parameters(plain(t.parameters, t.name))) for t in offer.tools
+        )
         offer, continues = offer._replace(tools=tuple(own)), bool(self.continue_final_message)
         if continues and offer.required:
             raise Error("continue_final_message cannot require a tool", "leave one of them out")
         prompt = prompt_of(tokenizer, format, self.messages, listed, self.variables, continues)
         stops = stops if isinstance(stops, list | tuple | set) else [stops]
-        if format.thought and any(format.thought.end in str(stop) for stop in stops):
+        if format.thought and any(
+            format.spelled(format.thought.end) in str(stop) for stop in stops
+        ):
             format = replace(format, thought=None)  # the caller is after the reasoning itself
-        is_question = isinstance(last := self.messages[-1], Mapping) and last["role"] == "user"
-        return Turn(prompt, format, offer, _opening(prompt.text, format, continues), is_question)
+        last = self.messages[-1] if isinstance(self.messages[-1], Mapping) else {}
+        opening = _opening(
+            str(last.get("content")) if continues else prompt.text, format, continues
+        )
+        return Turn(prompt, format, offer, opening, last.get("role") == "user")
 
 
 def _opening(prompt: str, format: ReplyFormat, continues: bool) -> Phase:
-    """Many templates open the reasoning themselves, and close it again to turn it off."""
+    """Many templates open the reasoning themselves, and close it again to turn it off.
+    Of a chat that `continues`, the prompt is its last message."""
     if not format.thought:
         return "answer" if continues else "start"
     start, end = map(format.spelled, (format.thought.start, format.thought.end))

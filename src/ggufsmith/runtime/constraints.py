@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ggufsmith.errors import Error
 from ggufsmith.text.replies.forms import MARK
 from ggufsmith.text.replies.gbnf import as_lark
-from ggufsmith.text.replies.grammar import json_rule
+from ggufsmith.text.replies.lark import Lark, json_rule
 from ggufsmith.text.replies.schemas import closed, plain
 from ggufsmith.text.tokenizer import Tokenizer, check_unicode
 
@@ -39,11 +39,13 @@ def constraint_of(option: str, given: Any) -> Constraint:
     if option == "choice":
         if isinstance(given, str) or not (isinstance(given, Collection) and given):
             raise Error(f"choice cannot be {given!r:.40}", "give a list of strings")
-        texts = (json.dumps(_text(option, each), ensure_ascii=False) for each in given)
-        return Constraint(option, f"start: {' | '.join(texts)}")
+        lark = Lark()
+        texts = " | ".join(lark.literal(_text(option, each)) for each in given)
+        return Constraint(option, lark.text(lark.rule(texts, terminal=True)))
     if option == "regex":
         pattern = given.pattern if isinstance(given, re.Pattern) and given.flags == re.U else given
-        return Constraint(option, f"start: /{llguidance.regex_to_lark(_text(option, pattern))}/")
+        with_plain_digits = llguidance.regex_to_lark(_text(option, pattern), "d")
+        return Constraint(option, f"start: /{with_plain_digits}/")
     text = _text(option, given)
     if "::=" in text and len(text) > _MOST_GBNF:
         raise Error(f"the grammar has over {_MOST_GBNF:,} characters", "make it smaller")

@@ -10,7 +10,8 @@ from ggufsmith.errors import Error
 from ggufsmith.runtime.params import CONSTRAINTS
 from ggufsmith.text.replies.forms import CallForm, ReplyFormat
 from ggufsmith.text.replies.parser import Delta, Expectation, Phase, ReplyParser
-from ggufsmith.text.replies.tools import Offer, ToolCall
+from ggufsmith.text.replies.schemas import loosened
+from ggufsmith.text.replies.tools import Offer, Schema, Tool, ToolCall
 from ggufsmith.text.tokenizer import StreamDecoder
 
 if TYPE_CHECKING:
@@ -35,36 +36,34 @@ class Guide:
         given = [name for name in CONSTRAINTS if options.get(name) is not None]
         if len(given) > 1:
             raise Error(f"{' and '.join(given)} cannot both hold", "give only one")
-        self.expectation = Expectation(format, offer, opening, bool(given) or offer.required)
         self.matchers: dict[Phase, LLMatcher] = {}
+        self._format = format
         if given or offer.tools:
             self.vocabulary = vocabulary()
-            self._compile({name: options[name] for name in given})
+        if offer.tools:
+            offer = self._compile_calls(offer)
+        self.expectation = Expectation(format, offer, opening, bool(given) or offer.required)
+        if self.expectation.is_bound:
+            self._compile_starts({name: options[name] for name in given})
 
     @property
     def is_needed(self) -> bool:
         return bool(self.matchers or self.expectation.format.thought)
 
-    def _compile(self, given: Mapping[str, Any]) -> None:
+    def _compile_starts(self, given: Mapping[str, Any]) -> None:
         from ggufsmith.runtime.constraints import ANSWER, constraint_of
-        from ggufsmith.text.replies.grammar import Lark
+        from ggufsmith.text.replies.grammar import calls_rule
+        from ggufsmith.text.replies.lark import Lark
 
-        format, offer, opening = (
-            self.expectation.format,
-            self.expectation.offer,
-            self.expectation.opening,
-        )
+        format, offer, opening = self._format, self.expectation.offer, self.expectation.opening
         compiled = self.vocabulary.compiled
         answer = next((constraint_of(*each) for each in given.items()), None)
         if answer:
             self.matchers["answer"] = compiled(answer.lark, answer.option)
-        forms = format.calls if offer.tools else ()
-        for form in forms:
-            self.matchers[form] = self._calls(form, offer)
-        if not self.expectation.is_bound or (opening == "answer" and answer):
+        if opening == "answer":
             return
-        lark, thought = Lark(format), format.thought
-        calls = {form: lark.calls(form, offer) for form in forms}
+        lark, thought, forms = Lark(format), format.thought, format.calls if offer.tools else ()
+        calls = {form: calls_rule(lark, form, offer) for form in forms}
 
         def ways(gap: str) -> str:
             spaces = {
@@ -82,19 +81,44 @@ class Guide:
         for phase, rule in starts.items():
             self.matchers[phase] = compiled(lark.text(rule), "the reply", answer)
 
-    def _calls(self, form: CallForm, offer: Offer) -> "LLMatcher":
-        from ggufsmith.text.replies.grammar import Lark
-
-        def compiled(offer: Offer, what: str) -> "LLMatcher":
-            lark = Lark(self.expectation.format)
-            return self.vocabulary.compiled(lark.text(lark.calls(form, offer)), what)
-
+    def _compile_calls(self, offer: Offer) -> Offer:
+        """Returns the offer as it is enforced."""
         try:
-            return compiled(offer, "tools")
+            self.matchers |= {
+                form: self._calls(form, offer, "tools") for form in self._format.calls
+            }
         except Error:
-            for tool in offer.tools:  # to name the one at fault
-                compiled(offer._replace(tools=(tool,)), f"the parameters of {tool.name}")
-            raise
+            offer = offer._replace(tools=tuple(map(self._enforceable, offer.tools)))
+            self.matchers |= {
+                form: self._calls(form, offer, "tools") for form in self._format.calls
+            }
+        return offer
+
+    def _enforceable(self, tool: Tool) -> Tool:
+        """Unless it is strict, each parameter whose schema fails may have any value."""
+
+        def works(parameters: Schema) -> bool:
+            try:
+                alone = Offer((tool._replace(parameters=parameters),))
+                self._calls(self._format.calls[0], alone, f"the parameters of {tool.name}")
+            except Error:
+                if tool.strict:
+                    raise
+                return False
+            return True
+
+        return (
+            tool
+            if works(tool.parameters)
+            else tool._replace(parameters=loosened(tool.parameters, works))
+        )
+
+    def _calls(self, form: CallForm, offer: Offer, what: str) -> "LLMatcher":
+        from ggufsmith.text.replies.grammar import calls_rule
+        from ggufsmith.text.replies.lark import Lark
+
+        lark = Lark(self._format)
+        return self.vocabulary.compiled(lark.text(calls_rule(lark, form, offer)), what)
 
 
 class Reply:

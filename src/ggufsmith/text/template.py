@@ -15,6 +15,7 @@ from ggufsmith.errors import Error
 from ggufsmith.forks import TurnLock, after_fork
 from ggufsmith.text import template_worker
 
+TOO_SLOW = f"it runs for more than {template_worker.MOST_SECONDS} s"
 _BULK = 1 << 18  # characters; a larger chat has a process of its own, and holds up no other
 
 
@@ -59,7 +60,7 @@ class _Worker:
             if line.endswith(b"\n"):
                 return dict(json.loads(line))
             if self.stop() == -signal.SIGPROF:
-                return {"fault": f"it runs for more than {template_worker.MOST_SECONDS} s"}
+                return {"fault": TOO_SLOW}
             return {"fault": "it ended the process that renders it"}
 
     def stop(self) -> int | None:

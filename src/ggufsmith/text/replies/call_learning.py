@@ -42,7 +42,7 @@ class CallLearner:
 
     def form(self) -> CallForm | None:
         for self.arguments_as in (dict, json.dumps):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 return self._form()
         self.arguments_as = dict
         return None

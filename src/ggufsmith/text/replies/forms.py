@@ -72,6 +72,7 @@ class ReplyFormat:
     lists_tools: bool
     writes_calls: bool
     reasoning_key: str = "reasoning_content"
+    knows_calls: bool = False  # it may write a history's calls, even where we learn no form
     takes_json_text: bool = False  # as a call's arguments
     spellings: Mapping[str, str] = field(default_factory=dict)  # by mark
 

@@ -13,14 +13,15 @@ from typing import Any
 
 from llguidance import gbnf_to_lark as nodes
 
-from ggufsmith.text.replies.grammar import Lark
+from ggufsmith.text.replies.lark import Lark, escaped
 
 _MOST_RULES = 1000
+_CHARACTER = re.compile(r"(\\x\{\w+\}|\\.)|.", re.DOTALL)  # an escape, or any other
 _BLANK = re.compile(r"(?: |\\[ntr])*|\[(?: |\\[ntr])+\]")  # a literal, or a class
 
 
 def as_lark(gbnf: str) -> str:
-    rules = nodes.GrammarParser().parse(gbnf)
+    rules = _GbnfParser().parse(gbnf)
     if "root" not in rules:
         raise ValueError("it has no rule named root")
     if len(rules) > _MOST_RULES:
@@ -29,6 +30,16 @@ def as_lark(gbnf: str) -> str:
     root = nodes.RuleRefNode("root")
     write = translation.lexeme if translation.is_regular(root) else translation.rule
     return translation.lark.text(write(root))
+
+
+class _GbnfParser(nodes.GrammarParser):
+    def _parse_char(self, pos: Any) -> tuple[str, Any]:
+        """As a pattern has it, since llguidance's own spelling loses digits."""
+        character, after = super()._parse_char(pos)
+        written = pos.text[pos.pos : after.pos]
+        if len(written) > 2:
+            return f"\\x{{{int(written[2:], 16):x}}}", after
+        return escaped(character) if character in "&~\x7f" else character, after
 
 
 class _Translation:
@@ -52,8 +63,9 @@ class _Translation:
         if not isinstance(node, nodes.SequenceNode):
             return self._written(node, False)
         parts: list[str] = []
-        for is_lexeme, run in groupby(node.nodes, self._is_lexeme):
-            parts += [self.lexeme(nodes.SequenceNode([*run]))] if is_lexeme else map(self.rule, run)
+        for is_lexeme, group in groupby(node.nodes, self._is_lexeme):
+            run = list(group)
+            parts += [self.lexeme(nodes.SequenceNode(run))] if is_lexeme else map(self.rule, run)
         return " ".join(parts)
 
     def _is_lexeme(self, node: Any) -> bool:
@@ -67,6 +79,10 @@ class _Translation:
                     self._names[name, in_lexeme] = own = self.lark.rule(terminal=in_lexeme)
                     self.lark.complete(own, inner(self._bodies[name]))
                 return self._names[name, in_lexeme]
+            case nodes.RepetitionNode(max_times=0) | nodes.LiteralNode(value=""):
+                return '""'
+            case nodes.LiteralNode(value=text):
+                return f"/{_CHARACTER.sub(lambda each: each[1] or escaped(each[0]), text)}/"
             case nodes.RepetitionNode(min_times=least, max_times=most):
                 return f"({inner(node.node)}){{{least},{'' if most is None else most}}}"
             case nodes.SequenceNode():

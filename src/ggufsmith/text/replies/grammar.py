@@ -1,27 +1,28 @@
-"""Grammars for tool calls, in llguidance's dialect of Lark."""
+"""The grammar of a reply's tool calls."""
 
 import json
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from ggufsmith.errors import Error
-from ggufsmith.text.replies.forms import (
-    MARK,
-    SLOT_PATTERNS,
-    CallForm,
-    JsonArguments,
-    ReplyFormat,
-    TaggedArguments,
+from ggufsmith.text.replies.forms import MARK, CallForm, JsonArguments, TaggedArguments
+from ggufsmith.text.replies.lark import Lark, escaped, json_rule
+from ggufsmith.text.replies.schemas import (
+    PYTHON_WORDS,
+    any_of,
+    branches,
+    is_free_text,
+    properties_of,
+    top_level,
+    type_of,
 )
-from ggufsmith.text.replies.schemas import branches, properties_of, top_level
 from ggufsmith.text.replies.tools import Offer, Schema, Tool
 
-# With free whitespace, a model that is hot or lost writes nothing else.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_JSON_LAYOUT |= {"json_allow_general_unicode_escapes": True}
+_MOST_IN_ANY_ORDER = 6  # arguments; it takes a rule for each set of them
 _ANY_TEXT = "(?s:.*)"
 _NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
 # What a value that is not written as JSON can be held to.
@@ -32,62 +33,26 @@ _ENFORCED = {
 }
 
 
-def json_rule(schema: Schema, strict: bool = True) -> str:
-    """Unless it is `strict`, what llguidance cannot enforce is passed over."""
-    options = _JSON_LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+def calls_rule(lark: Lark, form: CallForm, offer: Offer) -> str:
+    """From the first character that is no whitespace."""
+    call = lark.rule(" | ".join(_call(lark, form, tool) for tool in offer.tools))
+    more = f"({lark.literal(form.between)} {call})*" if form.between and offer.parallel else ""
+    ending = f"{lark.literal(form.end)} /\\s{{1,2}}/?"
+    return lark.rule(f"{lark.literal(form.start.lstrip())} {call} {more} {ending}")
 
 
-class Lark:
-    """Collects rules. Each method returns an expression for use in another."""
-
-    def __init__(self, format: ReplyFormat | None = None) -> None:
-        self._ids = {mark: id for id, mark in format.marks.items()} if format else {}
-        self._lines: list[str] = []
-
-    def text(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
-
-    def rule(self, body: str = "", attributes: str = "", terminal: bool = False) -> str:
-        name = f"{'T' if terminal else 'r'}{len(self._lines)}"
-        self._lines.append(f"{name}{attributes}: {body}")
-        return name
-
-    def complete(self, name: str, body: str) -> None:
-        """A rule that was named early, so that it could refer to itself."""
-        self._lines[int(name[1:])] += body
-
-    def literal(self, marked: str) -> str:
-        def piece(text: str) -> str:
-            if text in SLOT_PATTERNS:
-                return f"/{SLOT_PATTERNS[text]}/"
-            return (
-                f"<[{self._ids[text]}]>"
-                if text in self._ids
-                else json.dumps(text, ensure_ascii=False)
-            )
-
-        return " ".join(map(piece, filter(None, MARK.split(marked)))) or '""'
-
-    def calls(self, form: CallForm, offer: Offer) -> str:
-        """From the first character that is no whitespace."""
-        call = self.rule(" | ".join(self._call(form, tool) for tool in offer.tools))
-        more = f"({self.literal(form.between)} {call})*" if form.between and offer.parallel else ""
-        ending = f"{self.literal(form.end)} /\\s{{1,2}}/?"
-        return self.rule(f"{self.literal(form.start.lstrip())} {call} {more} {ending}")
-
-    def _call(self, form: CallForm, tool: Tool) -> str:
-        if isinstance(own := form.arguments.of(tool.name), JsonArguments):
-            before = self.literal(tool.name + own.before)
-            arguments = self.rule(json_rule({**tool.parameters, "type": "object"}, tool.strict))
-            return f"{before} {arguments} {self.literal(own.after)}"
-        try:
-            return _Tagged(self, own, tool).call()
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            cause = f"the parameters of {tool.name} cannot be enforced: {error}"
-            raise Error(
-                cause, "change that part" + ", or leave strict out" * tool.strict
-            ) from error
+def _call(lark: Lark, form: CallForm, tool: Tool) -> str:
+    if isinstance(own := form.arguments.of(tool.name), JsonArguments):
+        arguments = lark.rule(json_rule({**tool.parameters, "type": "object"}, tool.strict))
+        return f"{lark.literal(tool.name + own.before)} {arguments} {lark.literal(own.after)}"
+    try:
+        return _Tagged(lark, own, tool).call()
+    except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+        cause = error if isinstance(error, ValueError) else "they are no sound JSON schema"
+        way_out = "change that part" + ", or leave strict out" * tool.strict
+        raise Error(
+            f"the parameters of {tool.name} cannot be enforced: {cause}", way_out
+        ) from error
 
 
 class _Tagged:
@@ -108,17 +73,31 @@ class _Tagged:
     def _members(
         self, schema: Schema, first: str, following: str, member: Callable[[str, Any], str]
     ) -> tuple[str, bool]:
-        """One or more properties in their order, if there are any; and whether none will do.
+        """One or more properties, if there are any; and whether none will do.
         `member` gets all the text up to a key's end: as one literal, the lexer need not guess."""
         properties, required = properties_of(schema), schema.get("required", [])
         keys = sorted(properties, key=str.lower) if self._tags.sorts else list(properties)
+
+        @cache
+        def written(lead: str, key: str) -> str:
+            return self._lark.rule(member(lead + key, properties[key]))
+
+        @cache
+        def one_of(lead: str, left: frozenset[str]) -> str:
+            ways = (f"{written(lead, key)} {after(left - {key})}" for key in keys if key in left)
+            return self._lark.rule(" | ".join(ways))
+
+        def after(left: frozenset[str]) -> str:
+            return one_of(following, left) + "?" * left.isdisjoint(required) if left else ""
+
+        if 0 < len(keys) <= _MOST_IN_ANY_ORDER and not self._tags.sorts:
+            return one_of(first, frozenset(keys)), not required
         options: list[str] = []
         rest = '""'
         for key in reversed(keys):
             options = [] if key in required else options
-            options.append(f"{member(first + key, properties[key])} {rest}")
-            own = member(following + key, properties[key])
-            rest = self._lark.rule(f"({own}){'' if key in required else '?'} {rest}")
+            options.append(f"{written(first, key)} {rest}")
+            rest = self._lark.rule(f"{written(following, key)}{'?' * (key not in required)} {rest}")
         return self._lark.rule(" | ".join(options)) if options else "", not required
 
     def _argument(self, lead: str, schema: Any) -> str:
@@ -129,13 +108,18 @@ class _Tagged:
         options = branches(schema, self._tool.parameters)
         texts = [option for option in options if option["type"] == "string"]
         others = [option for option in options if option["type"] != "string"]
-        if text_start == other_start and any("const" not in option for option in texts):
-            # A free text may spell any other value too, which the parser then takes it for.
-            texts, others = texts if len(options) == 1 else [{"type": "string"}], []
         rules = [f"{literal(lead + text_start)} {self._text(x, text_end)}" for x in texts]
-        if others:
-            value = self._json({"anyOf": others})
-            rules.append(f"{literal(lead + other_start)} {value} {literal(other_end)}")
+        # A free text may spell any other value too, which the parser then takes it for.
+        if others and not (text_start == other_start and any(map(is_free_text, texts))):
+            words = [
+                literal(word)
+                for word, value in PYTHON_WORDS.items()
+                if any(
+                    x["type"] == type_of(value) and x.get("const", value) is value for x in others
+                )
+            ]
+            value = " | ".join([self._json(*others), *words])
+            rules.append(f"{literal(lead + other_start)} ({value}) {literal(other_end)}")
         if not rules:
             raise ValueError("a parameter allows no value")
         return self._lark.rule(" | ".join(rules))
@@ -146,13 +130,15 @@ class _Tagged:
         self._check(schema)
         if "const" in schema:
             return lark.literal(schema["const"] + end)
+        # Models sometimes leave out the line break before a closing tag.
+        end = end.lstrip() if is_free_text(schema) else end
         plain = MARK.split(end)[0]
         length = f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})"
         conditions = [f"/{length}/"] if schema.keys() & {"minLength", "maxLength"} else []
         if pattern := schema.get("pattern"):
-            conditions.append(f"/{regex_to_lark(_anywhere(pattern))}/")
+            conditions.append(f"/{regex_to_lark(_anywhere(pattern), 'dw')}/")
         if conditions and plain == end:
-            conditions.append(f"~/{regex_to_lark(_ANY_TEXT + _escaped(end) + _ANY_TEXT)}/")
+            conditions.append(f"~/{regex_to_lark(_ANY_TEXT + escaped(end.lstrip()) + _ANY_TEXT)}/")
         body = lark.rule(" & ".join(conditions) or f"/{_ANY_TEXT}/", terminal=True)
         if plain == end:
             return lark.rule(f"{body} {lark.literal(end)}", "[lazy]")
@@ -171,7 +157,7 @@ class _Tagged:
         quote, literal, kind = self._tags.quote, self._lark.literal, schema["type"]
         if kind == "string":
             return f"{literal(quote)} {self._text(schema, quote)}"
-        if kind not in _ENFORCED:
+        if kind not in ("array", "object"):
             return self._json(schema)
         self._check(schema)
         if "const" in schema:
@@ -186,7 +172,7 @@ class _Tagged:
             items = f'{item} ("," {item}){more}' if most not in (0, 1) else item
             return '"[]"' if most == 0 else f'"[" ({items}){"" if least else "?"} "]"'
         if not schema.get("properties") and schema.get("additionalProperties", True) is not False:
-            pair = f"/\\w[\\w .-]{{0,63}}:/ {self._value(schema.get('additionalProperties', {}))}"
+            pair = f"/[^:{{}}<\\n]{{1,64}}:/ {self._value(schema.get('additionalProperties', {}))}"
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
         if odd := [key for key in schema.get("properties", ()) if re.search("[:}]|^$", key)]:
             raise ValueError(f"this model cannot write the key {odd[0]!r:.40}")
@@ -196,11 +182,9 @@ class _Tagged:
         members = some and (f"{some}?" if may_be_none else some)
         return f'"{{" {members} "}}"'
 
-    def _json(self, schema: Schema) -> str:
-        if (known := "%" + json.dumps(schema)) not in self._values:
-            root = self._tool.parameters
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            rule = json_rule({**schema, **definitions}, self._tool.strict)
+    def _json(self, *options: Schema) -> str:
+        if (known := "%" + json.dumps(options)) not in self._values:
+            rule = json_rule(any_of(options, self._tool.parameters), self._tool.strict)
             self._values[known] = self._lark.rule(rule)
         return self._values[known]
 
@@ -217,10 +201,6 @@ def _anywhere(pattern: str) -> str:
     start = "" if pattern.startswith("^") else _ANY_TEXT
     end = "" if re.search(r"(?<!\\)\$$", pattern) else _ANY_TEXT
     return f"{start}(?:{pattern.removeprefix('^')[: None if end else -1]}){end}"
-
-
-def _escaped(text: str) -> str:
-    return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
 
 
 def _in_notation(value: Any, quote: str) -> str:

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -38,16 +39,22 @@ def prompt_of(
     if isinstance(messages, Sequence) and not isinstance(messages, str):
         dumped = [m.model_dump() if hasattr(m, "model_dump") else m for m in messages]
     plain, extra = tokenizer._plain(dumped, variables)
-    chat = _with_names([_tidied(message, format) for message in plain])
-    if format.calls[0].between is None:
+    # Templates ask whether a key is there, so one that says nothing must not be.
+    chat = [{k: x for k, x in message.items() if x not in (None, [])} for message in plain]
+    chat = [{"content": ""} | message for message in chat]
+    is_left_to_template = format.knows_calls and not (format.writes_calls or tools)
+    if not is_left_to_template:
+        chat = _with_names([_tidied(message, format) for message in chat])
+    if format.calls[0].between is None and not is_left_to_template:
         chat = list(_one_call_at_a_time(chat))
     # A message's own text cannot hold a control token, so these stand in until it is rendered.
     opening, ending = secrets.token_hex(16), secrets.token_hex(16)
-    if not format.writes_calls and any("tool_calls" in message for message in chat):
+    has_calls = any("tool_calls" in message for message in chat)
+    if has_calls and not (format.writes_calls or is_left_to_template):
         chat = [_calls_as_text(message, format, opening) for message in chat]
         chat = chat if format.lists_tools else list(_results_as_questions(chat))
     if continues:
-        chat[-1] = chat[-1] | {"content": chat[-1]["content"] + ending}
+        chat[-1] = chat[-1] | {"content": f"{chat[-1]['content']}{ending}"}
 
     def rendered(chat: list[Message], **more: Any) -> ChatPrompt:
         text, mark = ChatPrompt.of(tokenizer, chat, not continues, extra | more)
@@ -63,9 +70,7 @@ def prompt_of(
 
 
 def _tidied(message: Message, format: ReplyFormat) -> Message:
-    """Templates ask whether a key is there, so one that says nothing must not be."""
-    kept = {key: value for key, value in message.items() if value not in (None, [])}
-    kept.setdefault("content", "")
+    kept = dict(message)
     if "tool_calls" in kept:
         if not isinstance(kept["tool_calls"], list):
             raise Error("a message's tool_calls is no list", "send them back as they came")
@@ -84,14 +89,10 @@ def _call(call: Any, format: ReplyFormat) -> Message:
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise Error("a message has a tool call without a name", "send it back as it came")
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        cause = f"the arguments of an earlier call of {function['name']:.60} are no JSON object"
-        raise Error(cause, "send them back as they came")
-    if format.takes_json_text:
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):  # one that was cut short goes as it is
+            arguments = json.loads(arguments)
+    if format.takes_json_text and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     own = {"id": _id(call["id"], format)} if call.get("id") else {}
     return own | {
@@ -122,21 +123,26 @@ def _with_names(chat: list[Message]) -> list[Message]:
 
 def _one_call_at_a_time(chat: list[Message]) -> Iterator[Message]:
     """Each of a message's calls comes with the next result, and not all before the first."""
-    caller: Message = {}
-    waiting: list[Message] = []
-    for message in chat:
-        ids = [call.get("id") for call in waiting]
-        if message["role"] == "tool" and waiting:
-            id = message.get("tool_call_id")
-            call = waiting.pop(ids.index(id) if id in ids else 0)
-            yield from (caller | {"tool_calls": [call]}, message)
-            caller = {"role": "assistant", "content": ""}
+    for calls, message, *results in _exchanges(chat):
+        answers = {str(result.get("tool_call_id")): result for result in results}
+        if len(calls) < 2 or not len(calls) == len(answers) == len(results):
+            yield from (message, *results)
             continue
-        yield from (caller | {"tool_calls": [call]} for call in waiting)
-        caller, waiting = message, list(message.get("tool_calls", ()))
-        if not waiting:
-            yield message
-    yield from (caller | {"tool_calls": [call]} for call in waiting)
+        by_id = [answers.get(call.get("id", ""), {}) for call in calls]
+        for call, result in zip(calls, by_id if all(by_id) else results, strict=True):
+            yield from (message | {"tool_calls": [call]}, result)
+            message = {"role": "assistant", "content": ""}
+
+
+def _exchanges(chat: list[Message]) -> list[list[Any]]:
+    """A message's calls, the message, and the results that follow it."""
+    found: list[list[Any]] = []
+    for message in chat:
+        if found and message["role"] == "tool":
+            found[-1].append(message)
+        else:
+            found.append([message.get("tool_calls", []), message])
+    return found
 
 
 def _calls_as_text(message: Message, format: ReplyFormat, opening: str) -> Message:
@@ -150,7 +156,7 @@ def _calls_as_text(message: Message, format: ReplyFormat, opening: str) -> Messa
         for f in functions
     )
     written = opening + format.spelled(form.between or "").join(calls) + form.end
-    content = "\n".join(filter(None, [message["content"], written]))
+    content = "\n".join(filter(None, [str(message["content"]), written]))
     return {key: x for key, x in message.items() if key != "tool_calls"} | {"content": content}
 
 

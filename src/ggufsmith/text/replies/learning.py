@@ -27,6 +27,7 @@ _KNOWN_THOUGHTS = (
     Thought("<|channel>thought", "<channel|>", ""),
     Thought("<|START_THINKING|>", "<|END_THINKING|>", ""),
 )
+_BARE_CALL = "<function="  # Qwen3-Coder sometimes leaves out the tag before it
 _ARGUMENTS = '", "arguments": '
 # For a template that knows nothing of tools: the form that the most models are trained on.
 GENERAL_FORM = CallForm(
@@ -87,6 +88,8 @@ def learn_format(tokenizer: Tokenizer) -> ReplyFormat:
     own = learner.form() if prober.lists_tools else None
     habits = [habit for habit in _HABITS if habit.sign in template]
     calls = [own] if own else []
+    if own and own.start.endswith(_BARE_CALL):
+        calls += [] if own.start == _BARE_CALL else [replace(own, start=_BARE_CALL)]
     calls += [_marked(prober, form) for habit in habits for form in habit.calls]
     starts = [prober.marked(start) for habit in habits for start in habit.answer_starts]
     return ReplyFormat(
@@ -97,6 +100,7 @@ def learn_format(tokenizer: Tokenizer) -> ReplyFormat:
         calls=tuple(calls or [_marked(prober, GENERAL_FORM)]),
         writes_calls=own is not None,
         reasoning_key=key,
+        knows_calls="tool_calls" in template,
         takes_json_text=learner.arguments_as is json.dumps,
         spellings=prober.spellings,
     )

@@ -1,12 +1,11 @@
 """Sets a reply's reasoning, answer and tool calls apart as it is written, however it is cut."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ggufsmith.text.replies.arguments import read_arguments
+from ggufsmith.text.replies.arguments import loaded, read_arguments
 from ggufsmith.text.replies.forms import MARK, CallForm, JsonArguments, ReplyFormat
 from ggufsmith.text.replies.probes import atoms, is_marker
 from ggufsmith.text.replies.reader import SPACES, Reader, Reading, pattern_of
@@ -58,7 +57,19 @@ class Expectation:
     def inner_triggers(self) -> dict[str, CallForm]:
         """Those with a marker, which count in the middle of an answer too."""
         forms = self.triggers.items()
-        return {pattern: form for pattern, form in forms if _marker(form.start)}
+        return {
+            pattern: form for pattern, form in forms if _marker(form.start) or form.start[0] == "<"
+        }
+
+    @cached_property
+    def thought_triggers(self) -> dict[str, CallForm]:
+        """Models with tagged arguments may go from their reasoning straight into a call."""
+        forms = self.format.calls[:1] if self.offer.tools else ()
+        return {
+            SPACES + pattern_of(form.start.lstrip()): form
+            for form in forms
+            if not isinstance(form.arguments, JsonArguments) and len(atoms(form.start.strip())) > 1
+        }
 
     def _triggers(self, form: CallForm) -> list[str]:
         format, start, marker = self.format, form.start.lstrip(), _marker(form.start)
@@ -66,7 +77,10 @@ class Expectation:
         if marker and not any(other.startswith(marker) for other in others):
             return [marker]
         if start.startswith(("{", "[")) or any(other.startswith(start) for other in others):
-            return [start + tool.name for tool in self.offer.tools]  # an answer may start so too
+            # An answer may start so too.
+            own = form.arguments
+            following = own.before if isinstance(own, JsonArguments) else own.first
+            return [start + tool.name + following[:1] for tool in self.offer.tools]
         return [start]
 
 
@@ -104,20 +118,36 @@ class ReplyParser:
             starts[SPACES + pattern_of(thought.start)] = "thought"
         starts |= expectation.triggers
         if not expectation.is_bound and phase == "after":
-            yield from reader.skip_spaces()
+            yield from reader.skip_blank_lines()
         pattern, length = yield from reader.starts_with(starts)
+        if pattern is None and self._has_odd_heading():
+            _, length = yield from reader.until([self._format.answer_starts[0][-1]], lambda _: None)
         found = starts.get(pattern or "", "answer")
         if isinstance(found, CallForm):
             return found if self._enters_calls(found) else "answer"
         reader.take(length)
         return found
 
+    def _has_odd_heading(self) -> bool:
+        """One that opens with the control token of an answer's, and is none that we know."""
+        usual = "".join(self._format.answer_starts[:1])
+        is_bracketed = len(usual) > 1 and MARK.match(usual) and MARK.match(usual[-1])
+        return bool(is_bracketed) and self._reader.text.startswith(usual[0])
+
     def _thought(self) -> Reading[Phase]:
         reader, thought = self._reader, self._format.thought
         assert thought
         self._gate("thought", "")
-        yield from reader.skip_spaces()
-        _, length = yield from reader.until([SPACES + pattern_of(thought.end)], self._reason)
+        yield from reader.skip_blank_lines()
+        calls = self._expectation.thought_triggers
+        while True:
+            ends = [SPACES + pattern_of(thought.end), *calls]
+            pattern, length = yield from reader.until(ends, self._reason)
+            if pattern not in calls:
+                break
+            if self._enters_calls(calls[pattern]):
+                return calls[pattern]
+            self._reason(reader.take(length))
         reader.take(length)
         if not self._gate("after", reader.text):  # the same token went on with something else
             reader.text = ""
@@ -159,7 +189,7 @@ class ReplyParser:
                 self._delta.calls += [CallPiece(len(self.calls), text)] if text else []
 
             yield from read_arguments(reader, form.arguments.of(name), tools[name], write)
-            self.calls.append(ToolCall(id, name, json.loads("".join(pieces))))
+            self.calls.append(ToolCall(id, name, loaded("".join(pieces))))
             after = form.arguments.after if isinstance(form.arguments, JsonArguments) else ""
             yield from reader.one_of([after + form.between] if form.between else [])
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ggufsmith.errors import Error
 from ggufsmith.text.replies.forms import FIRST_MARK, MARK, MOST_MARKS
+from ggufsmith.text.template import TOO_SLOW
 from ggufsmith.text.tokenizer import Tokenizer
 
 QUESTION, ANSWER, THOUGHT = "Zqquestion", "Zqanswer", "Zqthought"
@@ -39,6 +40,7 @@ class Prober:
         self.tokenizer = tokenizer
         self.marks: dict[int, str] = {}
         self.spellings: dict[str, str] = {}
+        self._is_endless = False
         self.lists_tools = NAMES[1] in (self._render([], True, True) or "")
 
     def after_question(self, *messages: dict[str, Any], opens: bool = False) -> str | None:
@@ -65,8 +67,13 @@ class Prober:
         variables = {"enable_thinking": True, **({"tools": _TOOLS} if tools else {})}
         chat = [{"role": "user", "content": QUESTION}, *messages]
         try:
-            return self.tokenizer.render_chat(chat, opens, variables=variables)
-        except Error:
+            return (
+                None
+                if self._is_endless
+                else self.tokenizer.render_chat(chat, opens, variables=variables)
+            )
+        except Error as error:
+            self._is_endless = TOO_SLOW in error.cause
             return None
 
 

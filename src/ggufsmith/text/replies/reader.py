@@ -30,11 +30,15 @@ class Reader:
             yield
         return self.text[0]
 
-    def skip_spaces(self) -> Reading[None]:
-        while not (rest := self.text.lstrip()) and not self.is_over:
-            self.text = ""
+    def skip_blank_lines(self) -> Reading[None]:
+        """And a single space after them, but no indentation."""
+        while True:
+            blank = len(self.text) - len(self.text.lstrip())
+            self.take(self.text.rfind("\n", 0, blank) + 1)
+            if self.text.strip() or self.is_over:
+                break
             yield
-        self.text = rest
+        self.take(self.text.startswith(" ") and not self.text.startswith("  "))
 
     def starts_with(self, patterns: Iterable[str]) -> Reading[tuple[str | None, int]]:
         """The pattern with the longest match, once no other can still match; and that length."""

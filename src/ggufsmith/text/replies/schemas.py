@@ -1,7 +1,7 @@
 """JSON schemas, as far as a grammar for a tool's arguments has to look into them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ggufsmith.errors import Error
@@ -11,7 +11,10 @@ _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: 
 _TYPES |= {dict: "object", type(None): "null"}
 _JOINING = {"anyOf", "oneOf", "$ref"}
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
-_MOST_BRANCHES = 1000
+_DEFINITIONS = ("$defs", "definitions")
+_MOST_BRANCHES, _MOST_TRIED = 1000, 100
+# Templates print a bare value as Python does, and so their models may write it.
+PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 def plain(schema: Any, what: str) -> Any:
@@ -19,7 +22,7 @@ def plain(schema: Any, what: str) -> Any:
     try:
         given = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
         copy = json.loads(json.dumps(given, allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"{what} may hold only what JSON can ({error})") from error
     if not isinstance(copy, dict):
         raise Error(f"{what} cannot be {schema!r:.40}", "give a dict or a pydantic model")
@@ -33,11 +36,52 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
     if not any("allOf" in x or ("properties" in x and x.keys() & _JOINING) for x in parts):
         for part in parts:
             listed, required = part.get("properties"), part.get("required", [])
-            if not (isinstance(listed, dict) and isinstance(required, list)):
+            if not (listed and isinstance(listed, dict) and isinstance(required, list)):
                 continue
             if not part.keys() & _OPENING and all(str(key) in listed for key in required):
                 part["additionalProperties"] = False
     return schema
+
+
+def as_parameters(schema: dict[str, Any]) -> dict[str, Any]:
+    """A tool's. The required keys lead, so that writing one rules out no other."""
+    listed, required = schema.get("properties"), schema.get("required")
+    if listed == {} and not required:
+        return {"additionalProperties": False} | schema
+    if isinstance(listed, dict) and isinstance(required, list):
+        schema["properties"] = dict(
+            sorted(listed.items(), key=lambda item: item[0] not in required)
+        )
+    return closed(schema)
+
+
+def loosened(parameters: Schema, works: Callable[[Schema], bool]) -> Schema:
+    """Only the properties and which are required; and of each, its schema only if that `works`."""
+    listed, required = parameters.get("properties"), parameters.get("required")
+    listed = listed if isinstance(listed, dict) else {}
+    required = [key for key in listed if isinstance(required, list) and key in required]
+    shared = {key: parameters[key] for key in _DEFINITIONS if key in parameters}
+    kept: dict[str, Any] = {
+        key: own
+        if index < _MOST_TRIED and works(shared | {"properties": {key: own}, "required": [key]})
+        else {}
+        for index, (key, own) in enumerate(listed.items())
+    }
+    return shared | {"properties": kept, "required": required, "additionalProperties": not kept}
+
+
+def is_free_text(branch: Schema) -> bool:
+    return branch["type"] == "string" and not branch.keys() & {
+        "const",
+        "minLength",
+        "maxLength",
+        "pattern",
+    }
+
+
+def any_of(options: Sequence[Schema], root: Schema) -> Schema:
+    """Parts of `root` as a schema of their own."""
+    return {"anyOf": options} | {key: root[key] for key in _DEFINITIONS if key in root}
 
 
 def type_of(value: Any) -> str:
@@ -88,10 +132,13 @@ def properties_of(schema: Schema) -> dict[str, Any]:
 def _referred(reference: str, root: Schema) -> Schema:
     if not reference.startswith("#"):
         raise ValueError(f"the $ref {reference!r:.60} is outside the schema")
+    found: Any = root
     for step in filter(None, reference[1:].split("/")):
-        if not isinstance(root := root.get(step.replace("~1", "/").replace("~0", "~")), Mapping):  # type: ignore[assignment]
+        parts = dict(enumerate(found)) if isinstance(found, list) else found
+        key = int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
+        if not isinstance(found := parts.get(key), Mapping | list):
             raise ValueError(f"the $ref {reference!r:.60} leads nowhere")
-    return root
+    return dict(found)
 
 
 def _parts(schema: Any) -> Iterator[dict[str, Any]]:
@@ -102,7 +149,7 @@ def _parts(schema: Any) -> Iterator[dict[str, Any]]:
         elif isinstance(part, dict):
             yield part
             for key, inner in part.items():
-                if key in ("properties", "$defs", "definitions") and isinstance(inner, dict):
+                if key in ("properties", *_DEFINITIONS) and isinstance(inner, dict):
                     waiting += inner.values()
                 elif key in ("items", "prefixItems", "additionalProperties", "allOf", *_JOINING):
                     waiting.append(inner)
