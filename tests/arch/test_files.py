@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ggufsmith import arch
-from ggufsmith.arch.qwen3 import Qwen3
+from ggufsmith.arch.qwen2 import Qwen2
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.types import type_with_id
 from ggufsmith.container.weights import Tensor
@@ -193,4 +193,4 @@ def test_inspect_counts_only_a_ring_for_a_window():
 
 def test_the_example_of_adding_an_architecture_is_the_real_code():
     page = (FIXTURES.parent / "docs" / "adding-an-architecture.md").read_text()
-    assert re.findall(r"```python\n(.*?)```", page, re.DOTALL) == [inspect.getsource(Qwen3)]
+    assert re.findall(r"```python\n(.*?)```", page, re.DOTALL) == [inspect.getsource(Qwen2)]

@@ -81,8 +81,18 @@ def test_a_very_long_word_is_no_trouble(tokenizer, character):
 
 
 def test_other_tokenizers_are_refused_by_name():
-    with pytest.raises(Error, match=r"bert-bge\.gguf: .*'bert'"):
-        Tokenizer(read_gguf(published("bert-bge")))
+    with pytest.raises(Error, match="of the kind 't5'"):
+        tokenizer_of({keys.MODEL: "t5"})
+
+
+def test_llama_cpps_own_word_pieces_give_its_recorded_ids():
+    path = published("bert-bge")
+    tokenizer, (texts, ids) = (
+        Tokenizer(read_gguf(path)),
+        (path.with_suffix(f".gguf.{x}").read_text() for x in ("inp", "out")),
+    )
+    for text, line in zip(texts.split("\n__ggml_vocab_test__\n"), ids.splitlines(), strict=False):
+        assert tokenizer.encode(text, add_special=False) == list(map(int, line.split()))
 
 
 @pytest.mark.parametrize("key", [keys.PRE, keys.OWN + "pre"])
