@@ -73,7 +73,8 @@ _FORCED_CLASSES = {
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
-_GEMMA4_TYPES = ("gemma4", "gemma4_text")  # it has no class for them, unless they declare one
+# It has no class for these, unless they declare one.
+_GEMMA4_TYPES = ("gemma4_text", "gemma4_unified_text", "gemma4")
 _TEKKEN_MARKERS = ["<s>", "</s>", "[INST]", "[/INST]"]  # ids 1 to 4 in each of its versions
 FIX_SPLIT = "fix_mistral_regex"
 _INFILLING_TOKENS = {
