@@ -32,7 +32,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = re.compile(
     r"(config|(generation|tokenizer)_config|tokenizer|tekken|vocab|added_tokens|modules"
     r"|special_tokens_map|chat_template|hadamard_packing|(\w[\w.-]*/)?adapter_config)\.json"
-    r"|merges\.txt|tokenizer\.model|README\.md"
+    r"|(sentence_bert_config|config_sentence_transformers|\d+_\w+/config)\.json"
+    r"|(merges|vocab)\.txt|tokenizer\.model|README\.md"
     r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
 )
 # Of a folder, even those that this conversion passes over.

@@ -10,7 +10,8 @@ from ggufsmith.files import refusing_os_errors
 CONVERTER_VERSION = 2
 # Logs, job files and outputs often lie beside a checkpoint, and are no part of it.
 _MAY_BE_READ = re.compile(
-    r"(?!report\.json$).*\.(safetensors|bin|pt|pth|json|model|jinja)|merges\.txt|README\.md"
+    r"(?!report\.json$).*\.(safetensors|bin|pt|pth|json|model|jinja)"
+    r"|(merges|vocab)\.txt|README\.md"
 )
 
 
@@ -19,7 +20,7 @@ def listing(folder: Path) -> list[tuple[str, int, int]]:
     with refusing_os_errors(folder, "read"):
         names = {file.name for file in folder.iterdir() if _MAY_BE_READ.fullmatch(file.name)}
         names.update(model_files(folder, names))  # an index may name shards in a subfolder
-        templates = folder.glob("additional_chat_templates/*.jinja")
-        names.update(str(file.relative_to(folder)) for file in templates)
+        for pattern in ("additional_chat_templates/*.jinja", "*_Pooling/config.json"):
+            names.update(str(file.relative_to(folder)) for file in folder.glob(pattern))
         found = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
     return sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in found.items())
