@@ -1,5 +1,5 @@
-"""Random models with the widths, heads and vocabularies of real ones. The large ones are cut down to
-a few layers."""
+"""Random models with the widths, heads and vocabularies of real ones. The large ones are cut down
+to a few layers."""
 
 from models import ONE_B
 

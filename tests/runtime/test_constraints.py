@@ -10,10 +10,10 @@ import pydantic
 import pytest
 
 import ggufsmith
-from support import peers
+from support import peers, trained
 from support.measures import log_softmax
 from support.scripts import writing
-from support.tiny import tiny
+from support.tiny import PROSE, tiny
 
 HOT = {"temperature": 3, "max_tokens": 240, "seed": 0}
 
@@ -100,6 +100,19 @@ def test_every_character_can_be_asked_for(model):
     assert re.fullmatch(r'éa😀\[/\.]"[a&b]~', model.generate("A", grammar=grammar).text)
     choices = [f"\x7f{number}" for number in range(3000)]
     assert model.generate("A", choice=choices, **HOT).text in choices
+
+
+def test_only_nonsense_that_was_drawn_hot_is_cut_short():
+    sound = json.dumps(PROSE.read_text()[:160])
+    options = {"json_schema": {"type": "string"}, "temperature": 1.5}
+    with ggufsmith.load(trained.gguf(peers.SMOLLM2, "Q8_0"), threads=1) as model:
+        words = "".join(model.tokenizer.decode([id]) for id in range(20000, 22000, 50))
+        nonsense = json.dumps(words)
+        with writing(model.tokenizer, sound, nonsense, nonsense):
+            assert model.generate("He said: ", **options).text == sound
+            assert model.generate("He said: ", **options | {"temperature": 1}).text == nonsense
+            with pytest.raises(AssertionError, match="does not allow"):
+                model.generate("He said: ", **options)
 
 
 def test_a_lark_grammar(model):

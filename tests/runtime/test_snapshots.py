@@ -84,8 +84,9 @@ def test_after_a_long_tool_loop_a_chat_goes_on_from_its_last_question(tmp_path):
 def test_a_shared_prefix_is_read_once_more_and_then_no_more(model):
     def after(shared, question):
         prompt = TEXT[:shared] + IDS[question:]
+        result = greedy(model, prompt)
         with ggufsmith.load(qwen().gguf()) as fresh:
-            assert (result := greedy(model, prompt)).logprobs == greedy(fresh, prompt).logprobs
+            assert result.logprobs == greedy(fresh, prompt).logprobs
         return result.cached_tokens
 
     assert [after(300, question) for question in range(4)] == [0, 0, 300, 300]

@@ -52,7 +52,7 @@ def test_dimensions_a_prompt_and_usage(vectors):
         ({"input": None}, "input"),
         ({"input": [512]}, "vocabulary"),
         ({"input": [5] * (LIMIT + 1)}, "context"),
-        ({"input": ["a"] * 7}, "limit of 6"),
+        ({"input": ["a"] * 2049}, "limit of 2,048"),
         ({"dimensions": 65}, "dimensions"),
         ({"encoding_format": "bytes"}, "encoding_format"),
         ({"embd_normalize": -1}, "embd_normalize"),

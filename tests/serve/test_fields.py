@@ -172,15 +172,22 @@ def test_a_slow_grammar_holds_up_no_plain_request(client, monkeypatch):
 
 
 class Pet(pydantic.BaseModel):
-    name: str = pydantic.Field(max_length=12)
+    name: str
     kind: Literal["cat", "dog"]
-    age: int = pydantic.Field(ge=0, le=30)
+    age: int
+    story: str
 
 
 def test_a_small_trained_model_parses_at_a_high_temperature():
     messages = [{"role": "user", "content": "Invent a pet."}]
     with serving(trained.gguf(peers.SMOLLM2, "Q8_0")) as client:
         choices = client.chat.completions.parse(
-            model="any", messages=messages, response_format=Pet, temperature=1.5, n=4
+            model="any",
+            messages=messages,
+            response_format=Pet,
+            temperature=1.5,
+            n=4,
+            seed=0,
+            max_tokens=150,
         ).choices
     assert [type(choice.message.parsed) for choice in choices] == [Pet] * 4

@@ -1,4 +1,4 @@
-"""Where a recurrent sequence should keep snapshots: the places at which other texts part from it."""
+"""Where a recurrent sequence should keep snapshots: the places where other texts part from it."""
 
 from collections.abc import Iterable
 from itertools import islice

@@ -20,6 +20,7 @@ from ggufsmith.text.tokenizer import Tokenizer, check_unicode
 
 ANSWER = "@answer"  # in a Lark grammar: the constraint that is compiled with it
 _MOST_CHARACTERS = 1 << 20
+_MOST_CHOICES = 10_000
 _MOST_GBNF = 1 << 17  # which is read in Python
 _IN_OUR_WORDS = {
     "coerce_one_of": "a value may fit two branches of a oneOf, as only anyOf allows",
@@ -39,6 +40,8 @@ def constraint_of(option: str, given: Any) -> Constraint:
     if option == "choice":
         if isinstance(given, str) or not (isinstance(given, Collection) and given):
             raise Error(f"choice cannot be {given!r:.40}", "give a list of strings")
+        if len(given) > _MOST_CHOICES:
+            raise Error(f"choice has over {_MOST_CHOICES:,} strings", "give fewer")
         lark = Lark()
         texts = " | ".join(lark.literal(_text(option, each)) for each in given)
         return Constraint(option, lark.text(lark.rule(texts, terminal=True)))
@@ -67,6 +70,7 @@ class Vocabulary:
         self.eos_token_id, self.bos_token_id = len(printed), None
         self.special_token_ids = [id for id, text in enumerate([*printed, b""]) if not text]
         self.tokens = [text or b"<%d>" % id for id, text in enumerate([*printed, b""])]
+        self.starts_with_quote = np.array([text.startswith(b'"') for text in printed])
         self.native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
 
     def __call__(self, text: str) -> list[int]:

@@ -114,6 +114,8 @@ class Generation(Task):
             logits if allowed is None else np.where(allowed, logits, _BANNED)
         )
         self.new_tokens.append(token)
+        if self._reply and allowed is not None and self.params.temperature > 1:
+            self._reply.note_surprise(-logprob_of(token, logits, 0).logprob)
         if self.params.logprobs is not None:
             self.logprobs.append(logprob_of(token, logits, self.params.logprobs))
         if self.params.logits:

@@ -1,5 +1,6 @@
 """Follows a completion token by token: what may come next, and which part of a reply each is."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.errors import Error
 from ggufsmith.runtime.params import CONSTRAINTS
-from ggufsmith.text.replies.forms import CallForm, ReplyFormat
+from ggufsmith.text.replies.forms import CallForm, JsonArguments, ReplyFormat
 from ggufsmith.text.replies.parser import Delta, Expectation, Phase, ReplyParser
 from ggufsmith.text.replies.schemas import loosened
 from ggufsmith.text.replies.tools import Offer, Schema, Tool, ToolCall
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 
     from ggufsmith.runtime.constraints import Vocabulary
 
+# Above a temperature of 1, a model that has drawn some nonsense goes on with nonsense, and hardly
+# ever ends its string. It is lost once so many tokens surprise it by so much on average, which is
+# over twice what sound text does; and then the string is closed.
+_LOST_AFTER, _LOST_SURPRISE = 24, 7
 PLAIN = ReplyFormat({}, None, (), (), lists_tools=False, writes_calls=False)
 
 
@@ -37,7 +42,7 @@ class Guide:
         if len(given) > 1:
             raise Error(f"{' and '.join(given)} cannot both hold", "give only one")
         self.matchers: dict[Phase, LLMatcher] = {}
-        self._format = format
+        self._format, self.has_schema = format, given == ["json_schema"]
         if given or offer.tools:
             self.vocabulary = vocabulary()
         if offer.tools:
@@ -132,6 +137,8 @@ class Reply:
         if guide.expectation.is_bound:
             decoder.keep_space()
         opening = guide.expectation.opening
+        self._is_json = False
+        self._surprises = deque[float](maxlen=_LOST_AFTER)  # of the last tokens, in nats
         self._enter("start" if opening == "closed" else opening, "")
 
     @property
@@ -152,12 +159,21 @@ class Reply:
         if self._matcher:
             from ggufsmith.runtime.constraints import allowed_by
 
-            return allowed_by(self._matcher, size, self._end_ids)
+            allowed = allowed_by(self._matcher, size, self._end_ids)
+            if self._is_json and sum(self._surprises) > _LOST_AFTER * _LOST_SURPRISE:
+                self._surprises.clear()
+                closing = allowed & self._guide.vocabulary.starts_with_quote
+                return closing if closing.any() else allowed
+            return allowed
         if not self._guide.expectation.is_bound:
             return None
         allowed = np.ones(size, np.bool_)
         allowed[self._end_ids] = False  # it is reasoning, and still owes its answer
         return allowed
+
+    def note_surprise(self, nats: float) -> None:
+        """Of a token that was drawn hot, by the model's own probabilities."""
+        self._surprises.append(nats)
 
     def push(self, token: int) -> Delta:
         if self._matcher:
@@ -175,4 +191,10 @@ class Reply:
                 return False
             self._decoder.flush()  # half a character, which the grammar has not seen
         self._matcher = matcher
+        self._is_json = (
+            isinstance(phase.arguments, JsonArguments)
+            if isinstance(phase, CallForm)
+            else self._guide.has_schema
+        )
+        self._surprises.clear()
         return True

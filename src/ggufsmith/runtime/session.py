@@ -91,7 +91,7 @@ class Session(Closable):
         return logits
 
     def _replay_if_lost(self) -> None:
-        """After rewinding past a ring or between snapshots, or after a replay that was interrupted."""
+        """After rewinding past a ring or between snapshots, or after an interrupted replay."""
         length = len(self._tokens)
         with self._engine.turn():
             is_whole = self._cache.tokens[:length] == self._tokens

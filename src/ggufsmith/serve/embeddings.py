@@ -1,7 +1,7 @@
 """A request for vectors, and its answer."""
 
 import base64
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from starlette.types import Send
 
@@ -13,12 +13,18 @@ from ggufsmith.serve.bodies import Body, Prompts, RequestLimits, check_prompt_si
 from ggufsmith.serve.choices import Json
 from ggufsmith.serve.dispatcher import Dispatcher
 
+_MOST_TEXTS = 2048  # as with OpenAI, whose clients fill their requests up to it
+
 
 class EmbeddingBody(Body):
     input: Prompts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     prompt_name: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes, most: RequestLimits) -> Self:
+        return super().parse(data, most._replace(sequences=max(most.sequences, _MOST_TEXTS)))
 
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any], most: RequestLimits) -> None:

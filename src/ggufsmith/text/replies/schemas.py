@@ -11,6 +11,16 @@ _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: 
 _TYPES |= {dict: "object", type(None): "null"}
 _JOINING = {"anyOf", "oneOf", "$ref"}
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
+_NUMBER_RULES = {
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "enum",
+    "const",
+}
+_LARGEST = 9 * 10**18
 _DEFINITIONS = ("$defs", "definitions")
 _MOST_BRANCHES, _MOST_TRIED = 1000, 100
 # Templates print a bare value as Python does, and so their models may write it.
@@ -31,8 +41,12 @@ def plain(schema: Any, what: str) -> Any:
 
 def closed(schema: dict[str, Any]) -> dict[str, Any]:
     """An object that lists its properties gets no others, unless it says so: nobody wants them.
-    Where several schemas describe one object, each may list only some, and all stay open."""
+    Where several schemas describe one object, each may list only some, and all stay open.
+    And a whole number without bounds fits 64 bits, or a small model may never end it."""
     parts = list(_parts(schema))
+    for part in parts:
+        if part.get("type") == "integer" and not part.keys() & _NUMBER_RULES:
+            part |= {"minimum": -_LARGEST, "maximum": _LARGEST}
     if not any("allOf" in x or ("properties" in x and x.keys() & _JOINING) for x in parts):
         for part in parts:
             listed, required = part.get("properties"), part.get("required", [])
