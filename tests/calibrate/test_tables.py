@@ -20,18 +20,18 @@ TABLE = "per_layer_token_embd.weight"
 
 def test_its_loss_is_the_divergence_that_rounding_it_adds(tmp_path):
     source = tiny("gemma4").gguf()
-    table, most_rows = read_gguf(source).tensors[TABLE], set()
+    table, rows_read = read_gguf(source).tensors[TABLE], set()
 
     def read(start, stop):
-        most_rows.add(stop - start)
+        rows_read.update(range(start, stop))
         return table.read(start, stop)
 
     weights = altered(read_gguf(source), tensors={TABLE: replace(table, read=read, mapped=None)})
     calibration = Calibration(weights, PROSE, None, "normal", Placement("numpy"), tmp_path / "a")
     with calibration.started(True, unwatched) as fitting:
-        most_rows.clear()  # of the checksum, which reads blocks of a fixed size
+        rows_read.clear()  # of the checksum, which reads all, a block at a time
         predicted, chunks = fitting.losses()[TABLE][Q5_0], fitting._sweep.chunks.tolist()
-    assert most_rows == {1}
+    assert rows_read == set(np.ravel(chunks)) != set(range(table.rows))
 
     rounded = Tensor.of(TABLE, decode(encode(floats(table), Q5_0), Q5_0))
     path = altered_file(tmp_path / "rounded.gguf", source, tensors={TABLE: rounded})

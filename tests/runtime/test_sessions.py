@@ -8,6 +8,7 @@ from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Tensor
 from ggufsmith.container.writer import write_gguf
 from ggufsmith.quant.codec import floats
+from ggufsmith.runtime import session_file
 from support.measures import mean_kl
 from support.running import altered_file
 from support.tiny import IDS, tiny
@@ -76,8 +77,9 @@ def test_one_from_before_the_key_for_gelu_opens_with_its_checkpoint(tmp_path):
 
 def test_a_newer_version_is_refused(model, saved):
     weights = read_gguf(saved)
-    write_gguf(saved, replace(weights, metadata=weights.metadata | {"session.version": 3}))
-    with pytest.raises(Error, match="version 3"):
+    newer = session_file.VERSION + 1
+    write_gguf(saved, replace(weights, metadata=weights.metadata | {"session.version": newer}))
+    with pytest.raises(Error, match=f"version {newer}"):
         model.session(saved)
 
 
