@@ -24,12 +24,12 @@ def decoded(stored, type):
 def random_weight(type, rows, width):
     """Random bytes, so that every bit of a block matters; without the blocks of absurd size."""
     count = rows * width // type.block_weights
-    blocks = np.random.default_rng(type.id).integers(
-        0, 256, (32 * count, type.block_bytes), np.uint8
-    )
-    sizes = np.abs(decoded(blocks, type)).max(axis=1)
-    stored = blocks[(sizes > 1e-3) & (sizes < 1e3)][:count].reshape(rows, -1)
-    return stored_tensor("w", stored, width, type)
+    random, kept = np.random.default_rng(type.id), []
+    while sum(map(len, kept)) < count:
+        blocks = random.integers(0, 256, (count, type.block_bytes), np.uint8)
+        sizes = np.abs(decoded(blocks, type)).max(axis=1)
+        kept.append(blocks[(sizes > 1e-3) & (sizes < 1e3)])
+    return stored_tensor("w", np.concatenate(kept)[:count].reshape(rows, -1), width, type)
 
 
 def multiply(weight, x, threads=2):
