@@ -110,15 +110,22 @@ def read_json(path: StrPath) -> dict[str, Any]:
     return parse_json(read_bytes(path), path)
 
 
+def read_any_json(path: StrPath) -> Any:
+    return _json_value(read_bytes(path), path)
+
+
 def parse_json(data: bytes, path: StrPath) -> dict[str, Any]:
-    try:
-        with _refusing_other_encodings(path):
-            content = json.loads(data.removeprefix(codecs.BOM_UTF8))  # some files have two
-    except (ValueError, RecursionError) as error:
-        raise Error(f"not valid JSON ({error})", _CORRECT_IT, file=path) from error
-    if not isinstance(content, dict):
+    if not isinstance(content := _json_value(data, path), dict):
         raise Error("expected a JSON object in braces", _CORRECT_IT, file=path)
     return content
+
+
+def _json_value(data: bytes, path: StrPath) -> Any:
+    try:
+        with _refusing_other_encodings(path):
+            return json.loads(data.removeprefix(codecs.BOM_UTF8))  # some files have two
+    except (ValueError, RecursionError) as error:
+        raise Error(f"not valid JSON ({error})", _CORRECT_IT, file=path) from error
 
 
 @contextmanager

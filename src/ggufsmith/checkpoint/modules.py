@@ -10,7 +10,7 @@ from ggufsmith.arch.embedder import Embedder
 from ggufsmith.arch.schema import conformed
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.errors import Error
-from ggufsmith.files import optional_json, parse_json, read_json, read_text
+from ggufsmith.files import optional_json, read_any_json, read_json
 
 _MODULES = "modules.json"
 _POOLINGS = {"mean": "mean", "cls": "cls", "lasttoken": "last"}  # by its names
@@ -76,9 +76,8 @@ def _config(path: Path) -> Config:
 
 def _read_modules(path: Path) -> list[tuple[str, Path]]:
     """Each one's class and folder. A class of another package keeps its whole name."""
-    content = parse_json(f'{{"modules": {read_text(path)}}}'.encode(), path)["modules"]
     modules = []
-    for module in conformed(content, [{"type": str, "path": str}], path, "modules"):
+    for module in conformed(read_any_json(path), [{"type": str, "path": str}], path, "modules"):
         kind, name = module.get("type", "with no type"), module.get("path", "")
         if not re.fullmatch(r"(\w[\w.-]{0,200})?", name):
             raise Error(f"names the folder {name!r:.60}", "name one beside it", file=path)

@@ -13,7 +13,7 @@ from typer import Option
 from ggufsmith.cli.options import AnyModel, with_options
 from ggufsmith.cli.running import load, loading_options, print_piece, sampling_options
 from ggufsmith.errors import Error, warn
-from ggufsmith.files import read_text
+from ggufsmith.files import read_any_json
 
 if TYPE_CHECKING:
     from ggufsmith.runtime.generation import Result
@@ -141,10 +141,7 @@ class _Conversation:
 
 
 def _read_tools(path: Path) -> Any:
-    try:
-        tools = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise Error(f"is not JSON ({error})", "give a list of tools", file=path) from error
+    tools = read_any_json(path)
     return tools.get("tools", [tools]) if isinstance(tools, dict) else tools
 
 
