@@ -95,6 +95,12 @@ def test_a_grammar_without_recursion_gives_back_what_the_next_rule_needs(model):
         assert model.generate("A", grammar=grammar).text == "singing\n"
 
 
+def test_properties_without_a_type_mean_an_object(model):
+    schema = {"properties": {"a": {"properties": {"b": {"const": 1}}, "required": ["b"]}}}
+    results = model.generate("A", n=8, json_schema=schema | {"required": ["a"]}, **HOT)
+    assert [json.loads(result.text) for result in results] == 8 * [{"a": {"b": 1}}]
+
+
 def test_every_character_can_be_asked_for(model):
     grammar = r'root ::= "\u00e9a\U0001F600\[/.\]\"" "x"{0} [a&&b] [~~]'
     assert re.fullmatch(r'éa😀\[/\.]"[a&b]~', model.generate("A", grammar=grammar).text)

@@ -40,7 +40,7 @@ def plain(schema: Any, what: str) -> Any:
 
 
 def closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """An object that lists its properties gets no others, unless it says so: nobody wants them.
+    """What lists properties is an object and gets no others, unless it says so: nobody wants them.
     Where several schemas describe one object, each may list only some, and all stay open.
     And a whole number without bounds fits 64 bits, or a small model may never end it."""
     parts = list(_parts(schema))
@@ -52,6 +52,8 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
             listed, required = part.get("properties"), part.get("required", [])
             if not (listed and isinstance(listed, dict) and isinstance(required, list)):
                 continue
+            if not part.keys() & {"type", "enum", "const"}:
+                part["type"] = "object"
             if not part.keys() & _OPENING and all(str(key) in listed for key in required):
                 part["additionalProperties"] = False
     return schema
