@@ -20,6 +20,8 @@ class Thought:
     start: str  # neither has whitespace around it
     end: str
     gap: str  # the whitespace that follows
+    answer_tags: tuple[str, ...] = ()  # the two that may enclose the answer after it
+    recurs: bool = False  # the model may write `start` and `end` within its answer too
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class _Habit(NamedTuple):
     sign: str  # in the template
     calls: tuple[CallForm, ...]
     answer_starts: tuple[str, ...] = ()
+    answer_tags: tuple[str, ...] = ()
+    thought_recurs: bool = False
 
 
 _HABITS = (
@@ -52,7 +54,9 @@ _HABITS = (
             CallForm(tag + '[{"name": "', JsonArguments(_ARGUMENTS, "}"), ', {"name": "', "]")
             for tag in ("<|tool_call|>", "<tool_call>")
         ),
+        answer_tags=("<response>", "</response>"),
     ),
+    _Habit("<|channel>thought", (), thought_recurs=True),  # Gemma 4
     _Habit(  # Llama 3
         '{"name": function name, "parameters"',
         (
@@ -92,6 +96,9 @@ def learn_format(tokenizer: Tokenizer) -> ReplyFormat:
         calls += [] if own.start == _BARE_CALL else [replace(own, start=_BARE_CALL)]
     calls += [_marked(prober, form) for habit in habits for form in habit.calls]
     starts = [prober.marked(start) for habit in habits for start in habit.answer_starts]
+    for habit in habits:
+        tags = tuple(map(prober.marked, habit.answer_tags))
+        thought = thought and replace(thought, answer_tags=tags, recurs=habit.thought_recurs)
     return ReplyFormat(
         marks=prober.marks,
         thought=thought,

@@ -89,6 +89,7 @@ class ReplyParser:
         self.calls: list[ToolCall] = []  # those that are whole
         self._expectation, self._format, self._gate = expectation, expectation.format, gate
         self._reader, self._delta = Reader(), Delta()
+        self._closing_tags: list[str] = []  # of an answer that opened with one
         self._reading = self._reply()
 
     def push(self, marked: str, last: bool = False) -> Delta:
@@ -119,6 +120,11 @@ class ReplyParser:
         starts |= expectation.triggers
         if not expectation.is_bound and phase == "after":
             yield from reader.skip_blank_lines()
+            if thought and thought.answer_tags:
+                opening, *closing = map(pattern_of, thought.answer_tags)
+                if length := (yield from reader.starts_with([opening]))[1]:
+                    reader.take(length)
+                    self._closing_tags = closing
         pattern, length = yield from reader.starts_with(starts)
         if pattern is None and self._has_odd_heading():
             _, length = yield from reader.until([self._format.answer_starts[0][-1]], lambda _: None)
@@ -160,8 +166,11 @@ class ReplyParser:
         reader, format, ends = self._reader, self._format, dict[str, Phase]()
         if not self._expectation.is_bound:
             ends |= self._expectation.inner_triggers
-            if format.answer_starts and format.thought:  # which ends any message, then
-                ends[pattern_of(format.thought.end)] = "after"
+            ends |= dict.fromkeys(self._closing_tags, "answer")
+            if (thought := format.thought) and thought.recurs:
+                ends |= {pattern_of(thought.start): "thought", pattern_of(thought.end): "answer"}
+            elif thought and format.answer_starts:  # its end ends any message, then
+                ends[pattern_of(thought.end)] = "after"
         while True:
             pattern, length = yield from reader.until(ends, self._say)
             if not isinstance(found := ends[pattern], CallForm):
