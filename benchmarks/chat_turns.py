@@ -25,7 +25,7 @@ def second_turn(weights):
     document = (prose * (1 + CHARACTERS // len(prose)))[:CHARACTERS]
     messages = [{"role": "user", "content": f"{document}\n\nSum this up."}]
     with Model(weights) as model:
-        reasoning = model.chat(messages, max_tokens=64, ignore_eos=True).message
+        reasoning = model.chat(messages, max_tokens=64, ignore_eos=True, seed=0).message
         messages += [
             reasoning | {"content": prose[:400]},
             {"role": "user", "content": "Now in one sentence."},
