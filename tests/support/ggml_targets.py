@@ -20,7 +20,6 @@ import pytest
 from ggufsmith.runtime.backends import Placement, open_backend
 from support import peers
 
-_MESA_DRIVERS = Path("/usr/share/vulkan/icd.d")
 _workers = {}
 
 
@@ -29,6 +28,7 @@ class Target:
     name: str
     device: str = "cpu"
     peer: str | None = None  # whose lib folder has this build
+    mesa: str | None = None  # the peer that has its Vulkan driver, if not the system
 
     def options(self, **changes):
         return {"backend": "ggml", "device": self.device, "threads": 2} | changes
@@ -46,19 +46,26 @@ class Target:
         variables = {"GGUFSMITH_GGML": str(peers.folder(self.peer) / "lib")}
         if self.device == "cpu":
             return variables | {"GGML_DISABLE_VULKAN": "1"}
-        drivers = list(_MESA_DRIVERS.glob(f"lvp_icd.{os.uname().machine}.json"))
-        drivers += _MESA_DRIVERS.glob("lvp_icd.json")
+        folder = (peers.folder(self.mesa) if self.mesa else Path("/usr")) / "share/vulkan/icd.d"
+        drivers = list(folder.glob(f"lvp_icd.{os.uname().machine}.json"))
+        drivers += folder.glob("lvp_icd.json")
         if not drivers:
             peers.missing("needs Mesa's software Vulkan device (Debian: mesa-vulkan-drivers)")
-        # ggml passes over a software device unless it is asked for by number.
-        return variables | {"VK_ICD_FILENAMES": str(drivers[0]), "GGML_VK_VISIBLE_DEVICES": "0"}
+        return variables | {
+            "VK_ICD_FILENAMES": str(drivers[0]),
+            "GGML_VK_VISIBLE_DEVICES": "0",  # or ggml passes over a software device
+            "GGML_VK_DISABLE_COOPMAT": "1",  # or ggml 0.12's products are wrong on Mesa 26
+        }
 
 
 # scripts/check-gpu names a device of the build in GGUFSMITH_GGML, which then stands for all others.
 _device = os.environ.get("GGUFSMITH_TEST_DEVICE")
 CHOSEN = Target(_device, _device) if _device else None
 VERSIONS = [Target("0.12", peer="stock"), Target("extra"), Target("1.0", peer="ggml")]
-SOFTWARE_GPU = Target("vulkan", "vulkan", "stock")
+# Mesa 22 uses an earlier step's buffers after they are freed, so models run on Mesa 26. That one
+# crashes when memory runs out, where Mesa 22 reports it.
+SOFTWARE_GPU = Target("vulkan", "vulkan", "stock", mesa="mesa")
+FILLABLE_GPU = Target("old-vulkan", "vulkan", "stock")
 
 
 def call(target, function, arguments):

@@ -8,7 +8,7 @@ import inspect
 import pytest
 
 from support import ggml_targets
-from support.ggml_targets import CHOSEN, SOFTWARE_GPU, VERSIONS
+from support.ggml_targets import CHOSEN, FILLABLE_GPU, SOFTWARE_GPU, VERSIONS
 from support.tiny import tiny
 
 TARGETS = {
@@ -16,6 +16,7 @@ TARGETS = {
     "one_target": [CHOSEN or VERSIONS[-1]],  # for what no version could change
     "gpu": [each for each in [CHOSEN or SOFTWARE_GPU] if each.device != "cpu"],
     "software_gpu": [] if CHOSEN else [SOFTWARE_GPU],
+    "fillable_gpu": [] if CHOSEN else [FILLABLE_GPU],
     "without_gpu": [] if CHOSEN else [VERSIONS[0]],
 }
 

@@ -24,16 +24,6 @@ def hybrid_graph(head_width=32):
     return graph.selecting_outputs()
 
 
-def dense_graph():
-    """Mesa 22's software device writes to a buffer that an earlier step used, even if it has been
-    freed since. ggml frees one whenever experts need a larger one, and we when a pool grows."""
-    graph = hybrid_graph()
-    dense = (
-        ops.Scale(op.out, op.x, 0.5) if isinstance(op, ops.Experts) else op for op in graph.ops
-    )
-    return replace(graph, ops=tuple(dense))
-
-
 class Pair:
     """A back end, and the numpy one beside it."""
 
@@ -74,11 +64,7 @@ def test_states_follow_their_sequences(target):
 
 
 def test_states_stay_on_the_gpu(gpu):
-    with gpu.open(dense_graph()) as backend:
-        for sequence in range(4):  # so that no pool grows between steps
-            backend.write_cache(sequence, backend.read_cache(sequence, 0), 0)
-        for sequence in range(4):
-            backend.release(sequence)
+    with gpu.open(hybrid_graph()) as backend:
         assert_states_follow_their_sequences(backend)
         assert set(devices_of(backend)) == {backend.device.name}
 
@@ -102,7 +88,7 @@ def test_a_shared_cache_is_read_for_all_rows(one_target):
 
 
 def test_attention_runs_beside_a_cache_that_a_layer_on_the_cpu_shares(gpu):
-    with gpu.open(dense_graph(), gpu_layers=1) as backend:
+    with gpu.open(hybrid_graph(), gpu_layers=1) as backend:
         pair = Pair(backend)
         pair.step((0, 0, 20), outputs=[3, 4, 19])
         pair.step((0, 20, 1))

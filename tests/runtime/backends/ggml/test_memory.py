@@ -88,19 +88,19 @@ def test_by_default_as_many_layers_as_fit_go_to_the_gpu(software_gpu):
         software_gpu.open(heavy_graph(3))
 
 
-def test_a_full_gpu_suggests_a_layer_count(software_gpu):
+def test_a_full_gpu_suggests_a_layer_count(fillable_gpu):
     graph = heavy_graph(6)
-    software_gpu.open(heavy_graph(1)).close()  # starts the driver
+    fillable_gpu.open(heavy_graph(1)).close()  # starts the driver
     advice = "Vulkan0 is out of memory; try --gpu-layers {},"
     with (
         reporting_free(1000 * MiB),
         only_more_memory(4 * LAYER_BYTES),
         pytest.raises(Error, match=advice.format(2)),
     ):
-        software_gpu.open(graph, gpu_layers=6)
+        fillable_gpu.open(graph, gpu_layers=6)
 
     graph = heavy_graph(2)
-    with software_gpu.open(graph) as backend:
+    with fillable_gpu.open(graph) as backend:
         # The second layer's is too much, by more than earlier tests leave free in the heap.
         with only_more_memory(300 * MiB), pytest.raises(Error, match=advice.format(1)):
             backend.write_cache(0, empty_cache(graph, 8192), 8192)
@@ -110,7 +110,7 @@ def test_a_full_gpu_suggests_a_layer_count(software_gpu):
     x = g.embed("token_embd")
     graph = g.finish(reduce(g.add, [g.scale(x, 2) for _ in range(40)]))  # 16 MiB each, all at once
     with (
-        software_gpu.open(graph) as backend,
+        fillable_gpu.open(graph) as backend,
         only_more_memory(200 * MiB),
         pytest.raises(Error, match=advice.format(0)),
     ):
