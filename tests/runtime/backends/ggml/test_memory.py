@@ -101,7 +101,7 @@ def test_a_full_gpu_suggests_a_layer_count(fillable_gpu):
 
     graph = heavy_graph(2)
     with fillable_gpu.open(graph) as backend:
-        # The second layer's is too much, by more than earlier tests leave free in the heap.
+        # The second layer's is too much, by more than the attempt above leaves free in the heap.
         with only_more_memory(300 * MiB), pytest.raises(Error, match=advice.format(1)):
             backend.write_cache(0, empty_cache(graph, 8192), 8192)
         backend.write_cache(0, empty_cache(graph, 512), 512)
