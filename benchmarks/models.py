@@ -20,6 +20,7 @@ from ggufsmith.quant.mixes import choose_types, mix_named
 FOLDER = PEERS / "models"
 TRAINED = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "gpt2": "openai-community/gpt2",
     "pythia": "EleutherAI/pythia-160m",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
