@@ -5,12 +5,14 @@ import math
 import shutil
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from common import PEERS
 from ggufsmith import arch
 from ggufsmith.arch.config import Config
+from ggufsmith.calibrate.importance import calibrate
 from ggufsmith.checkpoint.hub import locate
 from ggufsmith.container import F32, Tensor, Weights
 from ggufsmith.convert import convert
@@ -61,7 +63,17 @@ def checkpoint(name, config=ONE_B):
 def gguf(name, type, config=ONE_B):
     path = FOLDER / f"{name}-{type}.gguf"
     if not path.exists():
-        convert(checkpoint(name, config), path, type=type)
+        needs = {"imatrix": imatrix(name, config)} if mix_named(type).needs_importance else {}
+        convert(checkpoint(name, config), path, type=type, **needs)
+    return path
+
+
+def imatrix(name, config):
+    """From a few lines of our manual: enough for a file that is only timed."""
+    path = FOLDER / f"{name}.imatrix"
+    if not path.exists():
+        text = Path(__file__).parents[1] / "docs" / "development.md"
+        calibrate(gguf(name, "Q4_K_M", config), text, path, context=512, chunks=2)
     return path
 
 
