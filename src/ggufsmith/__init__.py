@@ -54,6 +54,7 @@ def load(
     gpu_layers: int | None = None,
     context: int | None = None,
     cache_bytes: int | str | None = None,
+    cache_type: str | None = None,
     parallel: int | None = None,
     cpu_experts: bool = False,
 ) -> "Model":
@@ -61,14 +62,17 @@ def load(
 
     "OWNER/REPO:Q4_K_M" is that type's file in a repo, or a checkpoint converted to that type.
     `context` is the most tokens in a sequence, `cache_bytes` the budget of all KV caches together,
-    and `parallel` the most sequences in a step. `cpu_experts` keeps experts off the GPU.
+    and `parallel` the most sequences in a step. `cache_type` is "f16", or "q8_0" for caches of
+    about half the size. `cpu_experts` keeps experts off the GPU.
     """
     from ggufsmith.convert.cached import runnable_weights
     from ggufsmith.runtime.backends import Placement
     from ggufsmith.runtime.model import Model
 
     weights = runnable_weights(model)
-    placement = Placement(backend, threads, device, gpu_layers, cpu_experts=cpu_experts)
+    placement = Placement(
+        backend, threads, device, gpu_layers, cpu_experts=cpu_experts, cache_type=cache_type
+    )
     return Model(weights, placement, context=context, cache_bytes=cache_bytes, parallel=parallel)
 
 

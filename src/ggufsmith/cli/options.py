@@ -60,6 +60,10 @@ def placement_options(
     cpu_experts: Annotated[
         bool, Option("--cpu-experts", help="Keep a mixture's experts off the GPU.")
     ] = False,
+    cache_type: Annotated[
+        str | None,
+        Option(metavar="TYPE", help="The KV cache's: f16 (the default), or q8_0 at half the size."),
+    ] = None,
     threads: Threads = None,
 ) -> None:
     """The fields of a `Placement`."""

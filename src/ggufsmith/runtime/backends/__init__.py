@@ -15,6 +15,8 @@ def open_backend(graph: Graph, placement: Placement) -> Backend:
         checked("--gpu-layers", placement.gpu_layers, int, 0)
     if not isinstance(placement.cpu_experts, bool):
         raise Error(f"cpu_experts cannot be {placement.cpu_experts!r:.40}", "give True or False")
+    if placement.cache_type not in (None, "f16"):
+        raise Error(f"the KV cache cannot have the type {placement.cache_type!r:.40}", "choose f16")
     wants_gpu = bool(placement.gpu_layers) or (placement.device or "cpu").lower() != "cpu"
     name = placement.backend or ("ggml" if wants_gpu or placement.cpu_experts else "cpu")
     if name == "ggml":

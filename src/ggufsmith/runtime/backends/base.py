@@ -35,6 +35,7 @@ class Placement:
     gpu_layers: int | None = None
     context: int | None = None  # tokens of KV cache to leave room for on a GPU
     cpu_experts: bool = False  # they stay on the CPU, whatever device their layer has
+    cache_type: str | None = None  # of keys and values; by default f16
 
 
 class Run(NamedTuple):
