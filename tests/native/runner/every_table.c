@@ -39,7 +39,7 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
     uint8_t *packed = allocate((OUT + panel - 1) / panel * panel * row_bytes);
     kernels->pack(type, WIDTH, OUT, stored, packed);
     struct cache cache = {allocate(2 * CAPACITY * (HEAD + padded_head)), CAPACITY};
-    size_t ring = ((TAPS - 1) * OUT + 15) / 16 * 16, padded_chunk = (DELTA_CHUNK + panel - 1) / panel * panel;
+    size_t ring = ((TAPS - 1 + SPARE_ROWS) * OUT + 15) / 16 * 16, padded_chunk = (DELTA_CHUNK + panel - 1) / panel * panel;
     size_t memory = (padded_head + padded_chunk) * HEAD + (padded_head + 1) * DELTA_CHUNK;
     float *states = allocate(4 * (ring + DELTA_HEADS * memory));
     static const float rates[DELTA_HEADS] = {-0.01, -1, -100};

@@ -112,13 +112,14 @@ struct cache {
 };
 
 enum { DELTA_CHUNK = 16 };  // positions; CHUNK in runtime/backends/recurrences.py
+enum { SPARE_ROWS = 8 };    // positions that CONVOLVE can go back; as in runtime/backends/cpu/states.py
 
 // Rows [first, first + count) of the batch are a sequence's positions from `start` on.
 struct run {
     int first, start, count;
     const struct cache *caches;
     // Each starts on a cache line, and a run from position 0 clears it. CONVOLVE's is the last rows of
-    // x, [taps - 1][width], with a position at its remainder. DELTA's is, for each head: S
+    // x, [taps - 1 + SPARE_ROWS][width], with a position at its remainder. DELTA's is, for each head: S
     // [head_width][head_width], the chunk's keys [head_width][DELTA_CHUNK] and its updates
     // [DELTA_CHUNK][head_width], each as [ceil(columns / panel)][rows][panel]; then the chunk's decays.
     float *states;

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith.container import Floats
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph
+from ggufsmith.graph.ops import REWIND
 from ggufsmith.runtime.backends.history import Histories
 from ggufsmith.runtime.backends.recurrences import state_fits
 from ggufsmith.runtime.backends.snapshots import Snapshots, most_snapshots
@@ -54,7 +55,7 @@ class Batch:
     runs: Sequence[Run]
     outputs: Indices  # ascending rows of `tokens`; only the Outputs op reads them
     hidden: Floats | None = None  # [tokens, width]; only the Input op reads it
-    # By sequence, where its text goes on past the run; only the TextIs op reads them.
+    # By sequence, where its text does not end with the run. Tokens past its end are guesses.
     text_lengths: Mapping[int, int] = field(default_factory=dict)
 
     def text_length(self, run: Run) -> int:
@@ -92,6 +93,7 @@ class Backend(Closable):
     cache_dtype: type[np.floating] = np.float16
     # A prompt that holds nobody up gets steps this long. Ctrl-C must be able to end such a step.
     least_prompt_tokens = 0
+    is_batch_invariant = False  # whether no bit of a row's result depends on the other rows
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -133,6 +135,22 @@ class Backend(Closable):
             most = self._snapshots[sequence].nearest(most) if sequence in self._snapshots else 0
         return most if self._histories.resumes(sequence, most, text_length) else 0
 
+    def most_guesses(self, sequence: int, text_length: int) -> int:
+        """How many tokens may run past the end of a text, in one step or in several. Each gets the
+        result that it would get as the text's last, and taking them back costs no long replay."""
+        most = min(REWIND - 1, self._histories.headroom(text_length))
+        if not self.is_recurrent:
+            return most
+        if (in_place := self._goes_back_in_place(text_length)) is not None:
+            return min(most, in_place)
+        held = self._snapshots.get(sequence)
+        return most if held and held.has_room_before_guesses(text_length - 1) else 0
+
+    @property
+    def replays_after_wrong_guesses(self) -> bool:
+        """Whether it then resumes only from the start of their run, or of their first run."""
+        return self.is_recurrent and self._goes_back_in_place(0) is None
+
     def keep_snapshot(self, sequence: int, position: int, branches: bool) -> None:
         """Offer a resume point to keep, where the sequence stands now. One at which a later text
         probably `branches` off is taken more readily, and lasts longer."""
@@ -165,13 +183,16 @@ class Backend(Closable):
                 raise Error(f"a sequence's cache cannot go on from position {start}", "start at 0")
         for span in spans:
             self._histories.begin(*span)
-        for run in batch.runs if self.is_recurrent else ():
-            self._go_back(run.sequence, run.start)
+        for span in spans if self.is_recurrent else ():
+            self._go_back(*span)
         results = self._step(batch)
         for span in spans:
             self._histories.advance(*span)
-        for run in batch.runs if self.is_recurrent else ():
-            self._snapshots[run.sequence].current = run.start + run.count
+        for sequence, _, stop, text_length in spans if self.is_recurrent else ():
+            held = self._snapshots[sequence]
+            goes_back = 0 < stop - text_length <= (self._goes_back_in_place(text_length) or 0)
+            held.earliest = max(held.earliest, text_length) if goes_back else stop
+            held.current = stop
         self.check_files()
         return results
 
@@ -208,13 +229,21 @@ class Backend(Closable):
             return [np.zeros(op.shape, np.float32) for op in self.graph.recurrences]
         return self._snapshots[sequence].at(position) or self._read_states(sequence, position)
 
-    def _go_back(self, sequence: int, start: int) -> None:
+    def _go_back(self, sequence: int, start: int, stop: int, text_length: int) -> None:
         """A step changes the states in place, so until it is over only the snapshots hold."""
         held = self._snapshots.setdefault(sequence, Snapshots())
-        was_there, held.current = held.current == start, 0
+        was_there, held.current = held.is_current(start), 0
         held.forget_after(start)
+        held.earliest = held.earliest if was_there else start
         if start and not was_there:
             self._write_states(sequence, self._states_at(sequence, start), start)
+        if 0 < start <= text_length < stop and self.replays_after_wrong_guesses:
+            held.keep_before_guesses(start, lambda: self._read_states(sequence, start))
+
+    def _goes_back_in_place(self, length: int) -> int | None:
+        """How far past `length` the states may run, and still go on from there or be read as of
+        there. None if they never can, so that guesses need a copy."""
+        return None
 
     @abstractmethod
     def _step(self, batch: Batch) -> list[Floats]:

@@ -4,6 +4,7 @@ A window's ring has dropped what lies far back, and some models rotate a long te
 short one, from its first token. Either way, the sequence starts again from position 0.
 """
 
+import sys
 from bisect import bisect_left
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ class Histories:
         if held is None or start == 0:
             return True
         return start >= held.earliest and self._passed(text_length) == held.limits_passed
+
+    def headroom(self, text_length: int) -> int:
+        """By how many tokens a text can grow before it has to start again."""
+        return min((x for x in self._limits if x >= text_length), default=sys.maxsize) - text_length
 
     def earliest(self, sequence: int) -> int:
         return self._held[sequence].earliest if sequence in self._held else 0

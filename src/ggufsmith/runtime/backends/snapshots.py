@@ -25,19 +25,39 @@ class Snapshots:
 
     def __init__(self, current: int = 0) -> None:
         self.current = current  # where the back end's own state is; 0 if that is unknown
+        self.earliest = current  # and how far it goes back by itself, which it can over guesses
         self.held = 0  # the last snapshot up to this position is never dropped for room
         self._kept: dict[int, _Snapshot] = {}  # by position, ascending
+        self._before_guesses: dict[int, _Snapshot] = {}  # at most one, which counts as one of them
+
+    def is_current(self, position: int) -> bool:
+        return self.earliest <= position <= self.current
 
     def nearest(self, most: int) -> int:
-        return max((at for at in (self.current, *self._kept) if at <= most), default=0)
+        if self.is_current(most):
+            return most
+        places = self.current, *self._kept, *self._before_guesses
+        return max((at for at in places if at <= most), default=0)
 
     def at(self, position: int) -> list[Floats] | None:
-        return self._kept[position].states if position in self._kept else None
+        found = self._kept.get(position) or self._before_guesses.get(position)
+        return found.states if found else None
+
+    def has_room_before_guesses(self, position: int) -> bool:
+        return min(len(self._kept), MOST_SNAPSHOTS - 1) < most_snapshots(position)
+
+    def keep_before_guesses(self, position: int, copy: Callable[[], list[Floats]]) -> None:
+        """In the place of the last such copy."""
+        self._before_guesses = {}
+        if len(self._kept) == MOST_SNAPSHOTS:
+            del self._kept[self._least_worth()]
+        self._before_guesses = {position: _Snapshot(copy(), False)}
 
     def offer(self, position: int, branches: bool, copy: Callable[[], list[Floats]]) -> None:
         """Keep a copy of the current state, if that is at this position and worth one."""
         last = max(self._kept, default=0)
-        if position == self.current and position - last >= (NEAREST if branches else PERIOD):
+        if self.is_current(position) and position - last >= (NEAREST if branches else PERIOD):
+            self._before_guesses = {}
             self._kept[position] = _Snapshot(copy(), branches)
         elif branches and last and 0 <= position - last < NEAREST:  # which serves in its place
             self._kept[last] = self._kept[last]._replace(branches=True)
@@ -50,6 +70,7 @@ class Snapshots:
 
     def forget_after(self, position: int) -> None:
         self._kept = {at: kept for at, kept in self._kept.items() if at <= position}
+        self._before_guesses = {at: x for at, x in self._before_guesses.items() if at <= position}
         self.held = min(self.held, position)
 
     def _least_worth(self) -> int:

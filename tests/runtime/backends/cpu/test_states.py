@@ -10,6 +10,7 @@ from ggufsmith.container.weights import Tensor
 from ggufsmith.graph import Graph, ops
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.cpu import CpuBackend
+from ggufsmith.runtime.backends.cpu.states import SPARE_ROWS
 from ggufsmith.runtime.backends.numpy import NumpyBackend
 from ggufsmith.runtime.backends.recurrences import settled
 from support.graphs import random_graph, random_tokens
@@ -66,6 +67,26 @@ def test_states_pass_between_back_ends(isa, length):
         np.testing.assert_allclose(run(backend, hidden, length), whole[length:], 1e-5, 1e-5)
     restored.write_cache(0, saved, length)
     np.testing.assert_array_equal(run(restored, hidden, length), whole[length:])
+
+
+@pytest.mark.parametrize("taps", [2, 4, 7])
+def test_guesses_are_taken_back_in_place_and_change_no_bit(isa, taps):
+    graph, rng = recurrent_graph(taps=taps), np.random.default_rng(taps)
+    hidden, backend, reference = inputs_of(graph, 200), CpuBackend(graph), CpuBackend(graph)
+    whole, start, taken_back = run(reference, hidden), 0, []
+    while start < 190:
+        guesses = backend.most_guesses(0, start + 1)
+        right = int(rng.integers(guesses + 1) * rng.integers(2))
+        rows = hidden[start : start + 1 + guesses].copy()
+        rows[1 + right :] *= -3
+        batch = Batch.whole(np.zeros(len(rows)), start, rows)
+        (result,) = backend.step(replace(batch, text_lengths={0: start + 1}))
+        np.testing.assert_array_equal(result[: 1 + right], whole[start:][: 1 + right])
+        start += 1 + right
+        taken_back.append(guesses - right)
+        run(reference, hidden, 0, start)
+        np.testing.assert_equal(backend.read_cache(0, start), reference.read_cache(0, start))
+    assert max(taken_back) == SPARE_ROWS
 
 
 def test_a_nan_spreads_but_a_new_text_starts_clean(isa):

@@ -5,11 +5,17 @@
 #include "rows.h"
 #include "tiles.h"
 
+// From position 1 - taps on.
+static float *kept_row(const struct instruction *op, const struct run *run, int position) {
+    int ring = op->taps - 1 + SPARE_ROWS;
+    return run->states + op->state + (size_t)((position + ring) % ring) * op->width;
+}
+
 // Of x, or from before the run, of the state.
 static float *row_at(const struct launch *launch, const struct run *run, int position) {
     const struct instruction *op = launch->stage->instructions;
     if (position >= run->start) return row_of(launch, op->x, run->first + position - run->start);
-    return run->states + op->state + (size_t)((position + op->taps - 1) % (op->taps - 1)) * op->width;
+    return kept_row(op, run, position);
 }
 
 // `rows` and `weights` have one for each tap.
@@ -36,8 +42,7 @@ static void run_convolve(const struct launch *launch, int task, void *scratch) {
     int first = task % bands * launch->grain, width = MIN(launch->grain, op->width - first);
     int stop = run->start + run->count;
     const float **rows = scratch;
-    float *state = run->states + op->state + first;
-    for (int i = 0; run->start == 0 && i < kept; i++) memset(state + (size_t)i * op->width, 0, width * sizeof(float));
+    for (int i = -kept; run->start == 0 && i < 0; i++) memset(kept_row(op, run, i) + first, 0, width * sizeof(float));
     for (int position = run->start; position < stop; position++) {
         for (int tap = 0; tap <= kept; tap++) rows[tap] = row_at(launch, run, position - kept + tap) + first;
         float *out = (float *)row_of(launch, op->out, run->first + position - run->start) + first;
@@ -48,8 +53,8 @@ static void run_convolve(const struct launch *launch, int task, void *scratch) {
         }
         convolve_row(op->taps, rows, op->weight + first, op->width, out, width);
     }
-    for (int position = MAX(run->start, stop - kept); position < stop; position++)
-        memcpy(state + (size_t)(position % kept) * op->width, row_at(launch, run, position) + first, width * sizeof(float));
+    for (int position = MAX(run->start, stop - kept - SPARE_ROWS); position < stop; position++)
+        memcpy(kept_row(op, run, position) + first, row_at(launch, run, position) + first, width * sizeof(float));
 }
 
 static void divide_convolve(struct launch *launch) {

@@ -16,7 +16,7 @@ from ggufsmith.runtime.backends.cpu.lowering import Lowering
 from ggufsmith.runtime.backends.cpu.matrices import load_matrices
 from ggufsmith.runtime.backends.cpu.memory import allocate, needing_memory
 from ggufsmith.runtime.backends.cpu.program import lay_out_arena
-from ggufsmith.runtime.backends.cpu.states import StateLayout
+from ggufsmith.runtime.backends.cpu.states import StateLayout, most_taken_back
 from ggufsmith.runtime.backends.sources import source_rows
 
 
@@ -28,6 +28,8 @@ def instruction_sets() -> list[str]:
 class CpuBackend(Backend):
     """A row's result is the same, bit for bit, with any threads, any other rows in its batch and
     any cutting of its text into steps."""
+
+    is_batch_invariant = True
 
     def __init__(self, graph: Graph, threads: int | None = None) -> None:
         super().__init__(graph)
@@ -95,6 +97,9 @@ class CpuBackend(Backend):
     def _write_states(self, sequence: int, states: list[Floats], length: int) -> None:
         with needing_memory("a sequence's state", "use fewer sequences"):
             self._layout.write(self._states_of(sequence), states, length)
+
+    def _goes_back_in_place(self, length: int) -> int:
+        return most_taken_back(length)
 
     def _release(self, sequence: int) -> None:
         self._caches.pop(sequence, None)

@@ -11,19 +11,29 @@ from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.cpu.memory import LINE_BYTES, allocate
 from ggufsmith.runtime.backends.recurrences import CHUNK
 
+SPARE_ROWS = 8  # that a convolution keeps beyond its state, so that it can go back as far
+
+
+def most_taken_back(length: int) -> int:
+    """How far past `length` the states can run and still go back. A full chunk is folded in."""
+    return min(SPARE_ROWS, CHUNK - 1 - length % CHUNK)
+
 
 class _Ring:
     """A convolution's last rows, of which position p's lies at p % their number."""
 
     def __init__(self, op: ops.Recurrence) -> None:
-        self._shape = op.shape
-        self.size = op.shape[0] * op.shape[1]
+        self._kept, self._rows = op.shape[0], op.shape[0] + SPARE_ROWS
+        self.size = self._rows * op.shape[1]
 
     def read(self, data: Floats, length: int) -> Floats:
-        return np.roll(data.reshape(self._shape), -length, 0)
+        return data.reshape(self._rows, -1)[self._places(length)]
 
     def write(self, data: Floats, state: Floats, length: int) -> None:
-        data.reshape(self._shape)[:] = np.roll(state, length, 0)
+        data.reshape(self._rows, -1)[self._places(length)] = state
+
+    def _places(self, length: int) -> list[int]:
+        return [position % self._rows for position in range(length - self._kept, length)]
 
 
 class _Chunked:
