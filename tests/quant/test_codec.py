@@ -93,6 +93,46 @@ def test_recoding_is_decoding_then_encoding(type):
         np.testing.assert_array_equal(recode(stored, type, target), expected)
 
 
+@pytest.mark.parametrize("source", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("width", [32, 96, 544])
+def test_full_panels_of_q8_0_match_single_rows(source, width, monkeypatch):
+    """A lone row takes the general encoder, and a vector's worth of rows takes Q8_0's own."""
+    values = np.concatenate([np.tile(hard_rows(), 2)[:, :width], weights(302, width)])
+    stored = encode(values, source)
+    for importance in (None, importances(width)):
+        expected = np.concatenate([recode(row[None], source, Q8_0, importance) for row in stored])
+        for isa in ISAS:
+            monkeypatch.setenv("GGUFSMITH_ISA", isa)
+            np.testing.assert_array_equal(recode(stored, source, Q8_0, importance), expected)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e7, -1e30])
+def test_full_panels_of_q8_0_refuse_a_bad_weight_anywhere(isa, bad, monkeypatch):
+    monkeypatch.setenv("GGUFSMITH_ISA", isa)
+    for column in range(64):
+        values = weights(16, 64)
+        values[column % 16, column] = bad
+        with pytest.raises(OutOfRange):
+            encode(values, Q8_0)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_every_bf16_becomes_numpys_half_or_is_refused(isa, monkeypatch):
+    monkeypatch.setenv("GGUFSMITH_ISA", isa)
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    with np.errstate(all="ignore"):
+        halves = (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float16)
+    held = np.isfinite(halves)
+    found = recode(bits[held][None].view(np.uint8), BF16, F16)
+    np.testing.assert_array_equal(found[0], halves[held].view(np.uint8))
+    for index, bad in enumerate(bits[~held][::37]):
+        row = np.zeros((1, 67), np.uint16)
+        row[0, index % 67] = bad
+        with pytest.raises(OutOfRange):
+            recode(row.view(np.uint8), BF16, F16)
+
+
 @every_quantized_type
 def test_hard_blocks_stay_finite_and_near(type):
     values = hard_rows()

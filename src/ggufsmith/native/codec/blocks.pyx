@@ -6,6 +6,7 @@ from libc.stdint cimport uint8_t
 
 cdef extern from "codec.h" nogil:
     enum: CODEC_PANEL
+    enum: MOST_CODECS
 
     struct codec_rows:
         const uint8_t *stored
@@ -23,9 +24,14 @@ cdef extern from "codec.h" nogil:
 
 
 PANEL = CODEC_PANEL
+# Asked once: in a virtual machine, each question to the processor is a trip to the host.
+cdef const codec *_codecs[MOST_CODECS]
 _isas = []
-while codec_available(len(_isas)):
-    _isas.append(codec_available(len(_isas)).isa.decode())
+for _index in range(MOST_CODECS):
+    _codecs[_index] = codec_available(_index)
+    if not _codecs[_index]:
+        break
+    _isas.append(_codecs[_index].isa.decode())
 ISAS = tuple(_isas)
 
 
@@ -39,7 +45,7 @@ def encode(
     const float[::1] importance=None,
     const float[:, ::1] upper=None,
 ):
-    cdef const codec *chosen = codec_available(ISAS.index(isa))
+    cdef const codec *chosen = _codecs[ISAS.index(isa)]
     cdef uint8_t *target = &stored[0, 0]
     cdef codec_rows source
     cdef bint held
@@ -55,7 +61,7 @@ def encode(
 
 
 def decode(str isa, int type, const uint8_t[::1] stored, float[::1] values):
-    cdef const codec *chosen = codec_available(ISAS.index(isa))
+    cdef const codec *chosen = _codecs[ISAS.index(isa)]
     cdef const uint8_t *source = &stored[0]
     cdef float *target = &values[0]
     cdef size_t count = values.shape[0]

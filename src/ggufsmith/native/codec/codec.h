@@ -24,5 +24,7 @@ struct codec {
     void (*decode)(int type, const uint8_t *stored, size_t count, float *values);
 };
 
+#define MOST_CODECS 3
+
 /* The codecs that this processor can run, slowest first, then NULL. All write the same bytes. */
 const struct codec *codec_available(int index);

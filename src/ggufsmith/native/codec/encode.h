@@ -5,6 +5,7 @@
 #include "mxfp4.h"
 #include "pack.h"
 #include "panel.h"
+#include "q8_0.h"
 
 INLINE void round_group(const struct format *f, const floats *x, struct grid grid, words *codes) {
     floats inverse = ratio(all(1), grid.scale);
@@ -71,10 +72,14 @@ static bool encode_blocks(enum type type, const struct codec_rows *source, uint8
             panel.width = width - column < CODEC_PANEL ? width - column : CODEC_PANEL;
             load_panel(&panel, source, row, column);
             if (source->importance) load_importance(&panel, source->importance + column);
+            uint8_t *to = stored + row * row_bytes + bytes_of(type, column);
+            if (type == Q8_0 && !panel.upper && panel.rows == LANES) {
+                if (!encode_q8_0_panel(&panel, guided, to, row_bytes)) return false;
+                continue;
+            }
             int count = 0;
             for (int first = 0; first < panel.width; first += f->weights, count += f->bytes)
                 if (!encode_block(type, guided, &panel, first, bytes + count)) return false;
-            uint8_t *to = stored + row * row_bytes + bytes_of(type, column);
             store_rows(bytes, count, panel.rows, to, row_bytes);
         }
     }

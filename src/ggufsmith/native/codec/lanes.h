@@ -17,7 +17,6 @@
 #include <immintrin.h>
 #define LANES 8
 #define X86(operation) _mm256_##operation
-#define ZIP_FROM(i) ZIP4(i), ZIP4(i + 2)
 #else
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -65,9 +64,23 @@ INLINE floats clamp(floats x, float low, float high) {
     return lesser(greater(x, all(low)), all(high));
 }
 
-/* The nearest integer in [low, high]. From 2^23 up, a float has no fraction bits. */
+/* From 2^23 up, a float has no fraction bits, so adding this rounds anything within 2^22. */
+#define NO_FRACTION 0x1.8p23f
+
+/* The nearest integer in [low, high]. */
 INLINE floats nearest(floats x, float low, float high) {
-    return (clamp(x, low, high) + 0x1.8p23f) - 0x1.8p23f;
+    return (clamp(x, low, high) + NO_FRACTION) - NO_FRACTION;
+}
+
+/* For x within 2^22. A zero may have either sign. */
+INLINE floats nearest_integer(floats x) {
+#if LANES == 16
+    return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif LANES == 8
+    return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
+    return (x + NO_FRACTION) - NO_FRACTION;
+#endif
 }
 
 /* a / b, and 0 where b is too small to divide by. */
@@ -94,8 +107,29 @@ INLINE floats look_up(const float table[16], ints index) {
 #define ZIP(a, b, i) __builtin_shuffle(a, b, (ints){ZIP_FROM(i)})
 #endif
 
-/* Vector i of `to` becomes lane i of every vector of `from`. Strides are in bytes. */
+/* Vector i of `to` becomes lane i of every vector of `from`, which it must not overlap. Strides
+ * are in bytes. */
 INLINE void transpose(const void *from, size_t from_stride, void *to, size_t to_stride) {
+#if LANES == 8
+    /* AVX2 shuffles fastest within its 128-bit halves, so the loads do the crossing. */
+#pragma GCC unroll 2
+    for (int first = 0; first < LANES; first += 4) {
+        __m256 rows[4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) {
+            const char *row = (const char *)from + i * from_stride + 4 * first;
+            rows[i] = (__m256)_mm256_loadu2_m128i((const __m128i *)(row + 4 * from_stride),
+                                                  (const __m128i *)row);
+        }
+        __m256 a = _mm256_unpacklo_ps(rows[0], rows[1]), b = _mm256_unpacklo_ps(rows[2], rows[3]);
+        __m256 c = _mm256_unpackhi_ps(rows[0], rows[1]), d = _mm256_unpackhi_ps(rows[2], rows[3]);
+        __m256 columns[4] = {_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xee),
+                             _mm256_shuffle_ps(c, d, 0x44), _mm256_shuffle_ps(c, d, 0xee)};
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++)
+            memcpy((char *)to + (first + i) * to_stride, &columns[i], sizeof(words));
+    }
+#else
     words square[LANES], zipped[LANES];
 #pragma GCC unroll 16
     for (int i = 0; i < LANES; i++)
@@ -112,6 +146,7 @@ INLINE void transpose(const void *from, size_t from_stride, void *to, size_t to_
     }
 #pragma GCC unroll 16
     for (int i = 0; i < LANES; i++) memcpy((char *)to + i * to_stride, &square[i], sizeof(words));
+#endif
 }
 
 /* From here up, a float rounds to f16's infinity. */

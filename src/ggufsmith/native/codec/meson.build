@@ -2,7 +2,7 @@
 codec_isas = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
   codec_isas += {
-    'avx2': ['-mavx2'],
+    'avx2': ['-mavx2', '-mf16c'],
     'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'],
   }
 endif

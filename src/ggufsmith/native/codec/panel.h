@@ -19,10 +19,28 @@ struct panel {
     const float *upper; /* [width, width], or NULL */
 };
 
+/* Two bf16 numbers cross as one word. */
+INLINE void load_bf16_panel(struct panel *panel, const uint8_t *stored, size_t row_bytes) {
+    const int width = panel->width;
+    for (int i = 0; i < width; i += 2 * LANES) {
+        words pairs[LANES];
+        transpose(stored + 2 * i, row_bytes, pairs, sizeof(words));
+#pragma GCC unroll 16
+        for (int j = 0; j < LANES; j++) {
+            panel->x[i + 2 * j] = (floats)(pairs[j] << 16);
+            panel->x[i + 2 * j + 1] = (floats)(pairs[j] & 0xffff0000);
+        }
+    }
+}
+
 static void load_panel(struct panel *panel, const struct codec_rows *source, size_t row,
                        size_t column) {
     const size_t row_bytes = bytes_of(source->type, source->width);
     const uint8_t *stored = source->stored + row * row_bytes + bytes_of(source->type, column);
+    if (source->type == BF16 && panel->rows == LANES) {
+        load_bf16_panel(panel, stored, row_bytes);
+        return;
+    }
     _Alignas(floats) float rows[LANES][CODEC_PANEL];
     for (int i = 0; i < panel->rows; i++)
         decode(source->type, stored + i * row_bytes, panel->width, rows[i]);
