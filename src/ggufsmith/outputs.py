@@ -1,10 +1,12 @@
 """Writing files that are complete or absent, and that replace nothing unasked."""
 
+import ctypes
 import fcntl
 import os
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -96,6 +98,18 @@ def atomic_write(path: Path, force: bool = True) -> Iterator[BinaryIO]:
                     raise _taken(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def reserve_space(descriptor: int, size: int) -> None:
+    """Allocate a file's blocks at once, where that is cheap. Writing then holds its lock for less
+    time. A failure is left for the writes to meet.
+
+    This is not for a file that will replace another: ext4 puts the data on the disk before such a
+    rename only if its blocks are yet to be allocated.
+    """
+    if sys.platform == "linux":
+        # Where the file system cannot allocate, `os.posix_fallocate` writes to every block.
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _name_if_free(partial: Path, target: Path) -> bool:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from ggufsmith import outputs
+from ggufsmith.container import writer
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
@@ -191,3 +192,21 @@ def test_a_file_that_does_not_read_back_is_not_named(tmp_path, monkeypatch):
         "quantize", model, "-t", "F16", "-o", tmp_path / "m.gguf"
     )
     assert not any(tmp_path.iterdir())
+
+
+def test_space_is_reserved_only_for_a_file_that_replaces_none(tmp_path, monkeypatch):
+    model, path, sizes = tiny().gguf(), tmp_path / "m.gguf", []
+    monkeypatch.setattr(writer, "reserve_space", lambda _, size: sizes.append(size))
+    for _ in range(2):
+        quantize(model, path, type="F16", force=True)
+        assert sizes == [path.stat().st_size]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has fallocate")
+def test_reserving_allocates_the_blocks_and_keeps_the_bytes(tmp_path):
+    with (tmp_path / "a").open("w+b", buffering=0) as file:
+        file.write(b"kept")
+        file.truncate(1 << 20)
+        outputs.reserve_space(file.fileno(), 1 << 20)
+        assert os.fstat(file.fileno()).st_blocks * 512 >= 1 << 20
+    assert (tmp_path / "a").read_bytes() == b"kept".ljust(1 << 20, b"\0")

@@ -14,7 +14,7 @@ from ggufsmith.container.weights import Bytes, Metadata, Tensor, Weights
 from ggufsmith.errors import Error
 from ggufsmith.files import real_path, refusing_os_errors
 from ggufsmith.inputs import check_inputs_unchanged, is_replaceable
-from ggufsmith.outputs import atomic_write, refuse_to_overwrite
+from ggufsmith.outputs import atomic_write, refuse_to_overwrite, reserve_space
 from ggufsmith.quantities import round_up
 
 VERSION = 3
@@ -120,6 +120,8 @@ def create_gguf(
         for name, descriptor, shard in files:
             with refusing_os_errors(name, "write"):
                 os.ftruncate(descriptor, shard.size)
+            if not os.path.lexists(name):
+                reserve_space(descriptor, shard.size)
             _write_at(name, descriptor, memoryview(shard.header), 0)
             places |= {tensor: (name, descriptor, at) for tensor, at in shard.offsets.items()}
         writer = RowWriter(places)
