@@ -1,5 +1,7 @@
 """`convert` and `quantize`."""
 
+import atexit
+import gc
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -121,6 +123,7 @@ def quantize(
 
 
 def _run(function: Callable[..., list[Path]], model: "StrPath", **options: Any) -> None:
+    atexit.register(gc.freeze)  # or Python spends its last tenth of a second looking for cycles
     options["tensor_types"] = _by_pattern(options["tensor_types"] or [])
     if options["dry_run"]:
         function(model, on_plan=_print_plan, **options)

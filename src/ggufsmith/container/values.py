@@ -45,11 +45,22 @@ def packed_string(text: str) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
+def _packed_strings(texts: list[str]) -> bytes:
+    """A vocabulary is too long for a call and an object for each string."""
+    packed = bytearray(struct.pack("<IIQ", ARRAY, STRING, len(texts)))
+    length = struct.Struct("<Q").pack
+    for text in texts:
+        data = text.encode("utf-8", "surrogateescape")
+        packed += length(len(data))
+        packed += data
+    return bytes(packed)
+
+
 def packed_value(value: Any) -> bytes:
     if isinstance(value, str):
         return struct.pack("<I", STRING) + packed_string(value)
     if isinstance(value, list):
-        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(packed_string, value))
+        return _packed_strings(value)
     array = np.asarray(value, PLAIN_NUMBERS.get(type(value)))
     code = _NUMBER_CODES[array.dtype]
     if array.ndim == 0:

@@ -40,6 +40,11 @@ def render_template(
     return reply["text"]
 
 
+def start_renderer() -> None:
+    """Its process takes a tenth of a second to start, which can pass while other work goes on."""
+    _worker.start()
+
+
 class _Worker:
     """A process that serves any template. It starts on first use, and again if it has ended."""
 
@@ -47,6 +52,10 @@ class _Worker:
         self._lock = TurnLock()
         self._process: subprocess.Popen[bytes] | None = None
         after_fork(self, _Worker._leave_to_parent)
+
+    def start(self) -> None:
+        with self._lock.held(), contextlib.suppress(OSError):  # `ask` tries again, and reports it
+            self._running()
 
     def ask(self, request: str) -> dict[str, str]:
         with self._lock.held():
@@ -80,7 +89,7 @@ class _Worker:
             with contextlib.suppress(OSError), process:
                 pass
 
-    def _exchange(self, request: bytes) -> bytes:
+    def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             self.stop()
             self._process = subprocess.Popen(
@@ -90,10 +99,14 @@ class _Worker:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(request)
-        self._process.stdin.flush()
-        return self._process.stdout.readline()
+        return self._process
+
+    def _exchange(self, request: bytes) -> bytes:
+        process = self._running()
+        assert process.stdin and process.stdout
+        process.stdin.write(request)
+        process.stdin.flush()
+        return process.stdout.readline()
 
 
 def _jinja_folders() -> list[str]:

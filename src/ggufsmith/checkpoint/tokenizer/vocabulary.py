@@ -18,6 +18,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.schema import conformed
 from ggufsmith.checkpoint.tokenizer.advice import better_file, oddities
 from ggufsmith.checkpoint.tokenizer.pieces import FROM_THE_BASE, TEKKEN, Merges, parsing
+from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
 from ggufsmith.checkpoint.tokenizer.steps import UnknownRuleError, recognize
 from ggufsmith.checkpoint.tokenizer.word_pieces import stored_piece
@@ -30,6 +31,7 @@ from ggufsmith.text.merging import BYTE_ALPHABET
 from ggufsmith.text.rules import SPACE, Rules
 from ggufsmith.text.splits import SPLITS
 from ggufsmith.text.stops import MARKER, turn_end_id
+from ggufsmith.text.template import start_renderer
 
 _BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 # Publishers round an embedding's rows up to a multiple of this or more, which adds few of them.
@@ -47,6 +49,9 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: int) -> Metad
 
     `config` is the content of config.json.
     """
+    settings = read_settings(folder / "tokenizer_config.json")
+    if settings.get("chat_template") or (folder / "chat_template.jinja").exists():
+        start_renderer()  # for `_stop_ids`
     source = read_source(folder, config)
     if source.steps.word_piece:
         return _word_piece_keys(source, _fitted_tokens(source, rows))
