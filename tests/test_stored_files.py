@@ -5,6 +5,7 @@ import shutil
 
 import gguf
 import numpy as np
+import pytest
 
 import ggufsmith
 from ggufsmith.calibrate.imatrix import read_imatrix
@@ -52,6 +53,17 @@ def test_a_session_of_version_2(tmp_path):
         assert session.tokens == 2 * IDS
         wanted = model.logits([*IDS, *IDS, 5])[-1]
         np.testing.assert_allclose(session.feed([5]), wanted, atol=5e-3)
+
+
+@pytest.mark.parametrize(("version", "cache_type"), [(3, "f16"), (4, "q8_0")])
+def test_sessions_with_recurrent_states_and_with_blocks(tmp_path, version, cache_type):
+    stored = STORED / f"v{version}.session"
+    with ggufsmith.load(STORED / "hybrid.gguf", backend="numpy", cache_type=cache_type) as model:
+        session, wanted = model.session(stored), model.logits([*IDS, 5])[-1]
+        assert session.tokens == IDS
+        session.save(tmp_path / "again")
+        assert (tmp_path / "again").read_bytes() == stored.read_bytes()
+        assert mean_kl(wanted, session.feed([5])) < 1e-6
 
 
 def test_an_importance_matrix():

@@ -82,7 +82,7 @@ class Targets:
             "safetensors": Target([_safetensors_header({"a": (2, 4), "b": ()})], self._use_header),
             "old format": Target(_old_files(), self._use_old_file),
             "imatrix": Target(self._imatrix_files(), self._use_imatrix),
-            "session": Target([self._session_file()], self._use_session),
+            "session": Target([*map(self._session_file, ("f16", "q8_0"))], self._use_session),
             "config": Target([json.dumps(config).encode() for config in configs], self._use_config),
             "adapter": Target([json.dumps(_ADAPTER).encode()], self._use_adapter_config),
         }
@@ -183,8 +183,9 @@ class Targets:
         entry = struct.pack("<i19sii", 19, b"blk.0.attn_q.weight", 1, 64) + WEIGHTS[:256]
         return [self._path.read_bytes(), struct.pack("<i", 1) + entry + b"\1\0\0\0\1\0\0\0t"]
 
-    def _session_file(self):
-        with self._model.session() as session:
+    def _session_file(self, cache_type):
+        model = ggufsmith.load(self._model_path, threads=1, cache_type=cache_type)
+        with model, model.session() as session:
             session.feed([1, 5])
             session.save(self._folder / "session")
         return (self._folder / "session").read_bytes()

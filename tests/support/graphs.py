@@ -6,7 +6,7 @@ import numpy as np
 
 from ggufsmith.container.types import F32
 from ggufsmith.container.weights import Tensor
-from ggufsmith.graph import ops
+from ggufsmith.graph import Graph, ops
 from ggufsmith.graph.tracer import Tracer
 from ggufsmith.quant.codec import encode
 
@@ -145,6 +145,15 @@ def random_graph(
         for index, owner in enumerate(owners[-2:], len(owners) + 1):
             x = t.tap(f"blk.{index}", sharing(x, f"blk.{index}", owner))
     return t.finish(t.softcap(t.linear(rms_norm(x, "output_norm"), "token_embd"), 5))
+
+
+def attention_graph(head_width, heads=1, kv_heads=1, **settings):
+    """One attention, whose queries, keys and values lie side by side in a batch's `hidden`."""
+    q, k, v = (ops.Value(count * head_width) for count in (heads, kv_heads, kv_heads))
+    settings = {"scale": head_width**-0.5, "softcap": None, "window": None} | settings
+    attention = ops.Attention(ops.Value(q.width), q, k, v, heads, kv_heads, **settings)
+    inputs = ops.Input(q, 0), ops.Input(k, q.width), ops.Input(v, q.width + k.width)
+    return Graph((*inputs, attention), (attention.out,))
 
 
 def random_tokens(count, seed=0):

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from ggufsmith.container import F16
 from ggufsmith.graph.ops import REWIND
 from ggufsmith.runtime.backends.base import Batch, Run
+from ggufsmith.runtime.backends.blocks import converted
 from ggufsmith.runtime.backends.numpy import NumpyBackend
 from support.graphs import EXPERTS, random_graph, random_tokens
 from support.measures import mean_kl
@@ -14,9 +16,9 @@ def ring_graph():
     return random_graph(chosen=EXPERTS, context=4000, long=4000)
 
 
-def assert_rings_work(backend):
+def assert_rings_work(backend, cache_type=F16):
     """`backend` runs `ring_graph()`."""
-    reference = NumpyBackend(backend.graph)
+    reference = NumpyBackend(backend.graph, cache_type=cache_type)
 
     def step(*runs):
         tokens = random_tokens(count := sum(run[2] for run in runs), seed=count)
@@ -29,7 +31,9 @@ def assert_rings_work(backend):
     step((0, 701, 900))  # longer than the ring, which has wrapped
     step((0, 1601 - REWIND, 2))
     step((0, 1091, 200), (1, 37, 1))
-    for ours, exact in zip(*(x.read_cache(0, 1291) for x in (backend, reference)), strict=True):
+    held = (each.read_cache(0, 1291) for each in (backend, reference))
+    for op, *both in zip(backend.graph.attentions, *held, strict=True):
+        ours, exact = (converted(op, kv, np.dtype(np.float32)) for kv in both)
         np.testing.assert_allclose(ours, exact, atol=0.02)
     for each in backend, reference:
         each.write_cache(1, reference.read_cache(0, 1291), 1291)

@@ -65,8 +65,10 @@ class Baseline:
     def of(
         cls, weights: Weights, chunks: Indices, placement: Placement, progress: Progress
     ) -> Self:
-        """A layer at a time, so that the base need not fit in memory."""
+        """A layer at a time, so that the base need not fit in memory. Its cache is never
+        quantized, so that a divergence includes what the model's own cache loses."""
         arch.refuse_embedder(weights, "a KL divergence")
+        placement = replace(placement, cache_type=None)
         *layers, head = arch.trace(weights).layers
         scored, parts = _scored(chunks.shape[1]), groups(chunks)
         states = np.empty((len(chunks), len(scored), total_width(head.inputs)), np.float32)

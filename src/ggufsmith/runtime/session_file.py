@@ -3,22 +3,31 @@
 import hashlib
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ggufsmith.arch.parts.gelu import GELU_KEY
 from ggufsmith.container import F16, F32, Tensor, Weights, read_gguf, scalar, write_gguf
+from ggufsmith.container.types import Q8_0, TensorType
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.graph import Graph
 from ggufsmith.runtime.backends import CacheContents
 from ggufsmith.runtime.backends.base import contents_fit
+from ggufsmith.runtime.backends.blocks import BLOCK
 
 # In version 1, every layer has every position. In 2, one with a window may have only the last.
-# In 3, recurrent states follow, as matrices. A file has the lowest version that can hold it.
-VERSION = 3
+# In 3, recurrent states follow, as matrices. In 4, a layer's tensor may be of the type Q8_0, with
+# heads as backends/blocks.py has them. A file has the lowest version that can hold it.
+VERSION = 4
 _KIND = "ggufsmith-session"
-_DTYPES = {F16: np.float16, F32: np.float32}
+_DTYPES: dict[TensorType, np.dtype[Any]] = {
+    F16: np.dtype(np.float16),
+    F32: np.dtype(np.float32),
+    Q8_0: BLOCK,
+}
+_TYPES = {dtype: type for type, dtype in _DTYPES.items()}
 _SAMPLES, _SAMPLE_BYTES = 8, 1 << 14  # of each tensor, in a fingerprint
 
 
@@ -43,14 +52,17 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
 
 
 def _version(contents: CacheContents, length: int) -> int:
+    if any(each.dtype == BLOCK for each in contents):
+        return 4
     if any(each.ndim == 2 for each in contents):
         return 3
     return 1 if all(kv.shape[1] == length for kv in contents) else 2
 
 
 def _tensor(name: str, kv: np.ndarray) -> Tensor:
-    rows, type = kv.reshape(-1, kv.shape[-1]), F16 if kv.dtype == np.float16 else F32
-    return Tensor(name, kv.shape, type, lambda a, b: np.ascontiguousarray(rows[a:b]).view(np.uint8))
+    rows, type = kv.reshape(-1, kv.shape[-1]), _TYPES[kv.dtype]
+    shape = *kv.shape[:-1], kv.shape[-1] * type.block_weights
+    return Tensor(name, shape, type, lambda a, b: np.ascontiguousarray(rows[a:b]).view(np.uint8))
 
 
 def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], CacheContents]:
@@ -67,12 +79,14 @@ def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], C
     if not isinstance(ids, np.ndarray) or ids.dtype != np.int32:
         raise damaged
     tensors = saved.tensors.values()
-    shapes = [tensor.shape for tensor in tensors]
-    fit = contents_fit(graph, shapes, len(ids)) if len(ids) else not shapes
-    if not fit or any(t.type not in _DTYPES for t in tensors):
+    if any(t.type not in _DTYPES for t in tensors):
+        raise damaged
+    forms = [((*t.shape[:-1], t.width // t.type.block_weights), _DTYPES[t.type]) for t in tensors]
+    if not (contents_fit(graph, forms, len(ids)) if len(ids) else not forms):
         raise damaged
     contents: CacheContents = [
-        t.read(0, t.rows).view(_DTYPES[t.type]).reshape(t.shape) for t in tensors
+        t.read(0, t.rows).view(dtype).reshape(shape)
+        for t, (shape, dtype) in zip(tensors, forms, strict=True)
     ]
     if scalar(saved, "session.checksum", int) != _checksum(ids.tolist(), contents):
         raise damaged
@@ -90,7 +104,7 @@ def _open(path: Path) -> Weights | None:
 def _checksum(tokens: list[int], contents: CacheContents) -> int:
     checksum = zlib.crc32(np.array(tokens, np.int32).data)
     for kv in contents:
-        checksum = zlib.crc32(np.ascontiguousarray(kv).data, checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(kv).view(np.uint8).data, checksum)
     return checksum
 
 

@@ -11,8 +11,9 @@
 
 enum { WIDTH = 2304, HEAD = 20, HEADS = 5, OUT = HEAD * HEADS, TOKENS = 35, CAPACITY = 64, CHOSEN = 2 };
 enum { TAPS = 4, DELTA_HEADS = 3 };  // with one key head, so that q, k and v are OUT wide
+enum { Q8_0 = 8, WIDE_HEAD = 50, BLOCKS = 2 };  // of the second cache
 enum { X = 1, PREPARED, Q, NORMED, ANGLES, ROTATED, ATTENDED, CAPPED, ROUTING, MIXED, SCALED, SUM, MIXTURE,
-       CONVOLVED, RECALLED, GATED, COLUMNS, RESULT, SELECTED, OWN_ANGLES, QUERIES, SHARED,
+       CONVOLVED, RECALLED, GATED, COLUMNS, RESULT, SELECTED, OWN_ANGLES, QUERIES, SHARED, FROM_BLOCKS,
        GATHERED, REGROUPED, VISITED, BUFFERS };  // the last three have a row for each visit
 
 static void *owned[48];
@@ -38,7 +39,8 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
     int panel = kernels->panel, padded_head = (HEAD + panel - 1) / panel * panel;
     uint8_t *packed = allocate((OUT + panel - 1) / panel * panel * row_bytes);
     kernels->pack(type, WIDTH, OUT, stored, packed);
-    struct cache cache = {allocate(2 * CAPACITY * (HEAD + padded_head)), CAPACITY};
+    struct cache caches[] = {{allocate(2 * CAPACITY * (HEAD + padded_head)), CAPACITY},
+                             {allocate(2 * CAPACITY / SIDE * BLOCKS * sizeof(struct square)), CAPACITY}};
     size_t ring = ((TAPS - 1 + SPARE_ROWS) * OUT + 15) / 16 * 16, padded_chunk = (DELTA_CHUNK + panel - 1) / panel * panel;
     size_t memory = (padded_head + padded_chunk) * HEAD + (padded_head + 1) * DELTA_CHUNK;
     float *states = allocate(4 * (ring + DELTA_HEADS * memory));
@@ -77,11 +79,16 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
         {OP_ANGLES, 4 * 7, at[OWN_ANGLES], .weight = x, .factor = 1, .pairs = 7},
         {OP_ROPE, OUT, at[QUERIES], at[SELECTED], at[OWN_ANGLES], .head_width = HEAD, .pairs = 7},
         {OP_ATTEND, OUT, at[SHARED], at[QUERIES], .kv_heads = 1, .head_width = HEAD, .factor = 0.2, .window = 9},
+        // Sums of X are exact, so every table stores the same codes.
+        {OP_STORE, WIDE_HEAD, .x = at[X], .y = {X, 4, 4 * WIDTH}, .cache = 1, .type = Q8_0, .kv_heads = 1, .head_width = WIDE_HEAD},
+        {OP_ATTEND, OUT, at[FROM_BLOCKS], at[X], .cache = 1, .type = Q8_0, .kv_heads = 1, .head_width = WIDE_HEAD,
+         .factor = 0.1, .window = 21, .bias = x},
     };
     const struct stage stages[] = {{ops, 1}, {ops + 1, 1}, {ops + 2, 4}, {ops + 6, 1}, {ops + 7, 1},
                                    {ops + 8, 1}, {ops + 9, 1}, {ops + 10, 1}, {ops + 11, 1}, {ops + 12, 4},
-                                   {ops + 16, 1}, {ops + 17, 1}, {ops + 18, 3}, {ops + 21, 3, true}, {ops + 24, 1, true}};
-    struct run sequence = {0, CAPACITY - 2, tokens, &cache, states}, room[3];  // the ring wraps, and a chunk fills
+                                   {ops + 16, 1}, {ops + 17, 1}, {ops + 18, 3}, {ops + 21, 3, true}, {ops + 24, 1, true},
+                                   {ops + 25, 1}, {ops + 26, 1}};
+    struct run sequence = {0, CAPACITY - 2, tokens, caches, states}, room[3];  // the ring wraps, and a chunk fills
     const int32_t outputs[] = {0, tokens - 2, tokens - 1};
     struct batch batch = {tokens, 1, tokens < 3 ? 1 : 3, &sequence, outputs, buffers};
     find_output_runs(&batch, room);
@@ -90,6 +97,7 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
 
     float *result = memcpy(calloc(TOKENS * OUT, 4), buffers[RESULT], tokens * OUT * 4);
     for (int i = 0; i < batch.output_count * OUT; i++) result[i] += ((float *)buffers[SHARED])[i];
+    for (int i = 0; i < tokens * OUT; i++) result[i] += 4 * ((float *)buffers[FROM_BLOCKS])[i];
     while (owned_count) free(owned[--owned_count]);
     return result;
 }

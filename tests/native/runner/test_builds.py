@@ -70,8 +70,10 @@ def test_avx512_matches_scalar_with_its_instructions_in_plain_c(tmp_path):
     if "avx2" not in instruction_sets():
         pytest.skip("needs an x86-64 processor with AVX2")
     stand_in = Path(__file__).with_name("avx512_in_plain_c")
-    source, call = tmp_path / "avx512.c", "partial = vpdpbusd(partial, (__m512i)codes, x);"
-    source.write_text(re.sub("__asm__.*", call, (RUNNER / "isa/avx512.c").read_text()))
+    source = tmp_path / "avx512.c"
+    assembly = r'__asm__\("(\w+) %2, %1, %0" : "\+v"\((\w+)\) : "v"(.*), "v"(.*)\);'
+    call = r"\2 = \1(\2, (__m512i)\3, \4);"
+    source.write_text(re.sub(assembly, call, (RUNNER / "isa/avx512.c").read_text()))
     tables = [X86_TABLES[0], [source, *AVX2, f"-I{stand_in}", "-Iisa", "-Wno-psabi"]]
     program = build(tmp_path, "cc", ["-Og"], tables, ["-D__builtin_cpu_supports(feature)=1"])
     assert_like_scalar([program], ["avx512", "avx2", "scalar"], tmp_path)

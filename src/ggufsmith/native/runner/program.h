@@ -61,7 +61,7 @@ enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(stru
     X(SCALE_BY) /* the first float of y */                                          \
     X(SOFTCAP)  /* at `cap` */                                                      \
     X(PREPARE)  /* quantize and tile x as the input of matrices of `type` */        \
-    X(STORE)    /* keys x and values y into `cache`: kv_heads, head_width */        \
+    X(STORE)    /* keys x and values y into `cache`: kv_heads, head_width, type */  \
     X(SELECT)   /* the rows of x that the batch's `outputs` lists */                \
     X(MIX)      /* the row's visits in x, by their shares in the routing y */       \
     X(ROUTE)    /* by the `width` scores in x: chosen, normalized, and the */       \
@@ -74,7 +74,7 @@ enum { VISIT_BYTES = sizeof(struct routing) + sizeof(struct group) + sizeof(stru
     X(DELTA)    /* q, k and v in x, steps y, strengths z, rates in `weight`: */     \
                 /* bias, state, kv_heads, head_width, epsilon, factor */            \
     X(ATTEND)   /* queries x over `cache`: kv_heads, head_width, factor, cap, window, */ \
-                /* bidirectional, and the sinks in `bias` */
+                /* type, bidirectional, and the sinks in `bias` */
 #define OPCODE(name) OP_##name,
 #define OPCODE_NAME(name) #name " "
 #define OPCODE_NAMES OPCODES(OPCODE_NAME)
@@ -104,11 +104,22 @@ struct stage {
     bool selected;  // it works on the batch's outputs, not on all of its tokens
 };
 
-// One attention op's, for one sequence: F16 keys [kv_heads][capacity / panel][head_width][panel], and
-// then values [kv_heads][ceil(head_width / panel)][capacity][panel].
+// One Q8_0 block of each of SIDE positions; runtime/backends/blocks.py says what a block holds.
+enum { SIDE = 32, PAIRS = SIDE / 2 };
+struct square {
+    uint16_t scales[SIDE];  // F16, by position
+    // A product sums over i: the columns of keys, or the positions of values. With j as the other of
+    // the two, a code is at [i % PAIRS][j][i / PAIRS].
+    int8_t codes[PAIRS][SIDE][2];
+};
+
+// One attention op's, for one sequence. If its `type` is Q8_0, these are squares of keys and then of
+// values, each [kv_heads][capacity / SIDE][ceil(head_width / SIDE)]. Otherwise they are F16 keys
+// [kv_heads][capacity / panel][head_width][panel], and then values
+// [kv_heads][ceil(head_width / panel)][capacity][panel].
 struct cache {
-    uint16_t *data;
-    size_t capacity;  // a multiple of the panel; a position lies at its remainder by this
+    void *data;
+    size_t capacity;  // a multiple of SIDE and of the panel; a position lies at its remainder by this
 };
 
 enum { DELTA_CHUNK = 16 };  // positions; CHUNK in runtime/backends/recurrences.py

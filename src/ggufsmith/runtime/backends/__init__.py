@@ -1,5 +1,6 @@
 """The back ends, which execute a graph."""
 
+from ggufsmith.container.types import F16, Q8_0, TensorType
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph
 from ggufsmith.quantities import checked
@@ -15,14 +16,13 @@ def open_backend(graph: Graph, placement: Placement) -> Backend:
         checked("--gpu-layers", placement.gpu_layers, int, 0)
     if not isinstance(placement.cpu_experts, bool):
         raise Error(f"cpu_experts cannot be {placement.cpu_experts!r:.40}", "give True or False")
-    if placement.cache_type not in (None, "f16"):
-        raise Error(f"the KV cache cannot have the type {placement.cache_type!r:.40}", "choose f16")
+    cache_type = cache_type_named(placement.cache_type)
     wants_gpu = bool(placement.gpu_layers) or (placement.device or "cpu").lower() != "cpu"
     name = placement.backend or ("ggml" if wants_gpu or placement.cpu_experts else "cpu")
     if name == "ggml":
         from ggufsmith.runtime.backends.ggml import GgmlBackend
 
-        return GgmlBackend(graph, placement)
+        return GgmlBackend(graph, placement, cache_type)
     if name not in ("cpu", "numpy"):
         raise Error(f"unknown back end {name!r}", "choose cpu, numpy or ggml")
     if wants_gpu:
@@ -30,7 +30,14 @@ def open_backend(graph: Graph, placement: Placement) -> Backend:
     if name == "cpu":
         from ggufsmith.runtime.backends.cpu import CpuBackend
 
-        return CpuBackend(graph, placement.threads)
+        return CpuBackend(graph, placement.threads, cache_type)
     from ggufsmith.runtime.backends.numpy import NumpyBackend
 
-    return NumpyBackend(graph)
+    return NumpyBackend(graph, cache_type=cache_type)
+
+
+def cache_type_named(name: str | None) -> TensorType:
+    for type in F16, Q8_0:
+        if name is None or (isinstance(name, str) and name.upper() == type.name):
+            return type
+    raise Error(f"the KV cache cannot have the type {name!r:.40}", "choose f16 or q8_0")

@@ -5,15 +5,17 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container import Floats
+from ggufsmith.container.types import F16, Q8_0, TensorType
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph
-from ggufsmith.graph.ops import REWIND
+from ggufsmith.graph.ops import REWIND, Attention
+from ggufsmith.runtime.backends.blocks import BLOCK, block_count, converted
 from ggufsmith.runtime.backends.history import Histories
 from ggufsmith.runtime.backends.recurrences import state_fits
 from ggufsmith.runtime.backends.snapshots import Snapshots, most_snapshots
@@ -21,9 +23,10 @@ from ggufsmith.runtime.closable import Closable
 
 Indices = NDArray[np.int32]
 # For each attention, the keys and values of a sequence's last positions: [2, positions, width],
-# in the back end's `cache_dtype`. One without a window has them all. Then each recurrence's state
-# after those positions, in float32.
-CacheContents = list[NDArray[np.floating]]
+# in the back end's `cache_dtype`, or [2, positions, blocks] of blocks.py. One without a window has
+# them all. Then each recurrence's state after those positions, in float32.
+CacheContents = list[NDArray[Any]]
+Form = tuple[tuple[int, ...], np.dtype[Any]]  # an array's shape and dtype
 
 
 @dataclass(frozen=True)
@@ -90,20 +93,26 @@ class Backend(Closable):
     `resumes` says no, the run must start at the `resume_point`.
     """
 
-    cache_dtype: type[np.floating] = np.float16
+    cache_dtype: type[np.floating] = np.float16  # of the keys and values that are not in blocks
     # A prompt that holds nobody up gets steps this long. Ctrl-C must be able to end such a step.
     least_prompt_tokens = 0
     is_batch_invariant = False  # whether no bit of a row's result depends on the other rows
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, cache_type: TensorType = F16) -> None:
         self.graph = graph
+        # An encoder keeps nothing from one step to the next, so rounding would gain it nothing.
+        wanted = graph.attentions if cache_type == Q8_0 and graph.is_causal else []
+        self.in_blocks = frozenset(filter(self._can_hold_blocks, wanted))
         self.is_causal = graph.is_causal
         self._histories = Histories(graph)
         self._snapshots: dict[int, Snapshots] = {}  # by sequence, if the graph has recurrences
         self._recurrent_bytes = 4 * sum(math.prod(op.shape) for op in graph.recurrences)
         # Each step asks for sizes, and a model's attentions are of very few kinds.
-        kinds = {(op.window, op.k.width): op for op in graph.attentions}
-        self._attention_counts = Counter(kinds[op.window, op.k.width] for op in graph.attentions)
+        kinds = {op.window: op for op in graph.attentions}
+        self._position_bytes: Counter[Attention] = Counter()  # of all that have this one's window
+        for op in graph.attentions:
+            dtype = self._dtype_of(op)
+            self._position_bytes[kinds[op.window]] += 2 * _row_length(op, dtype) * dtype.itemsize
         tensors = (tensor for op in graph.ops for tensor in op.tensors().values())
         self._file_checks = {tensor.check_mapped for tensor in tensors if tensor.check_mapped}
 
@@ -118,10 +127,9 @@ class Backend(Closable):
 
     def cache_bytes(self, positions: int) -> int:
         """Of one sequence of this length, with as many snapshots as it may have."""
-        counts = self._attention_counts.items()
-        values = sum(count * math.prod(op.state_shape(positions)) for op, count in counts)
-        states = 1 + most_snapshots(positions)
-        return values * np.dtype(self.cache_dtype).itemsize + states * self._recurrent_bytes
+        sizes = self._position_bytes.items()
+        cached = sum(each * op.state_shape(positions)[1] for op, each in sizes)
+        return cached + (1 + most_snapshots(positions)) * self._recurrent_bytes
 
     def resumes(self, sequence: int, start: int, text_length: int) -> bool:
         """Whether a text of this length can go on from `start` with what the sequence holds."""
@@ -205,13 +213,16 @@ class Backend(Closable):
         return [*self._read_cache(sequence, firsts, length), *self._states_at(sequence, length)]
 
     def write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
-        """Replace a sequence with `contents`, which end at `length` and have any float dtype."""
-        if not contents_fit(self.graph, [kv.shape for kv in contents], length):
+        """Replace a sequence with `contents`, which end at `length` and may be of any type."""
+        if not contents_fit(self.graph, [(kv.shape, kv.dtype) for kv in contents], length):
             raise Error("the saved KV cache is of another model", "feed the tokens again")
         ringed = zip(contents, self.graph.attentions, strict=False)
         kept = [kv[:, max(0, kv.shape[1] - op.state_shape(length)[1]) :] for kv, op in ringed]
         self._snapshots.pop(sequence, None)
-        self._write_cache(sequence, kept, length)
+        pairs = zip(self.graph.attentions, kept, strict=True)
+        self._write_cache(
+            sequence, [converted(op, kv, self._dtype_of(op)) for op, kv in pairs], length
+        )
         if self.is_recurrent:
             states = [np.asarray(state, np.float32) for state in contents[len(kept) :]]
             self._write_states(sequence, states, length)
@@ -223,6 +234,12 @@ class Backend(Closable):
         self._histories.forget(sequence)
         self._snapshots.pop(sequence, None)
         self._release(sequence)
+
+    def _can_hold_blocks(self, op: Attention) -> bool:
+        return True
+
+    def _dtype_of(self, op: Attention) -> np.dtype[Any]:
+        return BLOCK if op in self.in_blocks else np.dtype(self.cache_dtype)
 
     def _states_at(self, sequence: int, position: int) -> list[Floats]:
         if not (position and self.is_recurrent):
@@ -254,7 +271,8 @@ class Backend(Closable):
         """Each attention's positions, from its own first one up to `length`."""
 
     @abstractmethod
-    def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None: ...
+    def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
+        """Copy them in. Each has the dtype that its attention's cache has."""
 
     def _read_states(self, sequence: int, length: int) -> list[Floats]:
         """A copy of each recurrence's state as it is now, after `length` positions."""
@@ -268,15 +286,21 @@ class Backend(Closable):
     def _release(self, sequence: int) -> None: ...
 
 
-def contents_fit(graph: Graph, shapes: list[tuple[int, ...]], length: int) -> bool:
-    """Whether a sequence of this length can go on from contents of these shapes."""
+def contents_fit(graph: Graph, forms: list[Form], length: int) -> bool:
+    """Whether a sequence of this length can go on from contents of these forms."""
     attentions, recurrences = graph.attentions, graph.recurrences
-    if len(shapes) != len(attentions) + len(recurrences):
+    if len(forms) != len(attentions) + len(recurrences):
         return False
-    states = zip(recurrences, shapes[len(attentions) :], strict=True)
-    return all(state_fits(op, shape, length) for op, shape in states) and all(
+    states = zip(recurrences, forms[len(attentions) :], strict=True)
+    return all(
+        dtype != BLOCK and state_fits(op, shape, length) for op, (shape, dtype) in states
+    ) and all(
         len(shape) == 3
-        and shape[::2] == (2, op.k.width)
+        and shape[::2] == (2, _row_length(op, dtype))
         and length - op.oldest_seen(length) <= shape[1] <= length
-        for op, shape in zip(attentions, shapes, strict=False)
+        for op, (shape, dtype) in zip(attentions, forms, strict=False)
     )
+
+
+def _row_length(op: Attention, dtype: np.dtype[Any]) -> int:
+    return block_count(op) if dtype == BLOCK else op.k.width

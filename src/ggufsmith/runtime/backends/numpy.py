@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ggufsmith.container import Floats, Tensor
+from ggufsmith.container import F16, Floats, Tensor, TensorType
 from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices
+from ggufsmith.runtime.backends.blocks import converted
 from ggufsmith.runtime.backends.checks import check_shapes
 from ggufsmith.runtime.backends.recurrences import convolve, delta_rule, settled, sigmoid
 from ggufsmith.runtime.backends.sources import source_rows
@@ -23,9 +24,9 @@ _ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
 
 class _Cached(NamedTuple):
     first: int  # position
-    kv: Floats  # keys and values, [2, positions, kv_heads * head_width]
+    kv: NDArray[Any]  # keys and values, [2, positions, kv_heads * head_width], or in blocks
 
-    def between(self, start: int, stop: int) -> Floats:
+    def between(self, start: int, stop: int) -> NDArray[Any]:
         return self.kv[:, max(0, start - self.first) : stop - self.first]
 
 
@@ -34,8 +35,10 @@ class NumpyBackend(Backend):
 
     cache_dtype = np.float32
 
-    def __init__(self, graph: Graph, matmul: Matmul = np.matmul) -> None:
-        super().__init__(graph)
+    def __init__(
+        self, graph: Graph, matmul: Matmul = np.matmul, cache_type: TensorType = F16
+    ) -> None:
+        super().__init__(graph, cache_type)
         self._matmul = matmul
         self._caches: dict[int, dict[ops.Attention, _Cached]] = {}  # by sequence
         self._states: dict[int, dict[ops.Recurrence, Floats]] = {}
@@ -57,9 +60,7 @@ class NumpyBackend(Backend):
 
     def _write_cache(self, sequence: int, contents: CacheContents, length: int) -> None:
         layers = zip(self.graph.attentions, contents, strict=True)
-        self._caches[sequence] = {
-            op: _Cached(length - kv.shape[1], kv.astype(np.float32)) for op, kv in layers
-        }
+        self._caches[sequence] = {op: _Cached(length - kv.shape[1], kv.copy()) for op, kv in layers}
 
     def _read_states(self, sequence: int, length: int) -> list[Floats]:
         return [self._states[sequence][op].copy() for op in self.graph.recurrences]
@@ -145,7 +146,7 @@ class NumpyBackend(Backend):
             own = (span.start <= rows) & (rows < span.stop)
             cached = self._caches[run.sequence][op.owner]
             places = rows[own] - span.start + run.start - cached.first
-            out[own] = _attend(op.owner, q[own], places, *cached.kv)
+            out[own] = _attend(op.owner, q[own], places, cached.kv)
         return out
 
     def _attention(
@@ -155,12 +156,13 @@ class NumpyBackend(Backend):
         for run, rows in batch.spans():
             cache = self._caches.setdefault(run.sequence, {})
             kv, stop = np.stack([k[rows], v[rows]]), run.start + run.count
+            kv = converted(op, kv, self._dtype_of(op))
             if run.start:
                 oldest = op.oldest_seen(min(run.start, stop - ops.REWIND))
                 kv = np.concatenate([cache[op].between(oldest, run.start), kv], 1)
             cache[op] = _Cached(stop - kv.shape[1], kv)
             places = np.arange(kv.shape[1] - run.count, kv.shape[1])
-            attended.append(_attend(op, q[rows], places, *kv))
+            attended.append(_attend(op, q[rows], places, kv))
         return np.concatenate(attended)
 
 
@@ -243,10 +245,9 @@ def rope(op: ops.Rope, x: Floats, positions: Indices) -> Floats:
     return rotated.reshape(x.shape)
 
 
-def _attend(
-    op: ops.Attention, q: Floats, places: NDArray[np.integer], keys: Floats, values: Floats
-) -> Floats:
-    """`places` are those of the queries' own keys, among `keys`."""
+def _attend(op: ops.Attention, q: Floats, places: NDArray[np.integer], kv: NDArray[Any]) -> Floats:
+    """`places` are those of the queries' own keys, among the cached ones."""
+    keys, values = converted(op, kv, q.dtype)
     distance = places[:, None] - np.arange(len(keys))
     is_ahead = (distance < 0) & op.causal
     visible = ~is_ahead & (distance < (op.window or len(keys)))  # [queries, keys]

@@ -11,6 +11,8 @@ typedef uint16_t __m256i __attribute__((vector_size(32)));
 typedef int8_t __m128i __attribute__((vector_size(16), aligned(1), may_alias));
 typedef _Float16 halves_16 __attribute__((vector_size(32)));
 typedef uint8_t bytes_64 __attribute__((vector_size(64)));
+typedef int8_t bytes_32 __attribute__((vector_size(32), aligned(1), may_alias));
+typedef int16_t shorts_32 __attribute__((vector_size(64)));
 
 #define _MM_FROUND_TO_NEAREST_INT 0
 #define LANEWISE(type, count, value) \
@@ -66,8 +68,15 @@ CALLED __m512i vpdpbusd(__m512i sums, __m512i unsigned_bytes, __m512i signed_byt
     return sums;
 }
 
+CALLED __m512i vpdpwssd(__m512i sums, __m512i a, __m512i b) {
+    for (int i = 0; i < 32; i++) sums[i / 2] += ((shorts_32)a)[i] * ((shorts_32)b)[i];
+    return sums;
+}
+
 #define _mm512_cvtepu16_epi32(v) __builtin_convertvector(v, __m512i)
 #define _mm512_cvtepu8_epi32(v) (__builtin_convertvector(v, __m512i) & 0xff)
+#define _mm512_cvtepi8_epi16(v) __builtin_convertvector(v, shorts_32)
+#define _mm256_loadu_si256(from) (*(const bytes_32 *)(from))
 #define _mm512_cvtepi32_epi8(v) __builtin_convertvector(v, __m128i)
 #define _mm_loadu_si128(from) (*(from))
 #define _mm_storeu_si128(to, v) (*(to) = (v))

@@ -75,12 +75,21 @@ def test_only_some_rows(outputs, shape):
     np.testing.assert_array_equal(selected, CpuBackend(graph).step(whole)[0][outputs])
 
 
-@pytest.mark.parametrize("shape", [{}, {"type": Q8_0, **K_WIDTHS}, {"type": Q4_K, **K_WIDTHS}])
-def test_neither_threads_nor_batching_change_a_bit(isa, shape):
+@pytest.mark.parametrize(
+    ("shape", "cache"),
+    [
+        ({}, F16),
+        ({"type": Q8_0, **K_WIDTHS}, F16),
+        ({"type": Q4_K, **K_WIDTHS}, F16),
+        ({"head_width": 40}, Q8_0),
+        ({"type": Q4_K, **K_WIDTHS}, Q8_0),
+    ],
+)
+def test_neither_threads_nor_batching_change_a_bit(isa, shape, cache):
     graph = random_graph(**shape, hybrid=True)
     texts = [random_tokens(count, seed=count) for count in (150, 45, 9)]
-    alone = [CpuBackend(graph, 1).step(Batch.whole(text))[0] for text in texts]
-    backend = CpuBackend(graph.selecting_outputs(), 5)
+    alone = [CpuBackend(graph, 1, cache).step(Batch.whole(text))[0] for text in texts]
+    backend = CpuBackend(graph.selecting_outputs(), 5, cache)
     random, done = np.random.default_rng(0), [0, 0, 0]
     while any(done[i] < len(text) for i, text in enumerate(texts)):
         counts = [
@@ -107,12 +116,14 @@ def test_shared_attention_on_all_rows(isa):
     np.testing.assert_array_equal(backend.step(batch)[0], CpuBackend(graph).step(batch)[0])
 
 
-def test_rewinding_forgets(isa):
+@pytest.mark.parametrize("cache", [F16, Q8_0])
+def test_rewinding_forgets(isa, cache):
     graph, text = random_graph(), random_tokens(60)
-    backend = CpuBackend(graph)
+    backend = CpuBackend(graph, cache_type=cache)
     backend.step(Batch.whole(np.concatenate([text[:20], random_tokens(70, seed=1)])))
     (again,) = backend.step(Batch.whole(text[20:], start=20))
-    np.testing.assert_array_equal(again, CpuBackend(graph).step(Batch.whole(text))[0][20:])
+    (whole,) = CpuBackend(graph, cache_type=cache).step(Batch.whole(text))
+    np.testing.assert_array_equal(again, whole[20:])
 
 
 @pytest.mark.parametrize("length", [0, 1, 45])

@@ -61,6 +61,14 @@ INLINE ints dot_end(ints sum, ints partial) {
     return sum;
 }
 
+INLINE ints load_pairs(const int8_t *at) { return (ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)at)); }
+
+INLINE ints dot_pairs(ints sum, ints pairs, const void *x) {
+    sum += (ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)load_repeated(x));
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
 #include "../kernels/table.h"
 
 const struct kernels kernels_avx2 = KERNELS("avx2");

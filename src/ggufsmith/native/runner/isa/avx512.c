@@ -38,6 +38,13 @@ INLINE ints dot_step(ints partial, words codes, ints x, int bits) {
     return partial;
 }
 
+INLINE ints load_pairs(const int8_t *at) { return (ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)at)); }
+
+INLINE ints dot_pairs(ints sum, ints pairs, const void *x) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(pairs), "v"(load_repeated(x)));
+    return sum;
+}
+
 #include "../kernels/table.h"
 
 const struct kernels kernels_avx512 = KERNELS("avx512");

@@ -43,6 +43,14 @@ INLINE ints dot_step(ints partial, words codes, ints x, int bits) {
 #endif
 }
 
+// The first of each pair, and then the second of each.
+INLINE ints load_pairs(const int8_t *at) { return (ints)vmovl_s8(vtbl1_s8(vld1_s8(at), (int8x8_t){0, 2, 4, 6, 1, 3, 5, 7})); }
+
+INLINE ints dot_pairs(ints sum, ints pairs, const void *x) {
+    int16x8_t codes = (int16x8_t)pairs, both = (int16x8_t)load_repeated(x);
+    return vmlal_high_laneq_s16(vmlal_laneq_s16(sum, vget_low_s16(codes), both, 0), codes, both, 1);
+}
+
 #include "../kernels/table.h"
 
 #ifdef WITH_DOTPROD

@@ -57,6 +57,14 @@ INLINE ints dot_step(ints partial, words codes, ints x, int bits) {
     return partial + ((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16);
 }
 
+INLINE ints load_pairs(const int8_t *at) { return (ints)from_halves(load_halves(at)); }
+
+INLINE ints dot_pairs(ints sum, ints pairs, const void *x) {
+    int16_t both[2];
+    memcpy(both, x, sizeof both);
+    return sum + ((ints)((words)pairs << 24) >> 24) * both[0] + ((ints)((words)pairs << 16) >> 24) * both[1];
+}
+
 #include "../kernels/table.h"
 
 const struct kernels kernels_scalar = KERNELS("scalar");

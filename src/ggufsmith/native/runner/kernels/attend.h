@@ -1,4 +1,5 @@
-// OP_ATTEND. The cache is laid out as F16 panels, so both products are the F16 tile kernel's.
+// OP_ATTEND. An F16 cache is laid out as panels, so both products are the F16 tile kernel's. A Q8_0
+// cache has the kernels of squares.h.
 //
 // A run's queries of one KV head are numbered token by token, and a task is one tile of them: the
 // heads of a group share each key and value that is read, even when there is only one token.
@@ -22,17 +23,17 @@ INLINE int sight_end(const struct instruction *op, const struct run *run, int po
 }
 
 // Turns one query's scores into unnormalised shares, and returns their sum with the sink's.
-// `scores` has a record every `stride` vectors, and only [from, to) of its positions are visible. A
-// position always falls in the same lane and the others add exactly zero, so the tile's extent
-// changes nothing.
-static float softmax_numerators(floats *scores, int stride, int records, int from, int to, float cap,
+// `scores` has a record of `span` positions every `stride` vectors, and only [from, to) of them are
+// visible. A position always falls in the same lane and the others add exactly zero, so the tile's
+// extent changes nothing.
+INLINE float softmax_numerators(floats *scores, int span, int stride, int records, int from, int to, float cap,
                                 float sink) {
     floats largest = splat(sink), sum = {0};
     for (int record = 0; record < records; record++) {
-        bool edge = record * PANEL < from || (record + 1) * PANEL > to;
-        EACH_STRIP {
+        bool edge = record * span < from || (record + 1) * span > to;
+        UNROLLED (int s = 0; s < span / LANES; s++) {
             floats *score = &scores[record * stride + s];
-            ints positions = lane_numbers() + (record * PANEL + s * LANES);
+            ints positions = lane_numbers() + (record * span + s * LANES);
             if (cap) *score = capped(*score, cap);
             if (edge) *score = choose((positions >= from) & (positions < to), *score, splat(-INFINITY));
             largest = larger(*score, largest);
@@ -40,7 +41,7 @@ static float softmax_numerators(floats *scores, int stride, int records, int fro
     }
     float most = lane_max(largest);
     for (int record = 0; record < records; record++) {
-        EACH_STRIP {
+        UNROLLED (int s = 0; s < span / LANES; s++) {
             floats *score = &scores[record * stride + s], lower = *score - most;
             // Shares below e^-60 are dropped: their products could be denormal, which is slow.
             *score = choose(lower < -60, splat(0), exponential(lower));
@@ -50,52 +51,128 @@ static float softmax_numerators(floats *scores, int stride, int records, int fro
     return lane_sum(sum) + (sink > -INFINITY ? expf(sink - most) : 0);
 }
 
-static void attend(const struct launch *launch, const struct run *run, int head, int first, int rows,
-                   floats *scratch) {
-    const struct instruction *op = launch->stage->instructions;
-    int group = group_size(op), width = op->head_width, panels = ceil_div(width, PANEL);
+// The queries of one task.
+struct queries {
+    const struct instruction *op;
+    const struct run *run;
+    int head, rows;  // the KV head
+    const float *x[FLOAT_TILE];
+    float *outs[FLOAT_TILE], sinks[FLOAT_TILE];
+    int positions[FLOAT_TILE];
+};
+
+// What they see together, in records of `span` positions.
+struct sight {
+    int span, start, length, records;
+};
+
+INLINE struct sight sight_of(const struct queries *q, int span) {
+    int start = window_start(q->op, q->positions[0]) / span * span;
+    int length = sight_end(q->op, q->run, q->positions[q->rows - 1]) - start;
+    return (struct sight){span, start, length, ceil_div(length, span)};
+}
+
+// `scores` is [records][rows][span].
+INLINE void find_shares(const struct queries *q, struct sight sight, floats *scores, float *sums) {
+    for (int r = 0, strips = sight.span / LANES; r < q->rows; r++) {
+        int from = window_start(q->op, q->positions[r]) - sight.start;
+        int to = sight_end(q->op, q->run, q->positions[r]) - sight.start;
+        sums[r] = softmax_numerators(scores + r * strips, sight.span, q->rows * strips, sight.records, from, to,
+                                     q->op->cap, q->sinks[r]);
+    }
+}
+
+static void attend_to_panels(const struct queries *q, floats *scratch) {
+    const struct instruction *op = q->op;
+    int rows = q->rows, width = op->head_width, panels = ceil_div(width, PANEL);
     int stride = rows * STRIPS;  // vectors from one record of a row to its next
     floats *queries = scratch, *scores = queries + panels * stride;
-    int positions[FLOAT_TILE];
-    float *outs[FLOAT_TILE], sums[FLOAT_TILE];
-    for (int r = 0; r < rows; r++) {
-        int token = (first + r) / group, column = (head * group + (first + r) % group) * width;
-        const float *q = (float *)row_of(launch, op->x, run->first + token) + column;
+    for (int r = 0; r < rows; r++)
         for (int i = 0; i < width; i += LANES)
-            queries[i / PANEL * stride + r * STRIPS + i % PANEL / LANES] = AT(q) * op->factor;
-        outs[r] = (float *)row_of(launch, op->out, run->first + token) + column;
-        positions[r] = run->start + token;
-    }
+            queries[i / PANEL * stride + r * STRIPS + i % PANEL / LANES] = AT(q->x[r]) * op->factor;
 
-    int start = window_start(op, run->start + first / group) / PANEL * PANEL;
-    int length = sight_end(op, run, run->start + (first + rows - 1) / group) - start;
-    int records = ceil_div(length, PANEL);
-    struct cache cache = run->caches[op->cache];
-    size_t first_slot = start % cache.capacity;
-    for (size_t record = 0, slot = first_slot; record < (size_t)records; record++, slot += PANEL) {
+    struct sight sight = sight_of(q, PANEL);
+    struct cache cache = q->run->caches[op->cache];
+    size_t first_slot = sight.start % cache.capacity;
+    for (size_t record = 0, slot = first_slot; record < (size_t)sight.records; record++, slot += PANEL) {
         if (slot == cache.capacity) slot = 0;
         floats *out = scores + record * stride;
         clear_sums(out, rows);
-        tile_F16(rows, (const uint8_t *)(keys_of(op, cache, head) + slot * width), (uint8_t *)queries, width, out);
+        tile_F16(rows, (const uint8_t *)(keys_of(op, cache, q->head) + slot * width), (uint8_t *)queries, width, out);
     }
-    for (int r = 0; r < rows; r++) {
-        int from = window_start(op, positions[r]) - start, to = sight_end(op, run, positions[r]) - start;
-        float sink = op->bias ? op->bias[head * group + (first + r) % group] : -INFINITY;
-        sums[r] = softmax_numerators(scores + r * STRIPS, stride, records, from, to, op->cap, sink);
-    }
+    float sums[FLOAT_TILE];
+    find_shares(q, sight, scores, sums);
     for (int panel = 0; panel < panels; panel++) {
         floats mixed[FLOAT_TILE * STRIPS];
         clear_sums(mixed, rows);
         // Up to the ring's end, and on from its start.
-        for (int done = 0, slot = first_slot; done < length; done += cache.capacity - slot, slot = 0) {
-            const uint16_t *values = values_of(op, cache, head, panel) + (size_t)slot * PANEL;
-            int count = MIN(length - done, (int)cache.capacity - slot);
+        for (int done = 0, slot = first_slot; done < sight.length; done += cache.capacity - slot, slot = 0) {
+            const uint16_t *values = values_of(op, cache, q->head, panel) + (size_t)slot * PANEL;
+            int count = MIN(sight.length - done, (int)cache.capacity - slot);
             tile_F16(rows, (const uint8_t *)values, (uint8_t *)(scores + done / PANEL * stride), count, mixed);
         }
         for (int r = 0; r < rows; r++)
             for (int s = 0, i = panel * PANEL; s < STRIPS && i < width; s++, i += LANES)
-                store_first(outs[r] + i, mixed[r * STRIPS + s] / sums[r], width - i);
+                store_first(q->outs[r] + i, mixed[r * STRIPS + s] / sums[r], width - i);
     }
+}
+
+static void attend_to_squares(const struct queries *q, floats *scratch) {
+    const struct instruction *op = q->op;
+    int rows = q->rows, width = op->head_width, blocks = ceil_div(width, SIDE);
+    int stride = rows * SIDE_STRIPS;  // vectors from one block or record of a row to its next
+    // [blocks][rows], of the queries and then of each record's shares. None is larger than SIDE floats.
+    struct multiplier *multipliers = (struct multiplier *)scratch;
+    floats *mixed = scratch + blocks * stride, *scores = mixed + blocks * stride, rotated[SIDE_STRIPS];
+    for (int r = 0; r < rows; r++) {
+        for (int i = 0; i < width; i += SIDE) {
+            rotate_block(q->x[r] + i, width - i, op->factor, rotated);
+            round_multiplier(rotated, true, &multipliers[i / SIDE * rows + r]);
+        }
+    }
+
+    struct sight sight = sight_of(q, SIDE);
+    struct cache cache = q->run->caches[op->cache];
+    size_t ring = cache.capacity / SIDE * blocks, first_square = sight.start % cache.capacity / SIDE * blocks;
+    const struct square *keys = squares_of(op, cache, false, q->head), *values = squares_of(op, cache, true, q->head);
+    for (size_t record = 0, at = first_square; record < (size_t)sight.records; record++) {
+        if (at == ring) at = 0;
+        clear_sums(scores + record * stride, stride / STRIPS);
+        for (int block = 0; block < blocks; block++)
+            score_square(rows, &keys[at++], multipliers + block * rows, scores + record * stride);
+    }
+    float sums[FLOAT_TILE];
+    find_shares(q, sight, scores, sums);
+    clear_sums(mixed, blocks * stride / STRIPS);
+    for (size_t record = 0, at = first_square; record < (size_t)sight.records; record++) {
+        if (at == ring) at = 0;
+        int count = MIN(SIDE, sight.length - (int)record * SIDE);
+        for (int block = 0; block < blocks; block++)  // all first, so that their latencies overlap
+            scale_shares(rows, &values[at + block], scores + record * stride, count, multipliers + block * rows);
+        for (int block = 0; block < blocks; block++)
+            mix_square(rows, &values[at++], multipliers + block * rows, mixed + block * stride);
+    }
+
+    for (int r = 0; r < rows; r++) {
+        for (int i = 0; i < width; i += SIDE) {
+            rotate_block((float *)(mixed + i / SIDE * stride + r * SIDE_STRIPS), SIDE, 1 / sums[r], rotated);
+            memcpy(q->outs[r] + i, rotated, MIN(SIDE, width - i) * sizeof(float));
+        }
+    }
+}
+
+static void attend(const struct launch *launch, const struct run *run, int head, int first, int rows,
+                   floats *scratch) {
+    const struct instruction *op = launch->stage->instructions;
+    struct queries q = {.op = op, .run = run, .head = head, .rows = rows};
+    for (int r = 0, group = group_size(op); r < rows; r++) {
+        int token = (first + r) / group, own_head = head * group + (first + r) % group;
+        q.x[r] = (float *)row_of(launch, op->x, run->first + token) + own_head * op->head_width;
+        q.outs[r] = (float *)row_of(launch, op->out, run->first + token) + own_head * op->head_width;
+        q.sinks[r] = op->bias ? op->bias[own_head] : -INFINITY;
+        q.positions[r] = run->start + token;
+    }
+    (op->type == Q8_0 ? attend_to_squares : attend_to_panels)(&q, scratch);
 }
 
 INLINE int tiles_of(const struct launch *launch, const struct run *run) {
@@ -122,7 +199,7 @@ static void divide_attend(struct launch *launch) {
         launch->tasks += op->kv_heads * tiles_of(launch, run);
         longest = MAX(longest, run->start + run->count);
     }
-    size_t records = ceil_div(op->head_width, PANEL) + ceil_div(longest, PANEL);
-    launch->scratch_bytes = records * sizeof(floats[FLOAT_TILE][STRIPS]);
+    size_t records = 2 * ceil_div(op->head_width, SIDE) + ceil_div(longest, SIDE);  // a panel divides SIDE
+    launch->scratch_bytes = records * sizeof(float[FLOAT_TILE][SIDE]);
     launch->run = run_attend;
 }

@@ -8,6 +8,7 @@
 #include "activations.h"
 #include "prepare.h"
 #include "routing.h"
+#include "squares.h"
 
 INLINE void *row_of(const struct launch *launch, struct place place, int row) {
     uint8_t *buffer = launch->batch->buffers[place.buffer];
@@ -31,7 +32,7 @@ INLINE struct routes routes_of(const struct launch *launch, const struct instruc
 // Both are laid out as F16 panels. A panel of keys is PANEL positions; one of values is PANEL
 // columns of the head, at every position.
 INLINE uint16_t *keys_of(const struct instruction *op, struct cache cache, int head) {
-    return cache.data + head * cache.capacity * op->head_width;
+    return (uint16_t *)cache.data + head * cache.capacity * op->head_width;
 }
 
 INLINE uint16_t *values_of(const struct instruction *op, struct cache cache, int head, int panel) {
@@ -89,18 +90,20 @@ static void rotate(const struct instruction *op, const float *x, const float *an
     MAP(out + rotated, AT(x + rotated));
 }
 
-// An infinity in the cache would turn the zero share of a masked position into NaN.
-INLINE halves for_cache(floats v) { return to_f16(smaller(splat(65504), larger(splat(-65504), v))); }
-
 static void store_position(const struct instruction *op, const struct run *run, int position,
                            const float *k, const float *v) {
     struct cache cache = run->caches[op->cache];
     int width = op->head_width;
     position %= cache.capacity;
+    if (op->type == Q8_0) {
+        store_in_squares(op, cache, false, position, k);
+        store_in_squares(op, cache, true, position, v);
+        return;
+    }
     for (int head = 0; head < op->kv_heads; head++, k += width, v += width) {
         uint16_t *keys = keys_of(op, cache, head) + (size_t)(position / PANEL) * PANEL * width;
         for (int i = 0; i < width; i += LANES) {
-            halves key = for_cache(AT(k)), value = for_cache(AT(v));
+            halves key = to_f16(within_f16(AT(k))), value = to_f16(within_f16(AT(v)));
             for (int lane = 0; lane < MIN(LANES, width - i); lane++)
                 keys[(i + lane) * PANEL + position % PANEL] = key[lane];
             uint16_t *values = values_of(op, cache, head, i / PANEL) + (size_t)position * PANEL;

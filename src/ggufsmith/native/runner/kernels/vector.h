@@ -55,6 +55,11 @@ INLINE ints dot_begin(ints sum);
 INLINE ints dot_step(ints partial, words codes, ints x, int bits);
 INLINE ints dot_end(ints sum, ints partial);
 
+// sum + the products of two signed bytes for each lane with the two 16-bit halves of the word at `x`:
+// dot_pairs(sum, load_pairs(bytes), x). How the pairs lie between the two is the table's choice.
+INLINE ints load_pairs(const int8_t *at);
+INLINE ints dot_pairs(ints sum, ints pairs, const void *x);
+
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 INLINE floats splat(float value) { return value - (floats){0}; }

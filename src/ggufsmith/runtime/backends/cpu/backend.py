@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from ggufsmith import machine
-from ggufsmith.container import Floats
+from ggufsmith.container import F16, Floats, TensorType
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph
 from ggufsmith.native.runner.binding import Kernels, Program, usable
@@ -31,8 +31,10 @@ class CpuBackend(Backend):
 
     is_batch_invariant = True
 
-    def __init__(self, graph: Graph, threads: int | None = None) -> None:
-        super().__init__(graph)
+    def __init__(
+        self, graph: Graph, threads: int | None = None, cache_type: TensorType = F16
+    ) -> None:
+        super().__init__(graph, cache_type)
         self.threads = machine.thread_count(threads)
         self.kernels = _chosen_kernels()
         check_shapes(graph)
@@ -41,7 +43,7 @@ class CpuBackend(Backend):
             "the model's weights", "use --backend ggml, or convert it to a smaller type"
         ):
             matrices = load_matrices(graph.matrices(), self.kernels, self.threads)
-            lowering = Lowering(graph, matrices, self.kernels, self._layout)
+            lowering = Lowering(graph, matrices, self.kernels, self._layout, self.in_blocks)
             self._arena_row_bytes = lay_out_arena(lowering.stages)
             self._program: Program | None = Program(self.kernels, lowering.stages, self.threads)
         self._sources = graph.sources
@@ -122,7 +124,7 @@ class CpuBackend(Backend):
         return self._caches[sequence]
 
     def _new_cache(self) -> PanelCache:
-        return PanelCache(self._attentions, self.kernels.panel)
+        return PanelCache(self._attentions, self.kernels.panel, self.in_blocks)
 
     def _states_of(self, sequence: int) -> Floats:
         if sequence not in self._states:

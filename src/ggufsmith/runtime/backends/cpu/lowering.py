@@ -5,12 +5,13 @@ its gate, is part of the product that feeds it. Whatever lies between two produc
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from ggufsmith.container import Floats, Tensor
+from ggufsmith.container.types import F16, Q8_0
 from ggufsmith.graph import Graph, ops
 from ggufsmith.native.runner.binding import Kernels, routing_row_bytes
 from ggufsmith.quant.codec import floats
@@ -37,8 +38,14 @@ class Lowering:
     """Buffer 0 is the arena, and `external` lists the values that have the buffers after it."""
 
     def __init__(
-        self, graph: Graph, matrices: Mapping[Tensor, Matrix], kernels: Kernels, states: StateLayout
+        self,
+        graph: Graph,
+        matrices: Mapping[Tensor, Matrix],
+        kernels: Kernels,
+        states: StateLayout,
+        in_blocks: Collection[ops.Attention],
     ) -> None:
+        self._in_blocks = in_blocks
         self.stages: list[Stage] = []
         self.slots: dict[ops.Value, Slot] = {}
         self.external = list(dict.fromkeys([*(op.out for op in graph.sources), *graph.results]))
@@ -134,7 +141,12 @@ class Lowering:
         self._map("ROPE", op, op.x, y=self._angles[key], head_width=op.head_width, **pairing)
 
     def _cache_of(self, op: ops.Attention) -> dict[str, Any]:
-        return {"cache": self._caches[op], "kv_heads": op.kv_heads, "head_width": op.head_width}
+        heads = {"kv_heads": op.kv_heads, "head_width": op.head_width}
+        return {
+            "cache": self._caches[op],
+            "type": (Q8_0 if op in self._in_blocks else F16).id,
+            **heads,
+        }
 
     def _store(self, op: ops.Attention) -> None:
         k, v = self.slots[op.k], self.slots[op.v]

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container import Floats
+from ggufsmith.container import F16, Floats, TensorType
 from ggufsmith.errors import Error, warn
 from ggufsmith.forks import after_fork, survived_a_fork
 from ggufsmith.graph import Graph, ops
 from ggufsmith.machine import thread_count
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Placement, Run
+from ggufsmith.runtime.backends.blocks import BLOCK_WIDTH
 from ggufsmith.runtime.backends.checks import check_batch, check_shapes
 from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
@@ -46,9 +47,9 @@ _MOST_GROUPS = 8
 class GgmlBackend(Backend):
     """The first `gpu_layers` layers run on `device`, and the rest on ggml's CPU device."""
 
-    def __init__(self, graph: Graph, placement: Placement) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: Graph, placement: Placement, cache_type: TensorType = F16) -> None:
         selected = check_shapes(graph)
+        super().__init__(graph, cache_type)
         check_limits(graph)
         threads, asked = thread_count(placement.threads), placement.gpu_layers
         self.device = choose_device(placement.device or ("gpu" if asked else None))
@@ -56,6 +57,12 @@ class GgmlBackend(Backend):
         cpu = choose_device("cpu")
         check_library(graph, cpu.ggml)
         graph = in_known_types(graph, cpu.ggml)
+        left = (op.head_width for op in graph.attentions if op not in self.in_blocks)
+        if cache_type.quantized and self.is_causal and (width := next(left, 0)):
+            warn(
+                f"ggml's q8_0 needs heads of a multiple of {BLOCK_WIDTH} columns, so those of "
+                f"{width} keep an f16 cache; --backend cpu takes any width"
+            )
         self._sources = graph.sources
         self._cpu_experts = placement.cpu_experts
         self._layers = split_layers(graph)
@@ -67,7 +74,9 @@ class GgmlBackend(Backend):
         self._selected_windows = {op.owner.window for op in shared if op.out in selected}
 
         self._plans = Plans()
-        self._cache = Cache({op: homes[op] for op in graph.attentions}, self._plans.clear)
+        self._cache = Cache(
+            {op: homes[op] for op in graph.attentions}, self.in_blocks, self._plans.clear
+        )
         self._states = States({op: homes[op] for op in graph.recurrences}, self._plans.clear)
         self._lock = threading.Lock()  # the interpreter may exit while another thread steps
         with ExitStack() as owned:
@@ -77,7 +86,7 @@ class GgmlBackend(Backend):
             if self._interrupter.works and not self.gpu_layers:
                 self.least_prompt_tokens = MOST_STEP_TOKENS  # its kernels are much slower on fewer
             with self._refusing_when_full():
-                weights = self._compute(lambda: LoadedWeights(homes, cpu, owned))
+                weights = self._compute(lambda: LoadedWeights(homes, self.in_blocks, cpu, owned))
             kept = self._cache, self._states
             self._loaded = LoadedGraph(cpu.ggml, graph, homes, weights, *kept, selected)
             owned.callback(self._states.close)
@@ -122,6 +131,9 @@ class GgmlBackend(Backend):
     def _write_states(self, sequence: int, states: list[Floats], length: int) -> None:
         with self._working():
             self._states.write(sequence, states)
+
+    def _can_hold_blocks(self, op: ops.Attention) -> bool:
+        return op.head_width % BLOCK_WIDTH == 0
 
     def _release(self, sequence: int) -> None:
         self._cache.release(sequence)
@@ -200,7 +212,7 @@ class GgmlBackend(Backend):
     def _layers_that_fit(self, cached_tokens: int, sequences: int = 1) -> int:
         family, free = self.device.family, self._free_at_start
         return layers_that_fit(
-            self._layers, family, free, cached_tokens, self._cpu_experts, sequences
+            self._layers, family, free, cached_tokens, self._cpu_experts, sequences, self.in_blocks
         )
 
     @contextmanager

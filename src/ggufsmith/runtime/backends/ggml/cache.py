@@ -4,16 +4,17 @@ A layer's attention is then one node however many sequences a batch has, and a g
 on sizes, not on whose tokens it runs. A window's pool frees the cells that fall out of its ring.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.container import F16
+from ggufsmith.container.types import F16, Q8_0, TensorType
 from ggufsmith.graph.ops import REWIND, Attention
 from ggufsmith.quantities import round_up
 from ggufsmith.runtime.backends.base import CacheContents, Run
+from ggufsmith.runtime.backends.blocks import BLOCK
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Handle
 from ggufsmith.runtime.backends.ggml.memory import Arena, download, enlarged, upload
@@ -31,7 +32,8 @@ _HIDDEN = np.float16(-np.inf).view(np.uint16)
 class LayerCache(NamedTuple):
     arena: Arena
     capacity: int
-    keys: Handle  # F16 [capacity, kv_heads * head_width]
+    type: TensorType
+    keys: Handle  # [capacity, kv_heads * head_width]
     values: Handle
 
 
@@ -49,11 +51,19 @@ class _Held(NamedTuple):
 
 
 class Cache:
-    def __init__(self, homes: Mapping[Attention, Device], before_moving: Callable[[], None]):
+    def __init__(
+        self,
+        homes: Mapping[Attention, Device],
+        in_blocks: Collection[Attention],
+        before_moving: Callable[[], None],
+    ):
         """`before_moving` must drop whatever points into a pool's `layers`."""
         self._attentions = list(homes)
+        types = {op: Q8_0 if op in in_blocks else F16 for op in homes}
         self.pools = {
-            window: Pool({op: homes[op] for op in homes if op.window == window}, before_moving)
+            window: Pool(
+                {op: homes[op] for op in homes if op.window == window}, types, before_moving
+            )
             for window in dict.fromkeys(op.window for op in homes)
         }
 
@@ -85,10 +95,15 @@ class Cache:
 class Pool:
     """Of the attentions that have one window, or none."""
 
-    def __init__(self, homes: Mapping[Attention, Device], before_moving: Callable[[], None]):
+    def __init__(
+        self,
+        homes: Mapping[Attention, Device],
+        types: Mapping[Attention, TensorType],
+        before_moving: Callable[[], None],
+    ):
         self.layers: dict[Attention, LayerCache] = {}
         self.cells_needed = 0  # the most that were ever asked for, granted or not
-        self._homes, self._before_moving = homes, before_moving
+        self._homes, self._types, self._before_moving = homes, types, before_moving
         self._any = next(iter(homes))
         self._held: dict[int, _Held] = {}
         self._free = np.empty(0, np.bool_)
@@ -130,14 +145,12 @@ class Pool:
             hidden.append((keys > queries) | too_old)
         return span, np.concatenate(hidden) * _HIDDEN
 
-    def read(self, op: Attention, sequence: int, start: int, stop: int) -> NDArray[np.float16]:
+    def read(self, op: Attention, sequence: int, start: int, stop: int) -> NDArray[Any]:
         cells = self.held(sequence).between(start, stop).cells
         first, around = self._download_around(op, cells)
         return around[:, cells - first]
 
-    def write(
-        self, sequence: int, contents: Mapping[Attention, NDArray[np.floating]], length: int
-    ) -> None:
+    def write(self, sequence: int, contents: Mapping[Attention, NDArray[Any]], length: int) -> None:
         count = min(contents[op].shape[1] for op in self._homes)
         self.release(sequence)
         self._held[sequence] = _Held(length - count)
@@ -161,12 +174,14 @@ class Pool:
         self._held[sequence] = _Held(first, np.concatenate([cells, new]))
         return new
 
-    def _download_around(self, op: Attention, cells: Cells) -> tuple[int, NDArray[np.float16]]:
+    def _download_around(self, op: Attention, cells: Cells) -> tuple[int, NDArray[Any]]:
         """The lowest of these cells, and the keys and values from there to the highest."""
+        type = self._types[op]
+        width, dtype = op.k.width // type.block_weights, BLOCK if type == Q8_0 else np.float16
         if not len(cells):
-            return 0, np.empty((2, 0, op.k.width), np.float16)
+            return 0, np.empty((2, 0, width), dtype)
         first, layer = int(cells.min()), self.layers[op]
-        around = np.empty((2, int(cells.max()) + 1 - first, op.k.width), np.float16)
+        around = np.empty((2, int(cells.max()) + 1 - first, width), dtype)
         for tensor, rows in zip((layer.keys, layer.values), around, strict=True):
             download(layer.arena.ggml, tensor, rows, first * rows[0].nbytes)
         return first, around
@@ -185,8 +200,8 @@ class Pool:
             if previous is None or previous.capacity < capacity:  # a failed try got this far
                 # Masked cells still enter sums with a share of 0, so they must not hold NaN.
                 kept = (previous.keys, previous.values) if previous else (None, None)
-                arena, new = enlarged(kept, F16, capacity, op.k.width, device)
-                self.layers[op] = LayerCache(arena, capacity, *new)
+                arena, new = enlarged(kept, self._types[op], capacity, op.k.width, device)
+                self.layers[op] = LayerCache(arena, capacity, self._types[op], *new)
                 if previous:
                     previous.arena.close()
         self._free = np.concatenate([self._free, np.ones(capacity - old, np.bool_)])

@@ -1,10 +1,11 @@
 """The layers that --gpu-layers counts, and how many of them a GPU has room for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 from ggufsmith.container import BF16, F16, Tensor
+from ggufsmith.container.types import Q8_0
 from ggufsmith.graph import Graph, ops
 
 MOST_STEP_TOKENS = 512  # a larger batch runs in pieces, which bounds scratch memory
@@ -34,13 +35,17 @@ def layers_that_fit(
     cached_tokens: int,
     cpu_experts: bool = False,
     sequences: int = 1,
+    in_blocks: Collection[ops.Attention] = (),
 ) -> int:
     """How many of the first layers fit, with their caches, the recurrent states of so many
     sequences, and the scratch memory of a prompt. A shared cache counts in its owner's layer."""
     held = widest = copied = state = 0
     for count, whole in enumerate(layers):
         layer = Graph(tuple(op for op in whole.ops if not stays_on_cpu(op, cpu_experts)), ())
-        held += layer.state_bytes(cached_tokens) + (sequences - 1) * layer.state_bytes(0)
+        held += sequences * layer.state_bytes(0)
+        for op in layer.attentions:
+            type = Q8_0 if op in in_blocks else F16
+            held += type.row_bytes(math.prod(op.state_shape(cached_tokens)))
         held += sum(tensor.nbytes for op in layer.ops for tensor in weights_of(op).values())
         widest = max([widest, *map(_widest_value, layer.ops)])
         # Two of the widest value are alive at once, beside narrower ones and the masks.

@@ -76,7 +76,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "add mul mul_mat get_rows repeat": (_P, _P, _P, _P),
     "swiglu_split geglu_split geglu_erf_split reglu_split": (_P, _P, _P, _P),
     "swiglu_oai": (_P, _P, _P, _P, c_float, c_float),
-    "argsort_top_k": (_P, _P, _P, c_int),
+    "argsort_top_k cast": (_P, _P, _P, c_int),
     "scale norm rms_norm": (_P, _P, _P, c_float),
     "set_rows mul_mat_id add_id": (_P, _P, _P, _P, _P),
     "reshape_3d": (_P, _P, _P, _I64, _I64, _I64),

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
-from ggufsmith.container import F16, F32
+from ggufsmith.container import F16, F32, TensorType
 from ggufsmith.graph import Graph, ops
+from ggufsmith.runtime.backends.blocks import BLOCK_WIDTH
 from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import I32, I64, Handle, Library
@@ -46,11 +47,11 @@ class LoadedGraph:
     selected: frozenset[ops.Value]  # those with a row for each output, not for each token
 
     def most_tensors(self, shape: Shape) -> int:
-        """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 24, and
-        experts 29 with two more for each that is chosen."""
+        """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 24 and 17
+        more on blocks, and experts 29 with two more for each that is chosen."""
         graph = self.graph
         mixing = sum(22 + 2 * op.chosen for op in graph.ops if isinstance(op, ops.Experts))
-        attending = 18 * sum(
+        attending = 35 * sum(
             isinstance(op, ops.Attention | ops.SharedAttention) for op in graph.ops
         )
         recurring = TENSORS_PER_GROUP * len(shape.groups) * len(graph.recurrences)
@@ -212,7 +213,16 @@ class Lowered:
         layer = self._loaded.cache.pools[op.window].layers[op]
         cells = self._node.input(("cells", op.window), I64, 1, self._shape.tokens)
         for cached, new in ((layer.keys, op.k), (layer.values, op.v)):
-            self._node.store(cached, self._values[new], cells, self._loaded.homes[op])
+            rows = self._rotated(self._values[new], new, op)
+            self._node.store(cached, rows, cells, self._loaded.homes[op])
+
+    def _rotated(self, x: Handle, like: ops.Value, owner: ops.Attention) -> Handle:
+        """As blocks.py rotates each block, if the cache is in blocks. It is its own inverse."""
+        if not self._loaded.cache.pools[owner.window].layers[owner].type.quantized:
+            return x
+        count = like.width // BLOCK_WIDTH * self._rows(like)
+        parts = self._node("reshape_3d", x, BLOCK_WIDTH, count, 1)
+        return self._flatten(self._multiply(self._loaded.weights[owner, "rotation"], parts), like)
 
     def _attention(self, op: ops.Attention | ops.SharedAttention, owner: ops.Attention) -> Handle:
         """It runs where the cache is, whatever device the rest of its layer has."""
@@ -221,20 +231,34 @@ class Lowered:
             self._loaded.cache.pools[window].layers[owner],
             dict(self._shape.spans)[window],
         )
-        sizes, row_bytes = (owner.head_width, len(span), owner.kv_heads), 2 * owner.k.width
-        keys, values = (  # [kv_heads, span, head_width]
-            node("view_3d", x, *sizes, row_bytes, 2 * owner.head_width, span.start * row_bytes)
-            for x in (layer.keys, layer.values)
-        )
-        q = node("permute", self._split(op.q, owner.head_width), 0, 2, 1, 3)
+
+        def by_head(x: Handle, type: TensorType, first: int) -> Handle:
+            """[kv_heads, span, head_width]"""
+            row, head = type.row_bytes(owner.k.width), type.row_bytes(owner.head_width)
+            sizes = owner.head_width, len(span), owner.kv_heads
+            return node("view_3d", x, *sizes, row, head, first * row)
+
+        def widened(x: Handle) -> Handle:
+            row = layer.type.row_bytes(owner.k.width)
+            blocks = node("view_2d", x, owner.k.width, len(span), row, span.start * row)
+            return by_head(node.pin(node("cast", blocks, F32.id), device), F32, 0)
+
+        keys, values = (by_head(x, layer.type, span.start) for x in (layer.keys, layer.values))
+        q = self._rotated(self._values[op.q], op.q, owner)
+        q = node("reshape_3d", q, owner.head_width, owner.heads, self._rows(op.q))
+        q = node("permute", q, 0, 2, 1, 3)
         name = "mask", window, op.out in self._loaded.selected
         mask = self._node.input(name, F16.id, self._rows(op.out), len(span))
         out = node("flash_attn_ext", q, keys, values, mask, owner.scale, 0.0, owner.softcap or 0.0)
         self._loaded.ggml.accumulate_in_f32("flash_attn_ext", out)
         self._add_sinks("flash_attn_ext", out, owner)
         if lacks_flash_kernel(device.family, owner) or not device.supports(out):
-            return self._flatten(self._plain_attention(owner, q, keys, values, mask), op.out)
-        return self._flatten(node.pin(out, device), op.out)
+            if layer.type.quantized:  # blocks cannot be transposed
+                keys, values = widened(layer.keys), widened(layer.values)
+            out = self._plain_attention(owner, q, keys, values, mask)
+        else:
+            node.pin(out, device)
+        return self._rotated(self._flatten(out, op.out), op.out, owner)
 
     def _plain_attention(
         self, op: ops.Attention, q: Handle, keys: Handle, values: Handle, mask: Handle

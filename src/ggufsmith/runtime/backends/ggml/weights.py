@@ -1,7 +1,7 @@
 """Puts a graph's weights where ggml multiplies them best. Matrices keep their stored type."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from ctypes import POINTER, c_void_p
 from itertools import count, takewhile
@@ -13,6 +13,7 @@ from ggufsmith.container import F32, Tensor
 from ggufsmith.errors import listed, warn
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import floats
+from ggufsmith.runtime.backends.blocks import ROTATION
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, weights_of
 from ggufsmith.runtime.backends.ggml.library import I32, Handle
@@ -27,7 +28,13 @@ _ALIGNMENT = 32  # of memory that ggml's CPU device borrows
 class LoadedWeights:
     """`weights[op, field]` is the ggml tensor for a field of an op, such as "bias"."""
 
-    def __init__(self, homes: Mapping[ops.Op, Device], cpu: Device, owner: ExitStack) -> None:
+    def __init__(
+        self,
+        homes: Mapping[ops.Op, Device],
+        in_blocks: Collection[ops.Op],
+        cpu: Device,
+        owner: ExitStack,
+    ) -> None:
         """Whatever is allocated lives until `owner` closes."""
         self._cpu, self._owner, self._ggml = cpu, owner, cpu.ggml
         self._loaded: dict[tuple[ops.Op, str], Handle] = {}
@@ -37,15 +44,18 @@ class LoadedWeights:
         on_cpu = (m.nbytes for op, home in homes.items() if home == cpu for m in op.matrices())
         self._may_repack = sum(on_cpu) <= _MOST_REPACKED * machine.available_memory()
         for op, device in homes.items():
-            for field, tensor in _tensors(op).items():
+            tensors = _tensors(op)
+            if op in in_blocks:
+                tensors["rotation"] = Tensor.of("rotation", ROTATION)
+            for field, tensor in tensors.items():
                 is_matrix = tensor in op.matrices()
                 place = self._place(tensor, device) if is_matrix else (device, device.buffer_type)
                 groups[place][op, field] = tensor
         if self._stranded:
             names = listed(list(self._stranded))
             warn(f"the GPU cannot multiply {names}; the CPU does that instead")
-        for (device, buffer_type), tensors in groups.items():
-            self._load(tensors, device, buffer_type)
+        for (device, buffer_type), group in groups.items():
+            self._load(group, device, buffer_type)
 
     def __getitem__(self, key: tuple[ops.Op, str]) -> Handle:
         return self._loaded[key]
