@@ -25,7 +25,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
-    model = ggufsmith.load(models.gguf("1b", "Q4_K_M"))
+    model = ggufsmith.load(models.gguf("1b", "Q4_K_M"), draft="none")
 
     def seconds(seed, **options):
         """Of a whole call, and so with compiling the schema."""

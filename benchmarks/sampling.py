@@ -27,7 +27,8 @@ def main():
     parser.add_argument("--type", default="Q4_0")
     parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
-    model = ggufsmith.load(models.gguf("1b-256k", args.type, models.ONE_B | {"vocab_size": 256000}))
+    path = models.gguf("1b-256k", args.type, models.ONE_B | {"vocab_size": 256000})
+    model = ggufsmith.load(path, draft="none")
     backend, token, row = model._engine.backend, np.array([100], np.int32), np.zeros(1, np.int32)
 
     def bare():

@@ -133,6 +133,7 @@ def main():
     args = parser.parse_args()
     path, prompts, threads = models.gguf(args.model, args.type), make_prompts(), thread_count()
     ours = [*GGUFSMITH, "serve", path, "--threads", threads, "--parallel", CLIENTS]
+    ours += ["--draft", "none"]  # as theirs
     theirs = [native_tool("llama-server"), "-m", path, "-t", threads, "-np", CLIENTS]
     theirs += ["-c", CLIENTS * CONTEXT, "--cache-ram", 0, "-fa", args.flash_attention]
 

@@ -28,7 +28,15 @@ def model():
 
 
 @pytest.fixture
-def steps(monkeypatch):
+def no_guesses(monkeypatch):
+    """For tests that count steps, since the number of guesses follows the machine's timings."""
+    from ggufsmith.runtime.speculation.speculator import Speculator
+
+    monkeypatch.setattr(Speculator, "propose", lambda *_: {})
+
+
+@pytest.fixture
+def steps(monkeypatch, no_guesses):
     """Every batch that the cpu back end runs from here on."""
     from ggufsmith.runtime.backends.cpu import CpuBackend
 

@@ -57,23 +57,33 @@ def load(
     cache_type: str | None = None,
     parallel: int | None = None,
     cpu_experts: bool = False,
+    draft: "StrPath | None" = None,
 ) -> "Model":
     """Load a GGUF file; or a checkpoint folder or repo id, which is converted once into the cache.
 
     "OWNER/REPO:Q4_K_M" is that type's file in a repo, or a checkpoint converted to that type.
     `context` is the most tokens in a sequence, `cache_bytes` the budget of all KV caches together,
     and `parallel` the most sequences in a step. `cache_type` is "f16", or "q8_0" for caches of
-    about half the size. `cpu_experts` keeps experts off the GPU.
+    about half the size. `cpu_experts` keeps experts off the GPU. `draft` guesses the next tokens,
+    for speed: "lookup", which is the default on the cpu back end, a small model, or "none".
     """
     from ggufsmith.convert.cached import runnable_weights
     from ggufsmith.runtime.backends import Placement
     from ggufsmith.runtime.model import Model
+    from ggufsmith.runtime.speculation.drafts import draft_named
 
     weights = runnable_weights(model)
     placement = Placement(
         backend, threads, device, gpu_layers, cpu_experts=cpu_experts, cache_type=cache_type
     )
-    return Model(weights, placement, context=context, cache_bytes=cache_bytes, parallel=parallel)
+    return Model(
+        weights,
+        placement,
+        context=context,
+        cache_bytes=cache_bytes,
+        parallel=parallel,
+        draft=draft_named(draft, runnable_weights),
+    )
 
 
 def load_tokenizer(model: "StrPath") -> "Tokenizer":

@@ -39,7 +39,7 @@ class Gate:
 
 
 @pytest.fixture
-def gate(monkeypatch):
+def gate(monkeypatch, no_guesses):
     gate, step = Gate(), CpuBackend.step
 
     def gated(backend, batch):

@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ggufsmith.cli.options import AnyModel, with_options
-from ggufsmith.cli.running import load, loading_options, print_piece, sampling_options
+from ggufsmith.cli.running import (
+    draft_options,
+    load,
+    loading_options,
+    print_piece,
+    sampling_options,
+)
 from ggufsmith.errors import Error, warn
 from ggufsmith.files import read_any_json
 
@@ -25,7 +31,7 @@ _HELP = "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leave
 _ANSWER_ROOM = 512  # tokens kept free for an answer, but no more than a quarter of the context
 
 
-@with_options(sampling_options, loading_options)
+@with_options(sampling_options, draft_options, loading_options)
 def chat(
     model: AnyModel,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,

@@ -6,12 +6,18 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ggufsmith.cli.options import AnyModel, with_options
-from ggufsmith.cli.running import load, loading_options, print_piece, sampling_options
+from ggufsmith.cli.running import (
+    draft_options,
+    load,
+    loading_options,
+    print_piece,
+    sampling_options,
+)
 from ggufsmith.errors import warn
 from ggufsmith.files import decode_text
 
 
-@with_options(sampling_options, loading_options)
+@with_options(sampling_options, draft_options, loading_options)
 def run(
     model: AnyModel,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - for standard input.")],

@@ -33,6 +33,18 @@ def loading_options(
     """Under the names that `ggufsmith.load` takes."""
 
 
+def draft_options(
+    draft: Annotated[
+        str | None,
+        Option(
+            metavar="lookup|MODEL|none",
+            help="What guesses the next tokens, for speed; on the cpu back end by default lookup.",
+        ),
+    ] = None,
+) -> None:
+    """For the commands that write text."""
+
+
 def sampling_options(
     temperature: Annotated[
         float | None, Option(metavar="T", help="0 is greedy. By default, the checkpoint's own.")
@@ -78,15 +90,18 @@ def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
     from ggufsmith.convert.cached import runnable_weights
     from ggufsmith.runtime.backends import Placement
     from ggufsmith.runtime.model import Model
+    from ggufsmith.runtime.speculation.drafts import draft_named
 
     for name, read in (("json_schema", read_json), ("grammar", read_text)):
         if options.get(name):
             options[name] = read(options[name])
     with progress_bar() as progress:
         weights = runnable_weights(model, progress)
+    with progress_bar() as progress:
+        draft = draft_named(options.pop("draft", None), lambda x: runnable_weights(x, progress))
     where = {name: options.pop(name) for name in signature(placement_options).parameters}
     limits = {name: options.pop(name) for name in ("context", "cache_bytes")}
-    return Model(weights, Placement(**where), **limits, **more)
+    return Model(weights, Placement(**where), draft=draft, **limits, **more)
 
 
 def print_piece(text: str, to: TextIO | None = None) -> None:

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 from typer import Option
 
 from ggufsmith.cli.options import AnyModel, with_options
-from ggufsmith.cli.running import load, loading_options
+from ggufsmith.cli.running import draft_options, load, loading_options
 from ggufsmith.errors import Error, import_extra, printable
 from ggufsmith.quantities import byte_count, human_bytes
 
 _KEY_VARIABLE = "GGUFSMITH_API_KEY"
 
 
-@with_options(loading_options)
+@with_options(draft_options, loading_options)
 def serve(
     model: AnyModel,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",

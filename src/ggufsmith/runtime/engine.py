@@ -2,7 +2,8 @@
 
 The engine has no thread of its own. Whoever waits for a task takes turns with the other callers at
 running steps, and each step serves them all. Calls share the places evenly, so neither many
-sequences nor a long prompt makes another call wait for long.
+sequences nor a long prompt makes another call wait for long. A step that reads no prompt may also
+run guesses at each task's next tokens, and the task gets the rows of those that were right.
 """
 
 import threading
@@ -26,6 +27,7 @@ from ggufsmith.runtime.cache import (
     shared_prefix,
 )
 from ggufsmith.runtime.pace import MOST_STEP_TOKENS, TILE, Pace
+from ggufsmith.runtime.speculation.speculator import Speculator
 from ggufsmith.runtime.task import Task
 from ggufsmith.runtime.waiting import WaitingTasks
 
@@ -35,8 +37,16 @@ _MOST_OVERTAKEN = 4
 
 
 class Engine:
-    def __init__(self, backend: Backend, source: str, cache_tokens: int, parallel: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        source: str,
+        cache_tokens: int,
+        parallel: int,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.backend = backend
+        self.speculator = speculator
         self.source = source
         self.parallel = parallel
         self.pool = CachePool(backend, cache_tokens, most_idle=parallel)
@@ -101,7 +111,12 @@ class Engine:
                 task.end(self._closed_error())
             self._running.clear()
             self._waiting.clear()
-            self.backend.close()
+            for backend in self._backends():
+                backend.close()
+
+    def check_files(self) -> None:
+        for backend in self._backends():
+            backend.check_files()
 
     def out_of_room(self) -> Error:
         return Error(
@@ -110,6 +125,10 @@ class Engine:
             "close some, or load the model with more cache_bytes",
             file=self.source,
         )
+
+    def _backends(self) -> list[Backend]:
+        draft = self.speculator and self.speculator.draft
+        return [self.backend, draft.backend] if draft else [self.backend]
 
     def _refuse_if_closed(self) -> None:
         if self.closed:
@@ -130,6 +149,8 @@ class Engine:
         self.pool.awaited = {t: cache for t, cache in self.pool.awaited.items() if not t.done}
         for task in [task for task in self._running if task.done]:
             self.pool.retire(self._running.pop(task), task.keeps_cache)
+        if self.speculator:
+            self.speculator.keep_only(self._running)
 
     def _step(self) -> None:
         self._make_room()
@@ -139,42 +160,51 @@ class Engine:
         runs = self._plan()
         if not runs:
             return
-        tokens: list[int] = []
-        outputs: list[int] = []
-        for task, (_, start, count) in runs.items():
-            first = len(tokens) + max(0, task.wanted - start)
-            tokens += task.tokens[start : start + count]
-            outputs += range(first, len(tokens))
-        batch = Batch(
-            np.array(tokens, np.int32),
-            list(runs.values()),
-            np.array(outputs, np.int32),
-            text_lengths={run.sequence: len(task.tokens) for task, run in runs.items()},
-        )
-        began = time.perf_counter()
+        decodes = all(run.start + 1 == len(task.tokens) for task, run in runs.items())
+        speculator = self.speculator if decodes else None
         try:
             for task in runs:
                 self._offer_snapshot(task)
+            guesses = self._guesses(speculator, runs) if speculator else {}
+            batch = _batch_of(runs, guesses)
+            began = time.perf_counter()
             (logits,) = self.backend.step(batch)
         except Exception as error:  # after Ctrl-C the books are unchanged, and the step runs again
             for task in runs:
                 task.end(error)
         else:
-            work = sum(self._pace.work(run.start, run.count) for run in runs.values())
-            self._pace.observe(work, time.perf_counter() - began)
-            self._deliver(runs, logits)
+            seconds = time.perf_counter() - began
+            self._pace.observe(sum(self._pace.work(r.start, r.count) for r in batch.runs), seconds)
+            self._deliver(runs, guesses, logits)
+            if speculator:
+                written = {task: task.tokens[run.start + 1 :] for task, run in runs.items()}
+                speculator.learn(written, len(batch.tokens), seconds)
         self._retire_done()
 
-    def _deliver(self, runs: dict[Task, Run], logits: Floats) -> None:
+    def _guesses(self, speculator: Speculator, runs: dict[Task, Run]) -> dict[Task, list[int]]:
+        """No task is put back to make room for a guess."""
+        limits = {t: self.backend.most_guesses(r.sequence, len(t.tokens)) for t, r in runs.items()}
+        return {
+            task: guesses
+            for task, guesses in speculator.propose(limits, self._most_rows).items()
+            if self.pool.grow(self._running[task], len(task.tokens) + len(guesses))
+        }
+
+    def _deliver(
+        self, runs: dict[Task, Run], guesses: dict[Task, list[int]], logits: Floats
+    ) -> None:
         for task, (_, start, count) in runs.items():
-            rows, logits = np.split(logits, [max(0, start + count - task.wanted)])
+            cache, guessed = self._running[task], guesses.get(task, [])
+            wanted = max(0, start + count - task.wanted)
+            rows, logits = logits[: wanted + len(guessed)], logits[wanted + len(guessed) :]
             try:
-                self._running[task].tokens += task.tokens[start : start + count]
-                if len(rows):
-                    task.take(rows)
-                    task.wanted += len(rows)
-                if task.wanted == len(task.tokens):
-                    task.end()
+                cache.tokens += task.tokens[start : start + count]
+                _give(task, rows[:wanted])
+                for guess, row in zip(guessed, rows[wanted:], strict=True):
+                    if task.done or task.tokens[-1] != guess:
+                        break
+                    cache.tokens.append(guess)
+                    _give(task, row[None])
             except Exception as error:
                 task.end(error)
             except BaseException:
@@ -324,3 +354,28 @@ class Engine:
     def _mark_branches(self, task: Task, cache: SequenceCache, seen: int) -> None:
         if self.backend.is_recurrent and task.outlasts:
             task.branches = likely_branches(task, len(cache.tokens), seen, self._waiting)
+
+
+def _batch_of(runs: dict[Task, Run], guesses: dict[Task, list[int]]) -> Batch:
+    tokens: list[int] = []
+    outputs: list[int] = []
+    whole_runs = []
+    for task, (sequence, start, count) in runs.items():
+        first, guessed = len(tokens) + max(0, task.wanted - start), guesses.get(task, [])
+        tokens += task.tokens[start : start + count] + guessed
+        outputs += range(first, len(tokens))
+        whole_runs.append(Run(sequence, start, count + len(guessed)))
+    return Batch(
+        np.array(tokens, np.int32),
+        whole_runs,
+        np.array(outputs, np.int32),
+        text_lengths={run.sequence: len(task.tokens) for task, run in runs.items()},
+    )
+
+
+def _give(task: Task, rows: Floats) -> None:
+    if len(rows):
+        task.take(rows)
+        task.wanted += len(rows)
+    if task.wanted == len(task.tokens):
+        task.end()

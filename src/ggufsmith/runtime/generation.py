@@ -12,6 +12,7 @@ from ggufsmith.container import Floats
 from ggufsmith.runtime.closable import Closable
 from ggufsmith.runtime.engine import Engine
 from ggufsmith.runtime.params import SamplingParams
+from ggufsmith.runtime.rehearsal import Rehearsal
 from ggufsmith.runtime.replies import Guide, Reply
 from ggufsmith.runtime.sampling import Sampler
 from ggufsmith.runtime.scoring import Logprob, logprob_of
@@ -90,6 +91,7 @@ class Generation(Task):
         self._limit = room if params.max_tokens is None else min(room, params.max_tokens)
         self._end_ids = () if params.ignore_eos else tokenizer.stop_ids
         self._sampler = Sampler(params, prompt, rng)
+        self._vocabulary = len(tokenizer)
         self._decoder = decoder
         self._reply = Reply(guide, decoder, self._end_ids) if guide else None
         self._stops = StopFinder(stops)
@@ -104,6 +106,11 @@ class Generation(Task):
             elif params.prompt_logprobs is not None:
                 token = self.prompt[following]
                 self.prompt_logprobs.append(logprob_of(token, row, params.prompt_logprobs))
+
+    def rehearse(self) -> Rehearsal:
+        matcher = self._reply.matcher if self._reply else None
+        room = self._limit - len(self.new_tokens)
+        return Rehearsal(room, self._sampler, matcher, self._vocabulary)
 
     def _write(self, logits: Floats) -> None:
         if not self._limit:

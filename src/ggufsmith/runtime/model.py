@@ -4,6 +4,7 @@ import math
 import random
 from bisect import bisect
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
@@ -16,7 +17,7 @@ from ggufsmith.graph import Graph
 from ggufsmith.graph.ops import Embed
 from ggufsmith.machine import available_memory
 from ggufsmith.quantities import byte_count, checked
-from ggufsmith.runtime.backends import Placement, open_backend
+from ggufsmith.runtime.backends import Backend, Placement, open_backend
 from ggufsmith.runtime.cache import charge, shared_prefix
 from ggufsmith.runtime.chat import Chat, Turn
 from ggufsmith.runtime.closable import Closable
@@ -28,6 +29,9 @@ from ggufsmith.runtime.prompts import Limits, Prompt, is_single
 from ggufsmith.runtime.replies import Guide
 from ggufsmith.runtime.scoring import LogitsTask, Score, ScoreTask
 from ggufsmith.runtime.session import Session
+from ggufsmith.runtime.speculation.draft_model import DraftModel
+from ggufsmith.runtime.speculation.drafts import LOOKUP, NONE, Draft, refuse_unfit_draft
+from ggufsmith.runtime.speculation.speculator import Speculator
 from ggufsmith.runtime.stops import Stops, control_tokens_in
 from ggufsmith.text.replies.forms import ReplyFormat
 from ggufsmith.text.replies.learning import learn_format
@@ -58,6 +62,7 @@ class Model(Closable):
         context: int | None = None,
         cache_bytes: int | str | None = None,
         parallel: int | None = None,
+        draft: Draft = NONE,
     ) -> None:
         parallel = DEFAULT_PARALLEL if parallel is None else checked("parallel", parallel, int, 1)
         if isinstance(cache_bytes, str):
@@ -68,19 +73,30 @@ class Model(Closable):
         longest, way_to_more = _longest_sequence(weights, graph, context)
         self._embedder = TextEmbedder.of(weights, graph, None if context is None else longest)
         longest = self._embedder.max_tokens if self._embedder else longest
-        backend = open_backend(graph, replace(placement or Placement(), context=context))
+        refuse_unfit_draft(draft, weights)
+        placement = replace(placement or Placement(), context=context)
+        with ExitStack() as opened:
+            small = None
+            if isinstance(draft, Weights):  # first, since the large one fills what a GPU has left
+                small_graph = arch.trace(draft).selecting_outputs()
+                small = opened.enter_context(open_backend(small_graph, placement))
+            backend = opened.enter_context(open_backend(graph, placement))
 
-        self.cache_bytes = int(cache_bytes or 0) or available_memory() // 2
-        budget = self.cache_bytes // max(1, backend.position_bytes)
-        fitting = bisect(range(1, longest + 1), budget, key=partial(charge, backend))
-        if fitting < (context or 1):
-            backend.close()
-            raise Error(
-                f"a context of {longest:,} needs {backend.cache_bytes(longest):,} bytes of KV "
-                f"cache, over the budget of {self.cache_bytes:,}",
-                "lower it, or allow more",
-                file=weights.source,
-            )
+            self.cache_bytes = int(cache_bytes or 0) or available_memory() // 2
+            # The two share the budget as a sequence of the whole context would.
+            small_bytes = small.cache_bytes(longest) if small else 0
+            needed = backend.cache_bytes(longest) + small_bytes
+            small_budget = self.cache_bytes * small_bytes // max(1, needed)
+            budget = (self.cache_bytes - small_budget) // max(1, backend.position_bytes)
+            fitting = bisect(range(1, longest + 1), budget, key=partial(charge, backend))
+            if fitting < (context or 1):
+                raise Error(
+                    f"a context of {longest:,} needs {needed:,} bytes of KV cache, over the budget "
+                    f"of {self.cache_bytes:,}",
+                    "lower it, or allow more",
+                    file=weights.source,
+                )
+            opened.pop_all()
         if fitting < longest:
             longest, way_to_more = fitting, ", or give the KV cache a larger budget"
         self.context = longest
@@ -88,7 +104,15 @@ class Model(Closable):
         self._defaults = file_defaults(weights.metadata)
         vocabulary = weights.tensors["token_embd.weight"].rows
         self._limits = Limits(weights.source, vocabulary, longest, way_to_more)
-        self._engine = Engine(backend, weights.source, budget, parallel)
+        speculator = None
+        if small and isinstance(draft, Weights):
+            reach = arch.from_weights(draft).context
+            speculator = Speculator(
+                backend, DraftModel(small, reach, small_budget, parallel, vocabulary)
+            )
+        elif draft == LOOKUP or (draft is None and _looks_up_by_default(backend)):
+            speculator = Speculator(backend)
+        self._engine = Engine(backend, weights.source, budget, parallel, speculator)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -328,6 +352,11 @@ class Model(Closable):
         if isinstance(continuation, str):
             continuation = encode_continuation(self.tokenizer, ids, continuation)
         return ScoreTask(ids, self._limits.ids(continuation, len(ids), "the continuation"))
+
+
+def _looks_up_by_default(backend: Backend) -> bool:
+    """Elsewhere a near tie could turn with the number of guesses, and so with the timings."""
+    return backend.is_batch_invariant and backend.is_causal
 
 
 def _rng(seed: int | None, completion: int) -> random.Random:

@@ -133,7 +133,7 @@ class Reply:
         self._guide, self._decoder, self._end_ids = guide, decoder, list(end_ids)
         self._marks = guide.expectation.format.marks
         self._parser = ReplyParser(guide.expectation, self._enter)
-        self._matcher: LLMatcher | None = None
+        self.matcher: LLMatcher | None = None
         if guide.expectation.is_bound:
             decoder.keep_space()
         opening = guide.expectation.opening
@@ -149,17 +149,15 @@ class Reply:
     def is_whole(self) -> bool:
         """Whether its grammar lets nothing follow."""
         return (
-            self._matcher is not None
-            and self._matcher.is_stopped()
-            and self._matcher.is_accepting()
+            self.matcher is not None and self.matcher.is_stopped() and self.matcher.is_accepting()
         )
 
     def allowed(self, size: int) -> NDArray[np.bool_] | None:
         """Which of `size` tokens may come next; None for all."""
-        if self._matcher:
+        if self.matcher:
             from ggufsmith.runtime.constraints import allowed_by
 
-            allowed = allowed_by(self._matcher, size, self._end_ids)
+            allowed = allowed_by(self.matcher, size, self._end_ids)
             if self._is_json and sum(self._surprises) > _LOST_AFTER * _LOST_SURPRISE:
                 self._surprises.clear()
                 closing = allowed & self._guide.vocabulary.starts_with_quote
@@ -176,8 +174,8 @@ class Reply:
         self._surprises.append(nats)
 
     def push(self, token: int) -> Delta:
-        if self._matcher:
-            self._matcher.consume_token(token)
+        if self.matcher:
+            self.matcher.consume_token(token)
         return self._parser.push(self._marks.get(token) or self._decoder.push(token))
 
     def finish(self) -> Delta:
@@ -190,7 +188,7 @@ class Reply:
             if text and not matcher.consume_tokens(self._guide.vocabulary.ids(text, self._marks)):
                 return False
             self._decoder.flush()  # half a character, which the grammar has not seen
-        self._matcher = matcher
+        self.matcher = matcher
         self._is_json = (
             isinstance(phase.arguments, JsonArguments)
             if isinstance(phase, CallForm)

@@ -4,6 +4,7 @@ The steps come in transformers' order: bias, penalties, temperature, top-k, top-
 that tie at a cut-off all stay in.
 """
 
+import copy
 import math
 import random
 from collections import Counter
@@ -19,6 +20,7 @@ from ggufsmith.runtime.params import SamplingParams, columns
 # Below this temperature, logits divided by it could overflow, and sampling is greedy anyway.
 _COLDEST = 1e-6
 _BLOCK = 512
+_NEGLIGIBLE = 10  # nats below the likeliest token
 
 
 class Sampler:
@@ -45,9 +47,36 @@ class Sampler:
             )
         if self._params.temperature >= _COLDEST:
             token = self._sample(logits, logits[token])
+        self.note(token)
+        return token
+
+    def note(self, token: int) -> None:
         self._seen.add(token)
         self._written[token] += 1
-        return token
+
+    def fork(self) -> "Sampler":
+        """One that goes on as this would, with the same random numbers, and leaves it alone."""
+        other = copy.copy(self)
+        other._rng, other._written = copy.copy(self._rng), self._written.copy()
+        other._seen = self._seen.copy()
+        return other
+
+    def pass_over(self) -> None:
+        """Use up the random numbers of a token that takes one draw, as most do."""
+        self._rng.random(), self._rng.random()
+
+    def foresee(self, logits: Floats) -> tuple[int, float] | None:
+        """What `pick` would give for logits like these, and its probability among them."""
+        logits = self._adjusted(logits)
+        token = int(logits.argmax())
+        if not np.isfinite(highest := logits[token]):
+            return None
+        temperature = 1.0
+        if self._params.temperature >= _COLDEST:
+            token, temperature = self._sample(logits, highest), self._params.temperature
+        near = logits[logits > highest - _NEGLIGIBLE * temperature]
+        total = np.exp((near - highest) / temperature).sum()
+        return token, math.exp((logits[token] - highest) / temperature) / max(float(total), 1)
 
     def _adjusted(self, logits: Floats) -> Floats:
         s = self._params

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 
 from ggufsmith.container import Floats
 from ggufsmith.runtime.cache import SequenceCache
+from ggufsmith.runtime.rehearsal import Rehearsal
 
 
 class Task(ABC):
@@ -37,6 +38,10 @@ class Task(ABC):
     @abstractmethod
     def take(self, logits: Floats) -> None:
         """Receive the rows from `wanted` on. After the last, append to `tokens` to go on."""
+
+    def rehearse(self) -> Rehearsal | None:
+        """For a task that appends one token at a time, so that those can be guessed."""
+        return None
 
     def end(self, error: Exception | None = None) -> None:
         """Takes no lock, so that a finalizer may call it; the next turn frees the task's place."""

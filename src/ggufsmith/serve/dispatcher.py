@@ -43,7 +43,7 @@ class Dispatcher:
 
     def refuse_if_unfit(self) -> None:
         try:
-            self._engine.backend.check_files()
+            self._engine.check_files()
         except Error as error:
             raise Refusal(503, str(Refusal.failure(error))) from error
 

@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at the next tokens, which the engine checks in one step."""
