@@ -155,7 +155,7 @@ static void pack_span(const struct codebook *book, const struct span *span, int 
         words index = {0};
         for (int step = book->count / 2; step; step /= 2)
             for (int lane = 0; lane < LANES; lane++)
-                index[lane] += step * (book->points[index[lane] + step] <= span->points[p][lane]);
+                index[lane] += step * (point_at(book, index[lane] + step) <= span->points[p][lane]);
         write_field(book->index[0], i * points + p, index, bytes);
         write_field(book->index[1], i * points + p, index >> 8, bytes);
     }

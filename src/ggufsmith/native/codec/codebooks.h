@@ -70,6 +70,13 @@ static const struct codebook IQ3_S_BOOK = {
 
 static inline int digit_bits(const struct codebook *book) { return book->level_count > 4 ? 3 : 2; }
 
+/* With digits of `digit_bits` bits. */
+static inline __attribute__((always_inline)) unsigned point_at(const struct codebook *book, int index) {
+    const unsigned point = book->points[index];
+    if (book->dimensions == SPAN) return point;
+    return (point & 07) | (point >> 1 & 070) | (point >> 2 & 0700) | (point >> 3 & 07000);
+}
+
 static inline int first_bit(struct field field, int i) {
     return field.at + i % 4 * field.step + i / 4 * field.step_of_four;
 }

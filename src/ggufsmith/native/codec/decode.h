@@ -72,7 +72,7 @@ INLINE void decode_span(const struct codebook *book, const uint8_t *block, int s
     for (int p = 0; p < points; p++) {
         unsigned low = read_field(book->index[0], block, span * points + p);
         unsigned high = read_field(book->index[1], block, span * points + p);
-        digits |= book->points[low | high << 8] << p * book->dimensions * bits;
+        digits |= point_at(book, low | high << 8) << p * book->dimensions * bits;
     }
 #pragma GCC unroll 8
     for (int i = 0; i < SPAN; i++) {

@@ -49,10 +49,10 @@ INLINE words search_points(const struct codebook *book, const floats *x, const f
     /* Unrolled, this has neither an index nor a branch left. */
 #pragma GCC unroll 2048
     for (int i = 0; i < book->count; i++) {
-        const int point = book->points[i], high = point >> half_bits;
-        const bool opens = i == 0 || book->points[i - 1] >> half_bits != high;
+        const uint32_t point = point_at(book, i), high = point >> half_bits;
+        const bool opens = i == 0 || point_at(book, i - 1) >> half_bits != high;
         low = opens ? lows[point & mask] : lesser(low, lows[point & mask]);
-        if (i + 1 < book->count && book->points[i + 1] >> half_bits == high) continue;
+        if (i + 1 < book->count && point_at(book, i + 1) >> half_bits == high) continue;
         floats loss = low + highs[high];
         found = pick(loss < least, (floats)(((words)low & mask) | high << half_bits), found);
         least = lesser(least, loss);
