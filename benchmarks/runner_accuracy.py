@@ -12,14 +12,14 @@ import numpy as np
 import ggufsmith
 import models
 from common import compiled_with_llama, print_header, print_row, run
-from ggufsmith.container.types import KERNEL_TYPES
+from ggufsmith.container.types import GRID_TYPES
 from ggufsmith.files import read_text
 from mix_quality import softmax
 
 CHUNK = 256
 MIXES = [
     {"Q3_K": "Q3_K_S", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}.get(t.name, t.name)
-    for t in KERNEL_TYPES
+    for t in GRID_TYPES
     if t.name != "MXFP4"
 ]
 

@@ -59,9 +59,12 @@ def main():
     for name, measure in measures.items():
         measure()  # warms the page cache, and converts the repo
         print_row(name, spread([measure() for _ in range(rounds)]))
-    mebibytes = cost(*GGUFSMITH, "run", large, "word " * 512, "-n", 16).mebibytes
-    beyond = (mebibytes * 2**20 - large.stat().st_size) / 1e6
-    print(f"\nResident beyond the 1B file, with the cache of a long prompt: {beyond:.0f} MB")
+    print()
+    print_header("With the cache of a long prompt", "File, MB", "Resident beyond it, MB")
+    for path in large, *(models.gguf("smollm2-1.7b", t) for t in ("Q4_K_M", "IQ3_XXS", "IQ2_M")):
+        resident = cost(*GGUFSMITH, "run", path, "word " * 512, "-n", 16).mebibytes * 2**20
+        size = path.stat().st_size
+        print_row(path.stem, round(size / 1e6), round((resident - size) / 1e6))
 
 
 if __name__ == "__main__":

@@ -49,14 +49,16 @@ IQ2_S = TensorType("IQ2_S", 22, 256, 82)
 IQ3_XXS = TensorType("IQ3_XXS", 18, 256, 98)
 IQ3_S = TensorType("IQ3_S", 21, 256, 110)
 MXFP4 = TensorType("MXFP4", 39, 32, 17)
+TQ1_0 = TensorType("TQ1_0", 34, 256, 54)
+TQ2_0 = TensorType("TQ2_0", 35, 256, 66)
 NVFP4 = TensorType("NVFP4", 40, 64, 36)
 Q1_0 = TensorType("Q1_0", 41, 128, 18)
 Q2_0 = TensorType("Q2_0", 42, 64, 18)
 F8_E4M3 = TensorType("F8_E4M3", 43, 1, 1)
 
 FLOAT_TYPES = (F32, F16, BF16)
-# The types that the cpu back end multiplies.
-KERNEL_TYPES = (
+# The types of our encoders that round each weight by itself.
+GRID_TYPES = (
     *FLOAT_TYPES,
     *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
@@ -65,10 +67,12 @@ KERNEL_TYPES = (
 # These round several weights together, to a point of a codebook.
 CODEBOOK_TYPES = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
 # The types that our own code encodes and decodes.
-NATIVE_TYPES = (*KERNEL_TYPES, *CODEBOOK_TYPES)
+NATIVE_TYPES = (*GRID_TYPES, *CODEBOOK_TYPES)
 # Those that an older ggml, or the gguf package, may not know.
 NEWEST_TYPES = (NVFP4, Q1_0, Q2_0, F8_E4M3)
-_BY_ID = {type.id: type for type in (*NATIVE_TYPES, *NEWEST_TYPES)}
+# The types that the cpu back end multiplies.
+KERNEL_TYPES = (*NATIVE_TYPES, TQ1_0, TQ2_0, NVFP4, Q1_0, Q2_0)
+_BY_ID = {type.id: type for type in (*KERNEL_TYPES, *NEWEST_TYPES)}
 
 
 def type_with_id(type_id: int) -> TensorType | None:

@@ -37,7 +37,7 @@ static float *run(const struct kernels *kernels, struct pool *pool, int type, si
         buffers[i] = i == X ? (uint8_t *)x : allocate((i < GATHERED ? 1 : CHOSEN) * tokens * bytes);
     }
     int panel = kernels->panel, padded_head = (HEAD + panel - 1) / panel * panel;
-    uint8_t *packed = allocate((OUT + panel - 1) / panel * panel * row_bytes);
+    uint8_t *packed = allocate((OUT + panel - 1) / panel * panel * kernels->packed_row_bytes(type, WIDTH));
     kernels->pack(type, WIDTH, OUT, stored, packed);
     struct cache caches[] = {{allocate(2 * CAPACITY * (HEAD + padded_head)), CAPACITY},
                              {allocate(2 * CAPACITY / SIDE * BLOCKS * sizeof(struct square)), CAPACITY}};

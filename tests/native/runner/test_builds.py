@@ -4,17 +4,18 @@ import platform
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
-from ggufsmith.container.types import MXFP4
+from ggufsmith.container.types import NATIVE_TYPES
 from ggufsmith.quant.codec import encode
 from ggufsmith.runtime.backends.cpu import instruction_sets
 from ggufsmith.runtime.backends.cpu.matrices import KERNEL_TYPES
 from support import peers
+from support.blocks import random_blocks
 
 RUNNER = Path(__file__).parents[3] / "src/ggufsmith/native/runner"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -45,11 +46,16 @@ def build(folder, compiler, flags, tables, dispatch=()):
     return folder / "every_table"
 
 
+@cache
+def weights_of(type):
+    if type not in NATIVE_TYPES:
+        return random_blocks(type, 100, 2304, largest=0.2)
+    return encode(np.random.default_rng(0).normal(0, 0.05, (100, 2304)).astype(np.float32), type)
+
+
 def assert_like_scalar(command, tables, folder, types=KERNEL_TYPES):
-    values = np.random.default_rng(0).normal(0, 0.05, (100, 2304)).astype(np.float32)
     for type in types:
-        stored = gguf.quantize(values, MXFP4.id) if type == MXFP4 else encode(values, type)
-        stored.tofile(folder / "weights")
+        weights_of(type).tofile(folder / "weights")
         lines = peers.run(*command, type.id, folder / "weights").splitlines()
         errors = {name: float(error) for name, error in map(str.split, lines)}
         assert list(errors) == tables

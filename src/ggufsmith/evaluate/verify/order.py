@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ggufsmith.container import Floats, TensorType
-from ggufsmith.container.types import KERNEL_TYPES
+from ggufsmith.container.types import GRID_TYPES
 
 GROUP = 16  # neighbours that share a scale in every type below
 # Beside our own, the types that round each weight by itself. Codebooks of vectors do not.
@@ -24,7 +24,7 @@ _WITNESSES = 10
 
 
 def keeps_order(type: TensorType) -> bool:
-    return type in KERNEL_TYPES or type.name in _OTHER_GRIDS
+    return type in GRID_TYPES or type.name in _OTHER_GRIDS
 
 
 @dataclass

@@ -63,6 +63,7 @@ cdef extern from "program.h" nogil:
         const char *name
         int panel
         size_t (*prepared_row_bytes)(int type, int width) noexcept nogil
+        size_t (*packed_row_bytes)(int type, int width) noexcept nogil
         void (*pack)(int type, int width, int rows, const uint8_t *, uint8_t *) noexcept nogil
 
     void find_output_runs(batch *, run *room)
@@ -131,9 +132,15 @@ cdef class Kernels:
     def prepared_row_bytes(self, int type_id, int width):
         return self.table.prepared_row_bytes(type_id, width)
 
+    def packed_row_bytes(self, int type_id, int width):
+        return self.table.packed_row_bytes(type_id, width)
+
     def pack(self, int type_id, int width, const uint8_t[:, ::1] stored, uint8_t[:, ::1] out):
         panels = (stored.shape[0] + self.table.panel - 1) // self.table.panel
-        if out.shape[1] != stored.shape[1] or out.shape[0] < panels * self.table.panel:
+        if (
+            out.shape[1] != self.packed_row_bytes(type_id, width)
+            or out.shape[0] < panels * self.table.panel
+        ):
             raise ValueError("there is no room for these rows in whole panels")
         with nogil:
             self.table.pack(type_id, width, stored.shape[0], &stored[0, 0], &out[0, 0])

@@ -20,7 +20,7 @@ struct matrix {
     const uint8_t *data;  // NULL where an instruction has no such matrix
     int type;             // GGUF's id
     int width;
-    bool packed;        // in panels (see kernels/formats.h), or else in rows as a file stores them
+    bool packed;        // in panels (see kernels/panels.h), or else in rows as a file stores them
     const float *bias;  // or NULL
     struct place x;     // the input, as PREPARE left it for `type`
     size_t stride;      // in a stack, bytes from one expert's matrix to the next
@@ -167,7 +167,8 @@ struct kernels {
     const char *name;
     int panel;  // rows of a matrix that are interleaved
     size_t (*prepared_row_bytes)(int type, int width);
-    // `out` has room for `rows` rounded up to whole panels.
+    size_t (*packed_row_bytes)(int type, int width);
+    // `out` has room for `rows` packed rows, rounded up to whole panels.
     void (*pack)(int type, int width, int rows, const uint8_t *stored, uint8_t *out);
     void (*divide)(struct launch *launch);
 };

@@ -10,6 +10,7 @@ typedef int32_t __m512i __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
 typedef int8_t __m128i __attribute__((vector_size(16), aligned(1), may_alias));
 typedef _Float16 halves_16 __attribute__((vector_size(32)));
+typedef uint32_t __mmask32;
 typedef uint8_t bytes_64 __attribute__((vector_size(64)));
 typedef int8_t bytes_32 __attribute__((vector_size(32), aligned(1), may_alias));
 typedef int16_t shorts_32 __attribute__((vector_size(64)));
@@ -62,6 +63,28 @@ CALLED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
     return (__m512i)out;
 }
 
+CALLED __m512i _mm512_inserti32x4(__m512i v, __m128i part, int quarter) {
+    memcpy((char *)&v + 16 * quarter, &part, 16);
+    return v;
+}
+
+CALLED __m512i _mm512_permutex2var_epi16(__m512i low, __m512i indices, __m512i high) {
+    shorts_32 at = (shorts_32)indices;
+    LANEWISE(shorts_32, 32, ((shorts_32)(at[i] & 32 ? high : low))[at[i] & 31])
+    return (__m512i)out;
+}
+
+CALLED __mmask32 _mm512_test_epi16_mask(__m512i a, __m512i b) {
+    __mmask32 mask = 0;
+    for (int i = 0; i < 32; i++) mask |= (__mmask32)(((shorts_32)(a & b))[i] != 0) << i;
+    return mask;
+}
+
+CALLED __m512i _mm512_mask_blend_epi16(__mmask32 mask, __m512i clear, __m512i set) {
+    LANEWISE(shorts_32, 32, ((shorts_32)(mask >> i & 1 ? set : clear))[i])
+    return (__m512i)out;
+}
+
 CALLED __m512i vpdpbusd(__m512i sums, __m512i unsigned_bytes, __m512i signed_bytes) {
     bytes_64 a = (bytes_64)unsigned_bytes, b = (bytes_64)signed_bytes;
     for (int i = 0; i < 64; i++) sums[i / 4] += a[i] * (int8_t)b[i];
@@ -73,6 +96,7 @@ CALLED __m512i vpdpwssd(__m512i sums, __m512i a, __m512i b) {
     return sums;
 }
 
+#define _mm512_castsi128_si512(v) _mm512_broadcast_i32x4(v)
 #define _mm512_cvtepu16_epi32(v) __builtin_convertvector(v, __m512i)
 #define _mm512_cvtepu8_epi32(v) (__builtin_convertvector(v, __m512i) & 0xff)
 #define _mm512_cvtepi8_epi16(v) __builtin_convertvector(v, shorts_32)

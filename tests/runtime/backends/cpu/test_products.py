@@ -1,35 +1,24 @@
 """Each type's kernels, against the gguf package's reading of the same random blocks."""
 
-import gguf
 import numpy as np
 import pytest
 
 from ggufsmith import machine
-from ggufsmith.container.types import F16, MXFP4, Q4_0, Q4_K, Q8_0, type_with_id
+from ggufsmith.container.types import CODEBOOK_TYPES, F8_E4M3, F16, MXFP4, Q4_0, Q4_K, Q8_0
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
+from ggufsmith.native.runner.binding import usable
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.cpu import CpuBackend
-from ggufsmith.runtime.backends.cpu.matrices import KERNEL_TYPES
+from ggufsmith.runtime.backends.cpu.matrices import KERNEL_TYPES, load_matrices
+from support.blocks import decoded, random_blocks
 from support.graphs import stored_tensor
 
 every_type = pytest.mark.parametrize("type", KERNEL_TYPES, ids=str)
 
 
-def decoded(stored, type):
-    with np.errstate(all="ignore"):
-        return gguf.dequantize(stored, gguf.GGMLQuantizationType(type.id))
-
-
 def random_weight(type, rows, width):
-    """Random bytes, so that every bit of a block matters; without the blocks of absurd size."""
-    count = rows * width // type.block_weights
-    random, kept = np.random.default_rng(type.id), []
-    while sum(map(len, kept)) < count:
-        blocks = random.integers(0, 256, (count, type.block_bytes), np.uint8)
-        sizes = np.abs(decoded(blocks, type)).max(axis=1)
-        kept.append(blocks[(sizes > 1e-3) & (sizes < 1e3)])
-    return stored_tensor("w", np.concatenate(kept)[:count].reshape(rows, -1), width, type)
+    return stored_tensor("w", random_blocks(type, rows, width), width, type)
 
 
 def multiply(weight, x, threads=2):
@@ -39,11 +28,11 @@ def multiply(weight, x, threads=2):
         return backend.step(Batch.whole(np.zeros(len(x)), hidden=x.astype(np.float32)))[0]
 
 
-def exactly_quantizable(rows, width):
-    """Whole numbers with a 127 in each group, times a scale that changes every 256 columns."""
-    random = np.random.default_rng(0)
-    x = random.integers(-127, 128, (rows, width)).astype(np.float32)
-    x[:, ::16] = 127
+def exactly_quantizable(type, rows, width):
+    """Whole numbers with the largest code in each group, times a scale for each 256 columns."""
+    random, largest = np.random.default_rng(0), 95 if type.name.startswith("IQ2") else 127
+    x = random.integers(-largest, largest + 1, (rows, width)).astype(np.float32)
+    x[:, ::16] = largest
     return x * np.repeat(random.uniform(0.5, 2, (rows, width // 256 + 1)), 256, axis=1)[:, :width]
 
 
@@ -55,13 +44,13 @@ def assert_product(weight, x, tolerance=2e-6):
 
 @every_type
 def test_products_are_exact_where_the_activations_are(isa, type):
-    width = 2304 if type.block_weights == 256 else 2080 if type.quantized else 2053
-    assert_product(random_weight(type, 37, width), exactly_quantizable(29, width))
+    width = 2048 + (type.block_weights if type.quantized else 5)
+    assert_product(random_weight(type, 37, width), exactly_quantizable(type, 29, width))
 
 
 @every_type
 def test_a_matrix_of_one_row(isa, type):
-    assert_product(random_weight(type, 1, 256), exactly_quantizable(3, 256))
+    assert_product(random_weight(type, 1, 256), exactly_quantizable(type, 3, 256))
 
 
 @every_type
@@ -111,6 +100,15 @@ def test_the_largest_codes_overflow_no_sum(isa, type, sign):
         np.testing.assert_allclose(multiply(weight, x), expected, rtol=2e-5, atol=1e-2)
 
 
+@pytest.mark.parametrize("type", CODEBOOK_TYPES, ids=str)
+def test_the_largest_points_overflow_no_sum(isa, type):
+    """A row repeats one byte, and so one point. Its own activations have its signs."""
+    stored = np.repeat(np.arange(256, dtype=np.uint8)[:, None], type.block_bytes, axis=1)
+    stored[:, [1, -1]] = 0x3C  # a finite scale
+    weight, signs = stored_tensor("w", stored, 256, type), np.sign(decoded(stored, type))
+    assert_product(weight, np.concatenate([signs, -signs]))
+
+
 def test_activations_that_are_zero_tiny_or_not_finite(isa):
     x = np.zeros((4, 64), np.float32)
     x[1], x[2, 5], x[3, 40] = 1e-42, np.nan, np.inf
@@ -121,7 +119,7 @@ def test_activations_that_are_zero_tiny_or_not_finite(isa):
 
 @every_type
 def test_a_model_larger_than_memory_runs_from_its_mapping(type, monkeypatch, caplog):
-    weight, x = random_weight(type, 70, 512), exactly_quantizable(30, 512)
+    weight, x = random_weight(type, 70, 512), exactly_quantizable(type, 30, 512)
     packed = multiply(weight, x)
     monkeypatch.setattr(machine, "available_memory", lambda: 1000)
     object.__setattr__(weight, "read", None)
@@ -129,10 +127,17 @@ def test_a_model_larger_than_memory_runs_from_its_mapping(type, monkeypatch, cap
     assert "runs from its file" in caplog.text
 
 
+@every_type
+def test_a_loaded_matrix_takes_about_its_size_in_the_file(type, caplog):
+    weight = random_weight(type, 64, 512)
+    (matrix,) = load_matrices([weight], usable()[0], 1).values()
+    assert matrix.data.nbytes <= (1.23 if type.name == "TQ1_0" else 1.08) * weight.nbytes
+    assert not caplog.records
+
+
 def test_a_type_without_kernels_runs_with_one_notice(caplog):
-    weight = random_weight(type_with_id(gguf.GGMLQuantizationType.IQ2_XS), 5, 256)
-    assert_product(weight, exactly_quantizable(3, 256), tolerance=5e-4)
-    assert [record.message.count("IQ2_XS") for record in caplog.records] == [1]
+    assert_product(random_weight(F8_E4M3, 5, 256), exactly_quantizable(F8_E4M3, 3, 256))
+    assert [record.message.count("F8_E4M3") for record in caplog.records] == [1]
 
 
 def test_rounding_the_activations_costs_what_eight_bits_must():

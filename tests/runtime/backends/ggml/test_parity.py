@@ -210,6 +210,6 @@ def type_named(name):
     return next(type for type in known if type.name == name)
 
 
-@pytest.mark.parametrize("type", types.KERNEL_TYPES, ids=str)
+@pytest.mark.parametrize("type", types.GRID_TYPES, ids=str)
 def test_a_stored_type_beside_the_cpu_back_end(target, type):
     assert_as_exact_as_the_cpu_back_end(target, type)

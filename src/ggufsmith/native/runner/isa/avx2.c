@@ -40,6 +40,11 @@ INLINE words look_up(const int8_t table[16], words bytes) {
     return (words)_mm256_shuffle_epi8(repeated, (__m256i)bytes);
 }
 
+INLINE words look_up_halves(const uint16_t *table, int count, const words *indices) {
+    __m128i low = (__m128i)look_up_eight(table, indices, 0), high = (__m128i)look_up_eight(table, indices, 4);
+    return (words)_mm256_set_m128i(high, low);
+}
+
 // The partial sums are 16-bit, and a step adds up to 2 * (2^bits - 1) * 127 to each.
 INLINE int dot_steps(int bits) { return bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1; }
 INLINE ints dot_begin(ints sum) { return (ints){0}; }
@@ -55,11 +60,13 @@ INLINE ints dot_step(ints partial, words codes, ints x, int bits) {
     return partial;
 }
 
-INLINE ints dot_end(ints sum, ints partial) {
-    sum += (ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1));
+INLINE ints dot_scaled(ints sum, ints partial, ints multiples) {
+    sum += (ints)_mm256_madd_epi16((__m256i)partial, (__m256i)multiples);
     __asm__("" : "+x"(sum));
     return sum;
 }
+
+INLINE ints dot_end(ints sum, ints partial) { return dot_scaled(sum, partial, 0x10001 + (ints){0}); }
 
 INLINE ints load_pairs(const int8_t *at) { return (ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)at)); }
 

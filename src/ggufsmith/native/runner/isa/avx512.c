@@ -28,6 +28,25 @@ INLINE words look_up(const int8_t table[16], words bytes) {
     return (words)_mm512_shuffle_epi8(repeated, (__m512i)bytes);
 }
 
+// A permutation reads 64 entries. Past eight of them, it costs more than an entry at a time.
+INLINE words look_up_halves(const uint16_t *table, int count, const words *indices) {
+    __m512i at = (__m512i)*indices, found[8];
+    if (count > 512) {
+        __m512i all = _mm512_castsi128_si512((__m128i)look_up_eight(table, indices, 0));
+        all = _mm512_inserti32x4(all, (__m128i)look_up_eight(table, indices, 4), 1);
+        all = _mm512_inserti32x4(all, (__m128i)look_up_eight(table, indices, 8), 2);
+        return (words)_mm512_inserti32x4(all, (__m128i)look_up_eight(table, indices, 12), 3);
+    }
+    UNROLLED (int i = 0; i < count / 64; i++)
+        found[i] = _mm512_permutex2var_epi16((__m512i)load(table + 64 * i), at, (__m512i)load(table + 64 * i + 32));
+    UNROLLED (int bit = 6; bit < 9; bit++) {
+        __mmask32 upper = _mm512_test_epi16_mask(at, (__m512i)((0x10001 << bit) + (words){0}));
+        UNROLLED (int i = 0; i < count >> (bit + 1); i++)
+            found[i] = _mm512_mask_blend_epi16(upper, found[2 * i], found[2 * i + 1]);
+    }
+    return (words)found[0];
+}
+
 INLINE int dot_steps(int bits) { return 8; }
 INLINE ints dot_begin(ints sum) { return sum; }
 INLINE ints dot_end(ints sum, ints partial) { return partial; }

@@ -25,7 +25,11 @@ INLINE void store_bytes(int8_t *out, ints v) {
 }
 
 INLINE words look_up(const int8_t table[16], words bytes) {
-    return (words)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)bytes);
+    return (words)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)(bytes & 0x0f0f0f0f));
+}
+
+INLINE words look_up_halves(const uint16_t *table, int count, const words *indices) {
+    return (words)look_up_eight(table, indices, 0);
 }
 
 INLINE int dot_steps(int bits) { return 8; }

@@ -41,11 +41,15 @@ INLINE void store_bytes(int8_t *out, ints v) {
 
 static __attribute__((noinline)) words look_up_bytes(const int8_t table[16], words bytes) {
     uint8_t *each = (uint8_t *)&bytes;
-    for (int i = 0; i < 4 * LANES; i++) each[i] = (uint8_t)table[each[i]];
+    for (int i = 0; i < 4 * LANES; i++) each[i] = (uint8_t)table[each[i] & 15];
     return bytes;
 }
 
 INLINE words look_up(const int8_t table[16], words bytes) { return look_up_bytes(table, bytes); }
+
+INLINE words look_up_halves(const uint16_t *table, int count, const words *indices) {
+    return (words)look_up_eight(table, indices, 0);
+}
 
 INLINE int dot_steps(int bits) { return 8; }
 INLINE ints dot_begin(ints sum) { return sum; }

@@ -1,39 +1,62 @@
-// The weight types, and how a panel of each is read.
-//
-// A panel is PANEL rows of a matrix, interleaved field by field, so that a lane is a row and no
-// product needs a sum across lanes. The field at byte `at` of a row's block becomes PANEL such
-// fields from byte `at * PANEL` on. Here are rows a to d of Q4_0, if PANEL were 4. A letter is a byte:
-//
-//   file    aa aaaa aaaa aaaa aaaa | a's next block ...   bb bbbb bbbb bbbb bbbb | ...
-//   panel   aa bb cc dd  aaaa bbbb cccc dddd  aaaa bbbb cccc dddd  (two more words) | next blocks ...
-//           F16 scales   word 0 of the codes  word 1
-//                        '-strip-' '-strip-'  (a vector each, if LANES were 2)
-//
-// A block keeps its size, but its fields come in the order in which a kernel wants them, because
-// the processor's prefetcher loses half of the bandwidth on any other: the 16-bit units, the words
-// of GGUF's packed group scales, and then the codes, a slice of 32 at a time.
+// The weight types that the kernels multiply.
 #pragma once
 
+#include "../../codec/codebooks.h"
 #include "vector.h"
 
-// A quantized weight is scale * (code - offset) + minimum, with a scale and minimum for each group.
+// A quantized weight is scale * (level - offset) + minimum, with a scale and minimum for each group.
+// The level is the code itself, or else its entry in a table of 16.
+#define B(level) (int8_t)(level + BYTE_BIAS)
+static const int8_t CURVE_LEVELS[16] = {B(-127), B(-104), B(-83), B(-65), B(-49), B(-35), B(-22), B(-10),
+                                        B(1),    B(13),   B(25),  B(38),  B(53),  B(69),  B(89),  B(113)};
+#undef B
+static const int8_t DOUBLED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+// With a codebook, a code is a digit of the point, with its sign bit above it.
+static const int8_t IQ1_EIGHTHS[16] = {2, 10, 18, [4] = 0, 8, 16};
+static const int8_t IQ2_EIGHTHS[16] = {51, 68, 86, [4] = 35, 18, 0};
+static const int8_t IQ3_XXS_HALVES[16] = {33, 37, 41, 45, 49, 53, 57, 62, 29, 25, 21, 17, 13, 9, 5, 0};
+static const int8_t IQ3_S_LEVELS[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0};
+
+#define CURVE .bits = 4, .levels = CURVE_LEVELS, .level_bits = 8, .offset = BYTE_BIAS
+#define E2M1 .bits = 4, .levels = DOUBLED_E2M1, .level_bits = 5, .offset = 12
+#define ONE_SCALE .group = 32, .unit_bytes = 2, .offset = 1
+#define BOOK(name) .block = 256, .unit_bytes = 2, .book = &name##_BOOK
+#define IQ1 .bits = 1, .levels = IQ1_EIGHTHS, .level_bits = 5, .offset = 9, .level_unit = 0.125f
+#define IQ2 .bits = 2, .levels = IQ2_EIGHTHS, .level_bits = 7, .offset = 43, .level_unit = 0.125f
+#define IQ3_XXS_CODES .bits = 3, .levels = IQ3_XXS_HALVES, .level_bits = 6, .offset = 31, .level_unit = 0.5f
+#define IQ3_S_CODES .bits = 3, .levels = IQ3_S_LEVELS, .level_bits = 5, .offset = 15, .level_unit = 1
+// 16-bit sums do not hold 32 of these levels, so there a group counts as two with one scale.
+#define SPLIT_GROUP .group = HALF_SUMS ? 16 : 32
+
 // Q8_0 counts as two groups with one scale, which gives its activations two scales: with one, they
 // would lose more than its weights do.
 // A row is a name, GGUF's id, and a `struct format`.
-#define QUANTIZED_TYPES(X)                                                                                  \
-    X(Q4_0, 2, .block = 32, .bytes = 18, .group = 32, .bits = 4, .unit_bytes = 2, .offset = 8)              \
-    X(Q4_1, 3, .block = 32, .bytes = 20, .group = 32, .bits = 4, .unit_bytes = 4, .has_minimum = true)      \
-    X(Q5_0, 6, .block = 32, .bytes = 22, .group = 32, .bits = 5, .unit_bytes = 2, .offset = 16)             \
-    X(Q5_1, 7, .block = 32, .bytes = 24, .group = 32, .bits = 5, .unit_bytes = 4, .has_minimum = true)      \
-    X(Q8_0, 8, .block = 32, .bytes = 34, .group = 16, .bits = 8, .unit_bytes = 2, .offset = BYTE_BIAS)      \
-    X(Q2_K, 10, .block = 256, .bytes = 84, .group = 16, .bits = 2, .unit_bytes = 4, .has_minimum = true)    \
-    X(Q3_K, 11, .block = 256, .bytes = 110, .group = 16, .bits = 3, .unit_bytes = 2, .offset = 4)           \
-    X(Q4_K, 12, .block = 256, .bytes = 144, .group = 32, .bits = 4, .unit_bytes = 4, .has_minimum = true)   \
-    X(Q5_K, 13, .block = 256, .bytes = 176, .group = 32, .bits = 5, .unit_bytes = 4, .has_minimum = true)   \
-    X(Q6_K, 14, .block = 256, .bytes = 210, .group = 16, .bits = 6, .unit_bytes = 2, .offset = 32)          \
-    X(IQ4_NL, 20, .block = 32, .bytes = 18, .group = 32, .bits = 4, .unit_bytes = 2, .offset = BYTE_BIAS)   \
-    X(IQ4_XS, 23, .block = 256, .bytes = 136, .group = 32, .bits = 4, .unit_bytes = 4, .offset = BYTE_BIAS) \
-    X(MXFP4, 39, .block = 32, .bytes = 17, .group = 32, .bits = 4, .offset = BYTE_BIAS)
+#define QUANTIZED_TYPES(X)                                                                                \
+    X(Q4_0, 2, .block = 32, .bytes = 18, .group = 32, .bits = 4, .unit_bytes = 2, .offset = 8)            \
+    X(Q4_1, 3, .block = 32, .bytes = 20, .group = 32, .bits = 4, .unit_bytes = 4, .has_minimum = true)    \
+    X(Q5_0, 6, .block = 32, .bytes = 22, .group = 32, .bits = 5, .unit_bytes = 2, .offset = 16)           \
+    X(Q5_1, 7, .block = 32, .bytes = 24, .group = 32, .bits = 5, .unit_bytes = 4, .has_minimum = true)    \
+    X(Q8_0, 8, .block = 32, .bytes = 34, .group = 16, .bits = 8, .unit_bytes = 2, .offset = BYTE_BIAS)    \
+    X(Q2_K, 10, .block = 256, .bytes = 84, .group = 16, .bits = 2, .unit_bytes = 4, .has_minimum = true)  \
+    X(Q3_K, 11, .block = 256, .bytes = 110, .group = 16, .bits = 3, .unit_bytes = 2, .offset = 4)         \
+    X(Q4_K, 12, .block = 256, .bytes = 144, .group = 32, .bits = 4, .unit_bytes = 4, .has_minimum = true) \
+    X(Q5_K, 13, .block = 256, .bytes = 176, .group = 32, .bits = 5, .unit_bytes = 4, .has_minimum = true) \
+    X(Q6_K, 14, .block = 256, .bytes = 210, .group = 16, .bits = 6, .unit_bytes = 2, .offset = 32)        \
+    X(IQ4_NL, 20, .block = 32, .bytes = 18, .group = 32, .unit_bytes = 2, CURVE)                          \
+    X(IQ4_XS, 23, .block = 256, .bytes = 136, .group = 32, .unit_bytes = 4, CURVE)                        \
+    X(MXFP4, 39, .block = 32, .bytes = 17, .group = 32, E2M1)                                             \
+    X(NVFP4, 40, .block = 64, .bytes = 36, .group = 16, E2M1)                                             \
+    X(TQ1_0, 34, .block = 256, .bytes = 54, .padding = 12, .bits = 2, ONE_SCALE)                          \
+    X(TQ2_0, 35, .block = 256, .bytes = 66, .bits = 2, ONE_SCALE)                                         \
+    X(Q1_0, 41, .block = 128, .bytes = 18, .bits = 1, .level_bits = 2, ONE_SCALE)                         \
+    X(Q2_0, 42, .block = 64, .bytes = 18, .bits = 2, ONE_SCALE)                                           \
+    X(IQ1_S, 19, BOOK(IQ1_S), .bytes = 50, .padding = 4, .group = 32, .multiples = 8, IQ1)                \
+    X(IQ1_M, 29, BOOK(IQ1_M), .bytes = 56, .padding = 2, .group = 16, .multiples = 16, IQ1)               \
+    X(IQ2_XXS, 16, BOOK(IQ2_XXS), .bytes = 66, .padding = 4, SPLIT_GROUP, .multiples = 8, IQ2)            \
+    X(IQ2_XS, 17, BOOK(IQ2_XS), .bytes = 74, .padding = 4, .group = 16, .multiples = 16, IQ2)             \
+    X(IQ2_S, 22, BOOK(IQ2_S), .bytes = 82, .group = 16, .multiples = 16, IQ2)                             \
+    X(IQ3_XXS, 18, BOOK(IQ3_XXS), .bytes = 98, .padding = 4, SPLIT_GROUP, .multiples = 8, IQ3_XXS_CODES)  \
+    X(IQ3_S, 21, BOOK(IQ3_S), .bytes = 110, .group = 32, .multiples = 8, IQ3_S_CODES)
 #define FLOAT_TYPES(X)                                          \
     X(F32, 0, .block = 1, .bytes = 4, .group = 1, .bits = 32)   \
     X(F16, 1, .block = 1, .bytes = 2, .group = 1, .bits = 16)   \
@@ -43,11 +66,17 @@
 enum { FLOAT_TYPES(ENUMERATOR) QUANTIZED_TYPES(ENUMERATOR) };
 
 struct format {
-    int block, bytes;  // weights in a block, and its size
-    int group, bits;   // weights that share a scale, and the size of a code
+    int block, bytes;  // weights in a block, and its size in a file
+    int padding;       // bytes that it gains in a panel, for a form that is quicker to read
+    int group, bits;   // weights that share a scale, and what a slice takes for each weight
+    const int8_t *levels;
+    int level_bits;  // if not `bits`
     int offset;
     bool has_minimum;
     int unit_bytes;  // of the 16-bit fields that a block starts with
+    const struct codebook *book;
+    int multiples;     // with a codebook: how many scales a block has
+    float level_unit;  // likewise: what 1 in `levels` is among the book's own levels
 };
 
 #define FORMAT(name, id, ...) [id] = {__VA_ARGS__},
@@ -61,132 +90,33 @@ enum {
 
 INLINE bool quantized(int type) { return FORMATS[type].block > 1; }
 
-// Its codes are indices into a table of 8-bit levels.
-INLINE bool nonlinear(int type) { return type == IQ4_NL || type == IQ4_XS || type == MXFP4; }
+INLINE int level_bits(int type) { return FORMATS[type].level_bits ?: FORMATS[type].bits; }
 
 // In a block of one slice, each group of activations has its own scale. In a longer one all share it.
 INLINE bool short_blocks(int type) { return FORMATS[type].block == SLICE; }
+
+// The instruction that widens 16-bit sums also multiplies them. So a group's multiple costs nothing
+// there, and a whole block is summed in integers, of at most 256 * 127 * 4096.
+INLINE bool whole_sums(int type) { return HALF_SUMS && !short_blocks(type) && type != NVFP4; }
 
 INLINE size_t stored_bytes(int type, int weights) {
     return (size_t)(weights / FORMATS[type].block) * FORMATS[type].bytes;
 }
 
+// Of one row, in a panel.
+static size_t packed_bytes(int type, int weights) {
+    return (size_t)(weights / FORMATS[type].block) * (FORMATS[type].bytes + FORMATS[type].padding);
+}
+
+// What comes before the slices of a block in a panel.
 INLINE int header_bytes(int type) {
-    return FORMATS[type].bytes - FORMATS[type].block * FORMATS[type].bits / 8;
+    return FORMATS[type].bytes + FORMATS[type].padding - FORMATS[type].block * FORMATS[type].bits / 8;
 }
 
-// One vector's worth of a panel, from some field on.
-struct strip {
-    const uint8_t *start;
-    int index;
-};
-
-INLINE words word_at(struct strip strip, int at) {
-    return (words)load(strip.start + at * PANEL + strip.index * sizeof(words));
-}
-
-INLINE halves half_at(struct strip strip, int at) {
-    return load_halves(strip.start + at * PANEL + strip.index * sizeof(halves));
-}
-
-// In each byte, the `count` bits from bit `from`, moved to bit `to`.
-INLINE words bits_of(words v, int from, int count, int to) {
-    uint32_t mask = 0x01010101u * (((1u << count) - 1) << to);
-    return (from >= to ? v >> (from - to) : v << (to - from)) & mask;
-}
-
-// A slice is `bits` words, and byte i of them holds the codes of weights 4 * step + i. Each word
-// starts with as many whole codes as fit. Codes of 3, 5 or 6 bits are cut into pieces after that.
-struct piece {
-    int word, bit;  // where it is stored
-    int count, to;  // its bits, and where they belong in the code
-};
-
-INLINE struct piece piece_of(int bits, int step, int index) {
-    static const struct piece none = {0},
-        three[2][2] = {{{0, 6, 2, 0}, {2, 6, 1, 2}}, {{1, 6, 2, 0}, {2, 7, 1, 2}}},
-        five[3][3] = {{{0, 5, 3, 0}, {1, 5, 2, 3}},
-                      {{2, 5, 3, 0}, {3, 5, 2, 3}},
-                      {{4, 5, 3, 0}, {1, 7, 1, 3}, {3, 7, 1, 4}}};
-    if (bits == 6) {  // three words for each group of 16
-        int first = step / 4 * 3;
-        if (step % 4 == 3) return (struct piece){first + index, 6, 2, 2 * index};
-        return index ? none : (struct piece){first + step % 4, 0, 6, 0};
-    }
-    int per_word = 8 / bits, cut = step - per_word * bits;
-    if (cut < 0) return index ? none : (struct piece){step / per_word, step % per_word * bits, bits, 0};
-    return bits == 5 ? five[cut][index] : index < 2 ? three[cut][index] : none;
-}
-
-#define EACH_PIECE UNROLLED (int index = 0; index < 3; index++)
-
-// The codes of weights 4 * step to 4 * step + 3 of the slice at `strip`, as `dot_step` takes them.
-INLINE words codes_at(int type, struct strip strip, int step) {
-#define B(level) (int8_t)(level + BYTE_BIAS)
-    static const int8_t levels[16] = {B(-127), B(-104), B(-83), B(-65), B(-49), B(-35), B(-22), B(-10),
-                                      B(1),    B(13),   B(25),  B(38),  B(53),  B(69),  B(89),  B(113)};
-    static const int8_t doubled_e2m1[16] = {B(0), B(1),  B(2),  B(3),  B(4),  B(6),  B(8),  B(12),
-                                            B(0), B(-1), B(-2), B(-3), B(-4), B(-6), B(-8), B(-12)};
-    words codes = {0};
-    EACH_PIECE {
-        struct piece piece = piece_of(FORMATS[type].bits, step, index);
-        if (piece.count) codes |= bits_of(word_at(strip, 4 * piece.word), piece.bit, piece.count, piece.to);
-    }
-    return nonlinear(type) ? look_up(type == MXFP4 ? doubled_e2m1 : levels, codes) : codes;
-}
-
-INLINE ints byte_of(words v, int index) { return (ints)(v >> 8 * index & 0xff); }
-
-struct factors {
-    floats scale, minimum;
-};
-
-// Of the block at `strip`. Both are exact: an F16 times a number of at most 8 bits.
-INLINE struct factors factors_at(int type, struct strip strip, int group) {
-    int word = group / 4, byte = group % 4;
-    ints scale, minimum = {0};  // in the block's units
-    switch (type) {
-    case Q2_K: {
-        words both = word_at(strip, 4 + 4 * word) >> 8 * byte;
-        scale = (ints)(both & 15);
-        minimum = (ints)(both >> 4 & 15);
-        break;
-    }
-    case Q3_K: {
-        words low = bits_of(word_at(strip, 2 + word % 2 * 4), word / 2 * 4, 4, 0);
-        scale = byte_of(low | bits_of(word_at(strip, 10), 2 * word, 2, 4), byte) - 32;
-        break;
-    }
-    case Q4_K:
-    case Q5_K: {
-        words a = word_at(strip, 4), b = word_at(strip, 8), c = word_at(strip, 12);
-        scale = byte_of(word ? bits_of(c, 0, 4, 0) | bits_of(a, 6, 2, 4) : bits_of(a, 0, 6, 0), byte);
-        minimum = byte_of(word ? bits_of(c, 4, 4, 0) | bits_of(b, 6, 2, 4) : bits_of(b, 0, 6, 0), byte);
-        break;
-    }
-    case Q6_K:
-        scale = (ints)(word_at(strip, 2 + 4 * word) << (24 - 8 * byte)) >> 24;
-        break;
-    case IQ4_XS: {
-        words high = from_halves(half_at(strip, 2)) >> 2 * group & 3;
-        scale = (ints)((word_at(strip, 4) >> 4 * group & 15) | high << 4) - 32;
-        break;
-    }
-    case MXFP4: {  // 2^(e - 128), and 0 for the two that no normal float holds
-        ints exponent = (ints)from_bytes(strip.start + strip.index * LANES) - 1;
-        return (struct factors){(floats)((words)(exponent & (exponent > 0)) << 23), splat(0)};
-    }
-    default:  // one scale to a block
-        return (struct factors){from_f16(half_at(strip, 0)),
-                                FORMATS[type].has_minimum ? from_f16(half_at(strip, 2)) : splat(0)};
-    }
-    struct factors factors = {to_floats(scale) * from_f16(half_at(strip, 0)), splat(0)};
-    if (FORMATS[type].has_minimum) factors.minimum = to_floats(minimum) * -from_f16(half_at(strip, 2));
-    return factors;
-}
-
-INLINE floats floats_at(int type, struct strip strip) {
-    if (type == F32) return (floats)word_at(strip, 0);
-    if (type == F16) return from_f16(half_at(strip, 0));
-    return (floats)(from_halves(half_at(strip, 0)) << 16);
+// Which of a slice's weights a step has in a byte. A point's digits come out of a look-up in this
+// order, and it is cheaper to put the activations into it than the weights out of it.
+INLINE int column_of(int type, int step, int byte) {
+    if (!FORMATS[type].book) return 4 * step + byte;
+    if (FORMATS[type].book->dimensions == 4) return step / 2 * 8 + 2 * byte + step % 2;
+    return step / 4 * 16 + 4 * byte + step % 2 * 2 + step / 2 % 2;
 }

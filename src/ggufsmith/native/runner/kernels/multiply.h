@@ -81,9 +81,9 @@ static void finish_rows(const struct part *part, int from, int to) {
 }
 
 INLINE const uint8_t *panel_of(const struct part *part, const struct matrix *matrix) {
-    const uint8_t *stored = matrix->data + part->group.expert * matrix->stride +
-                            part->first * stored_bytes(matrix->type, matrix->width);
-    if (matrix->packed) return stored;
+    const uint8_t *data = matrix->data + part->group.expert * matrix->stride;
+    if (matrix->packed) return data + part->first * packed_bytes(matrix->type, matrix->width);
+    const uint8_t *stored = data + part->first * stored_bytes(matrix->type, matrix->width);
     pack(matrix->type, matrix->width, part->count, stored, part->packed);
     return part->packed;
 }
@@ -103,7 +103,7 @@ static void multiply_band(struct part *band, struct part *end, int which) {
     for (int column = 0; column < matrix->width; column += CHUNK) {
         int width = MIN(CHUNK, matrix->width - column);
         bool last = which == band->op->gated && column + width == matrix->width;
-        size_t skipped = prepared_row_bytes(type, column), start = stored_bytes(type, column) * PANEL;
+        size_t skipped = prepared_row_bytes(type, column), start = packed_bytes(type, column) * PANEL;
         if (wide) EACH_PART kernels->widen(part->panel + start, width, (floats *)part->wide);
         for (int row = 0; row < all_rows; row += tile) {
             int rows = MIN(tile, all_rows - row);
@@ -157,7 +157,7 @@ static void divide_multiply(struct launch *launch) {
         panels += groups * ceil_div(op->width, PANEL);
         for (const struct matrix *matrix = op->matrices; matrix <= op->matrices + op->gated; matrix++)
             if (!matrix->packed)
-                packing_bytes = MAX(packing_bytes, PANEL * stored_bytes(matrix->type, matrix->width));
+                packing_bytes = MAX(packing_bytes, PANEL * packed_bytes(matrix->type, matrix->width));
     }
     // A few rows are quickest with one stream of weights, and threads need tasks to end together.
     launch->grain = MAX(1, MIN(MOST_PANELS, MIN(usual_rows / 32, panels / (6 * launch->threads))));

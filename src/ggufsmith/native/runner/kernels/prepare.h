@@ -5,17 +5,27 @@
 // PANEL floats. For a quantized type it is one block: 8-bit codes, a 32-bit term for each group, and
 // the float scales. The term is the sum of the group's codes: as a float that multiplies the weights'
 // minimum, or else times minus the weights' offset, as an integer that the dot product starts from.
+// With `whole_sums`, the terms for a minimum are 16-bit integers, side by side.
 #pragma once
 
 #include "formats.h"
 
-INLINE int tile_rows(int type) { return quantized(type) ? CODE_TILE : FLOAT_TILE; }
+// `whole_sums` wait in memory, which leaves registers for one more row.
+INLINE int tile_rows(int type) { return quantized(type) ? CODE_TILE + whole_sums(type) : FLOAT_TILE; }
+
+enum { MOST_CODE_ROWS = CODE_TILE + HALF_SUMS };
 
 INLINE int record_width(int type) { return quantized(type) ? FORMATS[type].block : PANEL; }
 
-// Sums of 5- and 6-bit codes overflow 16 bits within a group, but with the offset taken off they end
-// within 256 * 127. So here the term is two 16-bit sums to start from, one for each half of a lane.
-INLINE bool term_in_halves(int type) { return HALF_SUMS && (type == Q5_0 || type == Q6_K); }
+// Sums of levels of 5 to 7 bits overflow 16 bits within a group, but with the offset taken off they end
+// within range. So here the term is two 16-bit sums to start from, one for each half of a lane.
+INLINE bool term_in_halves(int type) {
+    return HALF_SUMS && FORMATS[type].offset && (level_bits(type) > 4 || whole_sums(type));
+}
+
+// Of the activations. Eight of IQ2's levels, times 95, just fit those sums, and weights of two bits
+// lose far more than this does. It is the same for every instruction set.
+INLINE float largest_code(int type) { return level_bits(type) == 7 ? 95 : 127; }
 
 // Activations that share a scale.
 INLINE int scale_span(int type) { return short_blocks(type) ? FORMATS[type].group : FORMATS[type].block; }
@@ -30,6 +40,14 @@ static size_t prepared_row_bytes(int type, int width) {
     return (size_t)ceil_div(width, record_width(type)) * record_bytes(type);
 }
 
+// 16 codes, from the order of their columns into that of the steps.
+INLINE void reorder(int type, int8_t *codes) {
+    words order = {0};
+    UNROLLED (int i = 0; i < 16; i++) order[i / 4] |= column_of(type, i / 4, i % 4) << i % 4 * 8;
+    words ordered = look_up(codes, order);
+    memcpy(codes, &ordered, 16);
+}
+
 // The columns from `first` of a block that share a scale, which is returned.
 INLINE float quantize_span(int type, const float *x, int first, uint8_t *record, floats *poison) {
     struct format format = FORMATS[type];
@@ -39,24 +57,30 @@ INLINE float quantize_span(int type, const float *x, int first, uint8_t *record,
         sum += load(x + first + i) * 0;
     }
     *poison += sum;
-    float extreme = lane_max(largest), inverse = 127 / MAX(extreme, 1e-30f);
+    float extreme = lane_max(largest), inverse = largest_code(type) / MAX(extreme, 1e-30f);
     LOOP (int group = first; group < first + scale_span(type); group += format.group) {
-        floats codes = {0};
+        floats codes = {0}, upper = {0};  // the latter: of those that meet the upper half of a lane
         UNROLLED (int i = 0; i < format.group; i += LANES) {
             floats shifted = multiply_add(load(x + group + i), splat(inverse), splat(ROUNDER));
             store_bytes((int8_t *)record + group + i, (ints)((words)shifted - (words)splat(ROUNDER)));
             codes += shifted - ROUNDER;
+            upper += choose(((lane_numbers() + i) & column_of(type, 0, 2)) != 0, shifted - ROUNDER, splat(0));
         }
+        if (format.book)
+            UNROLLED (int i = 0; i < format.group; i += 16) reorder(type, (int8_t *)record + group + i);
         if (!format.has_minimum && !format.offset) continue;  // no kernel reads the term
         float total = lane_sum(codes);
         int32_t start = total == total ? -format.offset * (int32_t)total : 0;
         if (term_in_halves(type) && total == total) {
-            int32_t high = -format.offset * (int32_t)lane_sum(choose((lane_numbers() & 2) != 0, codes, splat(0)));
+            int32_t high = -format.offset * (int32_t)lane_sum(upper);
             start = (int32_t)((uint32_t)high << 16 | (uint16_t)(start - high));
         }
-        memcpy(record + format.block + group / format.group * 4, format.has_minimum ? (void *)&total : &start, 4);
+        uint8_t *terms = record + format.block;
+        int16_t whole = total == total ? total : 0;
+        if (format.has_minimum && whole_sums(type)) memcpy(terms + group / format.group * 2, &whole, 2);
+        else memcpy(terms + group / format.group * 4, format.has_minimum ? (void *)&total : &start, 4);
     }
-    return extreme * (1 / 127.f);
+    return extreme * (1 / largest_code(type));
 }
 
 INLINE void quantize(int type, const float *x, int width, uint8_t *record, int stride) {

@@ -27,4 +27,4 @@ static void divide(struct launch *launch) {
     }
 }
 
-#define KERNELS(name) {name, PANEL, prepared_row_bytes, pack, divide}
+#define KERNELS(name) {name, PANEL, prepared_row_bytes, packed_bytes, pack, divide}

@@ -5,20 +5,9 @@
 #pragma once
 
 #include "prepare.h"
+#include "unpack.h"
 
-#define EACH_STRIP UNROLLED (int s = 0; s < STRIPS; s++)
 #define EACH_SUM UNROLLED (int r = 0; r < rows; r++) EACH_STRIP
-
-// Past the end of a buffer, this does no harm.
-INLINE void prefetch(uintptr_t from, int bytes) {
-    UNROLLED (int i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)(from + i));
-}
-
-// While a kernel computes, the processor's own prefetcher keeps too few lines on their way. Tiles of
-// more rows are slower, and gain from more.
-INLINE void fetch_ahead(const uint8_t *at, int bytes, int rows) {
-    prefetch((uintptr_t)at + FETCH_AHEAD + (rows == 1 ? 0 : 1024), bytes);
-}
 
 // A tile's records are read across their rows, an order that the processor's prefetcher cannot follow.
 // Only a batch of whole tiles can be too large for the cache.
@@ -55,63 +44,45 @@ INLINE void float_tile(int type, int rows, const uint8_t *panel, const uint8_t *
     EACH_SUM sums[r * STRIPS + s] = total[r][s];
 }
 
-// Many rows pay for unpacking a panel once. A block is then `wide`: its factors,
-// [group][scale, minimum][strip], and then its codes as bytes, [slice][step][strip].
-INLINE int factor_count(int type) {
-    return FORMATS[type].block / FORMATS[type].group * (1 + FORMATS[type].has_minimum) * STRIPS;
-}
-
-INLINE void unpack_factors(int type, const uint8_t *block, floats *out) {
-    UNROLLED (int group = 0; group < FORMATS[type].block / FORMATS[type].group; group++) {
-        EACH_STRIP {
-            struct factors factors = factors_at(type, (struct strip){block, s}, group);
-            out[s] = factors.scale;
-            if (FORMATS[type].has_minimum) out[STRIPS + s] = factors.minimum;
-        }
-        out += (1 + FORMATS[type].has_minimum) * STRIPS;
-    }
-}
-
-INLINE void widen(int type, const uint8_t *panel, int width, floats *out) {
+// The exact sums of (level - offset) * x over the group that starts at step `first` of a slice. With
+// `whole_sums` they are added to `dots`, times the group's `multiples`.
+INLINE void group_dots(int type, int rows, bool wide, struct slice *slices, const uint8_t *x, int first,
+                       const uint8_t *terms, const floats *multiples, ints dots[][STRIPS]) {
     struct format format = FORMATS[type];
-    for (; width > 0; width -= format.block) {
-        unpack_factors(type, panel, out);
-        out += factor_count(type);
-        panel += header_bytes(type) * PANEL;
-        LOOP (int i = 0; i < format.block; i += SLICE, panel += 4 * format.bits * PANEL) {
-            fetch_ahead(panel, 4 * format.bits * PANEL, CODE_TILE);
-            UNROLLED (int step = 0; step < STEPS; step++)
-                EACH_STRIP *out++ = (floats)codes_at(type, (struct strip){panel, s}, step);
-        }
-    }
-}
-
-// The exact sums of (code - offset) * x over the group that starts at step `first` of a slice.
-INLINE void group_dots(int type, int rows, bool wide, const uint8_t *slice, const uint8_t *x,
-                       int first, const uint8_t *terms, ints dots[][STRIPS]) {
-    struct format format = FORMATS[type];
-    int bits = nonlinear(type) ? 8 : format.bits;
+    int bits = level_bits(type);
     int steps = format.group / 4, span = term_in_halves(type) ? steps : MIN(steps, dot_steps(bits));
-    ints partial[CODE_TILE][STRIPS];
+    ints partial[MOST_CODE_ROWS][STRIPS];
     EACH_SUM {
         ints term = format.offset ? load_repeated(terms + r * record_bytes(type)) : (ints){0};
         partial[r][s] = term;
-        dots[r][s] = term_in_halves(type) ? (ints){0} : term;
+        if (!whole_sums(type)) dots[r][s] = term_in_halves(type) ? (ints){0} : term;
     }
     UNROLLED (int i = 0; i < steps; i++) {
         int step = first + i, column = 4 * step;
+        bool ends = (i + 1) % span == 0;
         words codes[STRIPS];
-        EACH_STRIP {
-            struct strip strip = {slice, s};
-            codes[s] = wide ? word_at(strip, column) : codes_at(type, strip, step);
-        }
+        EACH_STRIP codes[s] = wide ? word_at(slices[s].strip, column) : levels_at(type, slices + s, step);
         EACH_SUM {
             ints values = load_repeated(x + r * record_bytes(type) + column);
             if (i % span == 0 && !term_in_halves(type)) partial[r][s] = dot_begin(dots[r][s]);
             partial[r][s] = dot_step(partial[r][s], codes[s], values, bits);
-            if ((i + 1) % span == 0) dots[r][s] = dot_end(dots[r][s], partial[r][s]);
+            if (ends && !whole_sums(type)) dots[r][s] = dot_end(dots[r][s], partial[r][s]);
+            if (span == 1 && whole_sums(type)) dots[r][s] = dot_scaled(dots[r][s], partial[r][s], (ints)multiples[s]);
         }
+        if (!ends || span == 1 || !whole_sums(type)) continue;
+        if (rows > 2) __asm__("" : "+r"(dots));  // keeps them in memory, since the partial sums need the registers
+        EACH_SUM dots[r][s] = dot_scaled(dots[r][s], partial[r][s], (ints)multiples[s]);
     }
+}
+
+// With `whole_sums`: a block's products, but for the activations' scale.
+INLINE floats block_total(int type, ints dots, const floats *factors, const uint8_t *terms) {
+    int pairs = FORMATS[type].has_minimum * group_count(type) / 2;
+    factors += group_count(type) * STRIPS;
+    floats total = to_floats(dots) * factors[pairs * STRIPS];
+    ints minimums = {0};
+    UNROLLED (int i = 0; i < pairs; i++) minimums = dot_scaled(minimums, load_repeated(terms + 4 * i), (ints)factors[i * STRIPS]);
+    return pairs ? multiply_add(to_floats(minimums), factors[(pairs + 1) * STRIPS], total) : total;
 }
 
 INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const uint8_t *x,
@@ -121,30 +92,36 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
     int header = wide ? factor_count(type) * (int)sizeof(floats) : header_bytes(type) * PANEL;
     int slice_bytes = 4 * (wide ? 8 : format.bits) * PANEL;
     // Registers hold the sums of the whole width if blocks are short, and else those of a block.
-    bool single = short_blocks(type);
-    floats total[CODE_TILE][STRIPS];
+    bool single = short_blocks(type), whole = whole_sums(type);
+    floats total[MOST_CODE_ROWS][STRIPS];
     EACH_SUM total[r][s] = single ? sums[r * STRIPS + s] : splat(0);
     for (; width > 0; width -= format.block, x += rows * record) {
+        const uint8_t *block = panel;
         floats unpacked[2 * MOST_GROUPS * STRIPS];
-        if (!wide) unpack_factors(type, panel, unpacked);
-        const floats *factors = wide ? (const floats *)panel : unpacked;
+        words indices[MOST_INDICES];
+        if (!wide && format.book) unpack_indices(type, block, indices);
+        if (!wide) unpack_factors(type, block, unpacked);
+        const floats *all_factors = wide ? (const floats *)block : unpacked, *factors = all_factors;
         if (!wide) fetch_ahead(panel, header, rows);
         panel += header;
         const uint8_t *terms = x + format.block, *scales = x + scales_start(type);
+        ints dots[MOST_CODE_ROWS][STRIPS];
+        EACH_SUM dots[r][s] = (ints){0};
         LOOP (int column = 0; column < format.block; column += SLICE, panel += slice_bytes) {
             if (!wide) fetch_ahead(panel, slice_bytes, rows);
             else fetch_activations(type, rows, x, column, SLICE);
+            struct slice slices[STRIPS];
+            EACH_STRIP slices[s] = open_slice(type, (struct strip){block, s}, indices, column / SLICE, panel);
             UNROLLED (int first = 0; first < STEPS; first += format.group / 4) {
-                ints dots[CODE_TILE][STRIPS];
-                group_dots(type, rows, wide, panel, x + column, first, terms, dots);
-                EACH_SUM {
+                group_dots(type, rows, wide, slices, x + column, first, terms, factors, dots);
+                if (!whole) EACH_SUM {
                     floats dot = to_floats(dots[r][s]);
                     floats sum = single ? dot * factors[s] : multiply_add(dot, factors[s], total[r][s]);
                     if (format.has_minimum)
                         sum = multiply_add(factors[STRIPS + s], (floats)load_repeated(terms + r * record), sum);
                     total[r][s] = single ? multiply_add(sum, (floats)load_repeated(scales + r * record), total[r][s]) : sum;
                 }
-                factors += (1 + format.has_minimum) * STRIPS;
+                factors += (1 + (format.has_minimum && !whole)) * STRIPS;
                 terms += 4;
                 scales += 4 * single;
             }
@@ -153,6 +130,7 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
         __asm__("" ::: "memory");  // keeps `sums` out of the registers, which are all taken
         EACH_SUM {
             floats scale = (floats)load_repeated(scales + r * record);
+            if (whole) total[r][s] = block_total(type, dots[r][s], all_factors + s, x + r * record + format.block);
             sums[r * STRIPS + s] = multiply_add(total[r][s], scale, sums[r * STRIPS + s]);
             total[r][s] = splat(0);
         }
@@ -182,22 +160,22 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
     }
 FLOAT_TYPES(FLOAT_KERNELS)
 
-#define CODE_KERNELS(type, ...)                                                        \
-    static void tile_##type(int rows, TILE_PARAMETERS) {                               \
-        FOR_ROWS(rows, CODE_TILE, code_tile(type, ROWS, false, panel, x, width, sums)) \
-    }                                                                                  \
-    static void wide_tile_##type(TILE_PARAMETERS) {                                    \
-        code_tile(type, CODE_TILE, true, panel, x, width, sums);                       \
-    }                                                                                  \
-    static void widen_##type(const uint8_t *panel, int width, floats *out) {           \
-        widen(type, panel, width, out);                                                \
+#define CODE_KERNELS(type, ...)                                                             \
+    static void tile_##type(int rows, TILE_PARAMETERS) {                                    \
+        FOR_ROWS(rows, tile_rows(type), code_tile(type, ROWS, false, panel, x, width, sums))\
+    }                                                                                       \
+    static void wide_tile_##type(TILE_PARAMETERS) {                                         \
+        code_tile(type, tile_rows(type), true, panel, x, width, sums);                      \
+    }                                                                                       \
+    static void widen_##type(const uint8_t *panel, int width, floats *out) {                \
+        widen(type, panel, width, out);                                                     \
     }
 QUANTIZED_TYPES(CODE_KERNELS)
 
 // A tile adds its products over `width` columns to sums[row][strip].
 static const struct tile_kernels {
     void (*tile)(int rows, TILE_PARAMETERS);
-    void (*wide_tile)(TILE_PARAMETERS);  // always CODE_TILE rows
+    void (*wide_tile)(TILE_PARAMETERS);  // always a whole tile
     void (*widen)(const uint8_t *panel, int width, floats *out);
 } TILES[] = {
 #define FLOAT_ENTRY(type, ...) [type] = {tile_##type, NULL, NULL},

@@ -45,7 +45,8 @@ INLINE halves to_f16(floats v);
 INLINE words from_halves(halves v);
 INLINE words from_bytes(const uint8_t *at);  // LANES of them
 INLINE void store_bytes(int8_t *out, ints v);  // lanes in [-127, 127]
-INLINE words look_up(const int8_t table[16], words bytes);
+INLINE words look_up(const int8_t table[16], words bytes);  // each below 128; its low four bits count
+INLINE words look_up_halves(const uint16_t *table, int count, const words *indices);  // two in each lane
 
 // sum + the products of the four bytes in each lane of `codes` and of `x`, over several steps:
 // dot_end(sum, dot_step(... dot_step(dot_begin(sum), ...))). The codes have `bits` bits, and at
@@ -54,6 +55,11 @@ INLINE int dot_steps(int bits);
 INLINE ints dot_begin(ints sum);
 INLINE ints dot_step(ints partial, words codes, ints x, int bits);
 INLINE ints dot_end(ints sum, ints partial);
+#if HALF_SUMS
+INLINE ints dot_scaled(ints sum, ints partial, ints multiples);  // dot_end, with each half times its multiple
+#else
+INLINE ints dot_scaled(ints sum, ints partial, ints multiples) { __builtin_unreachable(); }
+#endif
 
 // sum + the products of two signed bytes for each lane with the two 16-bit halves of the word at `x`:
 // dot_pairs(sum, load_pairs(bytes), x). How the pairs lie between the two is the table's choice.
@@ -96,6 +102,21 @@ INLINE ints load_repeated(const void *from) {
 }
 
 INLINE void store(void *to, floats v) { memcpy(to, &v, sizeof v); }
+
+// `look_up_halves` for four lanes from `first` on, an entry at a time. That is twice as fast as AVX2's gather.
+typedef uint16_t eight_halves __attribute__((vector_size(16)));
+
+INLINE eight_halves look_up_eight(const uint16_t *table, const words *indices, int first) {
+    eight_halves found = {0};
+    UNROLLED (int i = 0; i < 4; i++) {
+        uint32_t pair;
+        memcpy(&pair, (const uint32_t *)indices + first + i, sizeof pair);
+        __asm__("" : "+r"(pair));  // one load for both, since loads are the limit
+        found[2 * i] = table[pair & 0xffff];
+        found[2 * i + 1] = table[pair >> 16];
+    }
+    return found;
+}
 
 // For the end of a row: only the first `count` floats exist, and the other lanes are zero.
 INLINE floats load_first(const float *from, int count) {

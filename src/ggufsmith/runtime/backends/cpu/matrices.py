@@ -40,7 +40,8 @@ def load_matrices(
     sources |= widened((t for t in sources if t.type not in KERNEL_TYPES), "the cpu back end")
 
     def stride_of(source: Tensor) -> int:
-        return round_up(round_up(source.shape[-2], kernels.panel) * source.row_bytes, LINE_BYTES)
+        row_bytes = kernels.packed_row_bytes(source.type.id, source.width)
+        return round_up(round_up(source.shape[-2], kernels.panel) * row_bytes, LINE_BYTES)
 
     sizes = {source: len(source.matrices()) * stride_of(source) for source in sources.values()}
     packed = _worth_packing(sizes)
@@ -75,7 +76,8 @@ def _worth_packing(sizes: dict[Tensor, int]) -> set[Tensor]:
 
 def _pack(kernels: Kernels, tensor: Tensor, data: Bytes) -> None:
     rows = round_up(tensor.rows, kernels.panel)
-    panels = data[: rows * tensor.row_bytes].reshape(rows, tensor.row_bytes)
+    row_bytes = kernels.packed_row_bytes(tensor.type.id, tensor.width)
+    panels = data[: rows * row_bytes].reshape(rows, row_bytes)
     for start, stop in tensor.row_blocks(1 << 19, kernels.panel):
         stored = np.ascontiguousarray(tensor.read(start, stop))
         if stored.shape != (stop - start, tensor.row_bytes):

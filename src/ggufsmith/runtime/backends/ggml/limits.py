@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ggufsmith.container import NATIVE_TYPES, Tensor
-from ggufsmith.container.types import NEWEST_TYPES
+from ggufsmith.container import Tensor
+from ggufsmith.container.types import KERNEL_TYPES, NEWEST_TYPES
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph, ops
 from ggufsmith.runtime.backends.ggml.library import Library
@@ -13,7 +13,7 @@ from ggufsmith.runtime.backends.ggml.search import VARIABLE
 from ggufsmith.runtime.backends.widening import widened
 
 # The types that ggml multiplies: every usable version does, but for the newest.
-MATRIX_TYPES = {*(type.name for type in (*NATIVE_TYPES, *NEWEST_TYPES)), "TQ1_0", "TQ2_0"}
+MATRIX_TYPES = {type.name for type in (*KERNEL_TYPES, *NEWEST_TYPES)}
 _MOST_EXPERTS = 1024  # that a GPU sorts
 _UNTRIED_WITH_RECURRENCES = ((0, 13), (0, 14))  # between two forms of ggml_gated_delta_net
 _GPU_DELTA_WIDTHS = (16, 32, 64, 128)
