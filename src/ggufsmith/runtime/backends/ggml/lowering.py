@@ -22,6 +22,8 @@ from ggufsmith.runtime.backends.ggml.states import Group, States
 from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
 
 _ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
+# From so many on, ggml's CPU device has a far faster attention, which takes only floats.
+_TILED_QUERIES = 64
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_erf": "geglu_erf", "relu": "reglu"}
 
 
@@ -238,12 +240,18 @@ class Lowered:
             sizes = owner.head_width, len(span), owner.kv_heads
             return node("view_3d", x, *sizes, row, head, first * row)
 
+        def in_place(x: Handle) -> Handle:
+            return by_head(x, layer.type, span.start)
+
         def widened(x: Handle) -> Handle:
+            if not layer.type.quantized:
+                return in_place(x)
             row = layer.type.row_bytes(owner.k.width)
             blocks = node("view_2d", x, owner.k.width, len(span), row, span.start * row)
             return by_head(node.pin(node("cast", blocks, F32.id), device), F32, 0)
 
-        keys, values = (by_head(x, layer.type, span.start) for x in (layer.keys, layer.values))
+        is_tiled = not device.is_gpu and self._rows(op.out) >= _TILED_QUERIES
+        keys, values = map(widened if is_tiled else in_place, (layer.keys, layer.values))
         q = self._rotated(self._values[op.q], op.q, owner)
         q = node("reshape_3d", q, owner.head_width, owner.heads, self._rows(op.q))
         q = node("permute", q, 0, 2, 1, 3)
@@ -253,7 +261,7 @@ class Lowered:
         self._loaded.ggml.accumulate_in_f32("flash_attn_ext", out)
         self._add_sinks("flash_attn_ext", out, owner)
         if lacks_flash_kernel(device.family, owner) or not device.supports(out):
-            if layer.type.quantized:  # blocks cannot be transposed
+            if not is_tiled:  # blocks cannot be transposed
                 keys, values = widened(layer.keys), widened(layer.values)
             out = self._plain_attention(owner, q, keys, values, mask)
         else:
