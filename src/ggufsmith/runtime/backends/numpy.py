@@ -10,7 +10,7 @@ from ggufsmith.container import F16, Floats, Tensor, TensorType
 from ggufsmith.graph import Graph, ops
 from ggufsmith.quant.codec import decode, floats
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices
-from ggufsmith.runtime.backends.blocks import converted
+from ggufsmith.runtime.backends.blocks import BLOCK, from_blocks, to_blocks
 from ggufsmith.runtime.backends.checks import check_shapes
 from ggufsmith.runtime.backends.recurrences import convolve, delta_rule, settled, sigmoid
 from ggufsmith.runtime.backends.sources import source_rows
@@ -156,7 +156,7 @@ class NumpyBackend(Backend):
         for run, rows in batch.spans():
             cache = self._caches.setdefault(run.sequence, {})
             kv, stop = np.stack([k[rows], v[rows]]), run.start + run.count
-            kv = converted(op, kv, self._dtype_of(op))
+            kv = to_blocks(op, kv) if op in self.in_blocks else kv
             if run.start:
                 oldest = op.oldest_seen(min(run.start, stop - ops.REWIND))
                 kv = np.concatenate([cache[op].between(oldest, run.start), kv], 1)
@@ -247,7 +247,7 @@ def rope(op: ops.Rope, x: Floats, positions: Indices) -> Floats:
 
 def _attend(op: ops.Attention, q: Floats, places: NDArray[np.integer], kv: NDArray[Any]) -> Floats:
     """`places` are those of the queries' own keys, among the cached ones."""
-    keys, values = converted(op, kv, q.dtype)
+    keys, values = from_blocks(op, kv) if kv.dtype == BLOCK else kv
     distance = places[:, None] - np.arange(len(keys))
     is_ahead = (distance < 0) & op.causal
     visible = ~is_ahead & (distance < (op.window or len(keys)))  # [queries, keys]
