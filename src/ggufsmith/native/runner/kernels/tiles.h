@@ -76,13 +76,18 @@ INLINE void group_dots(int type, int rows, bool wide, struct slice *slices, cons
 }
 
 // With `whole_sums`: a block's products, but for the activations' scale.
-INLINE floats block_total(int type, ints dots, const floats *factors, const uint8_t *terms) {
+INLINE void block_totals(int type, int rows, ints dots[][STRIPS], const floats *factors, const uint8_t *terms,
+                         floats totals[][STRIPS]) {
     int pairs = FORMATS[type].has_minimum * group_count(type) / 2;
+    ints minimums[MOST_CODE_ROWS][STRIPS];
     factors += group_count(type) * STRIPS;
-    floats total = to_floats(dots) * factors[pairs * STRIPS];
-    ints minimums = {0};
-    UNROLLED (int i = 0; i < pairs; i++) minimums = dot_scaled(minimums, load_repeated(terms + 4 * i), (ints)factors[i * STRIPS]);
-    return pairs ? multiply_add(to_floats(minimums), factors[(pairs + 1) * STRIPS], total) : total;
+    EACH_SUM minimums[r][s] = (ints){0};
+    UNROLLED (int i = 0; i < pairs; i++, factors += STRIPS, terms += 4)
+        EACH_SUM minimums[r][s] = dot_scaled(minimums[r][s], load_repeated(terms + r * record_bytes(type)), (ints)factors[s]);
+    EACH_SUM {
+        totals[r][s] = to_floats(dots[r][s]) * factors[s];
+        if (pairs) totals[r][s] = multiply_add(to_floats(minimums[r][s]), factors[STRIPS + s], totals[r][s]);
+    }
 }
 
 INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const uint8_t *x,
@@ -128,9 +133,9 @@ INLINE void code_tile(int type, int rows, bool wide, const uint8_t *panel, const
         }
         if (single) continue;
         __asm__("" ::: "memory");  // keeps `sums` out of the registers, which are all taken
+        if (whole) block_totals(type, rows, dots, all_factors, x + format.block, total);
         EACH_SUM {
             floats scale = (floats)load_repeated(scales + r * record);
-            if (whole) total[r][s] = block_total(type, dots[r][s], all_factors + s, x + r * record + format.block);
             sums[r * STRIPS + s] = multiply_add(total[r][s], scale, sums[r * STRIPS + s]);
             total[r][s] = splat(0);
         }
