@@ -155,8 +155,8 @@ class NumpyBackend(Backend):
         attended = []
         for run, rows in batch.spans():
             cache = self._caches.setdefault(run.sequence, {})
-            kv, stop = np.stack([k[rows], v[rows]]), run.start + run.count
-            kv = to_blocks(op, kv) if op in self.in_blocks else kv
+            new, stop = np.stack([k[rows], v[rows]]), run.start + run.count
+            kv: NDArray[Any] = to_blocks(op, new) if op in self.in_blocks else new
             if run.start:
                 oldest = op.oldest_seen(min(run.start, stop - ops.REWIND))
                 kv = np.concatenate([cache[op].between(oldest, run.start), kv], 1)
