@@ -138,6 +138,13 @@ def test_rings_and_recurrent_states_go_back_over_wrong_guesses(load, name, backe
     assert len(guessing.machine.rows) < len(plain.machine.rows)
 
 
+def test_a_quantized_cache_keeps_no_trace_of_wrong_guesses(load):
+    plain, guessing = pair(load, "model", "llama", {"head_dim": 32}, cache_type="q8_0")
+    options = LONG | {"logprobs": 1, "frequency_penalty": 2}
+    assert guessing.generate(PROMPTS, **options) == plain.generate(PROMPTS, **options)
+    assert_guessed_both_ways(guessing)
+
+
 def test_a_copy_before_guesses_is_one_of_the_snapshots(load):
     _, model = pair(load, "model", "qwen35", {"max_position_embeddings": 8192}, backend="numpy")
     text, counts = IDS[:4], []

@@ -47,9 +47,8 @@ class StepCosts:
         terms = _TERMS[least : most + 1]
         added = terms - terms[0]
         doubts = np.sqrt(abs((added @ self._covariance * added).sum(1)))
-        seconds: list[float] = np.maximum.accumulate(
-            np.exp(terms @ self._mean - _HOPE * doubts)
-        ).tolist()
+        hoped = np.exp(terms @ self._mean - _HOPE * doubts)
+        seconds: list[float] = np.maximum.accumulate(hoped).tolist()
         return seconds
 
     def observe(self, rows: int, seconds: float) -> None:

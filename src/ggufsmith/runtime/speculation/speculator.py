@@ -40,10 +40,11 @@ class Speculator:
         self.checked = self.accepted = 0  # guesses so far
         self._replays = backend.replays_after_wrong_guesses
         self._costs = StepCosts(backend.graph.work(0))
-        self._odds = Odds(), Odds()
+        self._odds = Odds(), Odds()  # lookup's, and the draft model's
         self._guessers: dict[Task, Guesser] = {}
         self._chains: dict[Task, GuessChain] = {}  # of this step
-        self._claims = deque([0.0, 3.0], maxlen=24)  # the draft model's latest log-odds
+        # The log-odds of the draft model's latest guesses; at first, a doubtful and a sure one.
+        self._claims = deque([0.0, 3.0], maxlen=24)
         self._trials, self._trial_seconds = _TRIAL_STEPS, 0.0
         self._steps = self._plain_step = 0  # all so far, and the last without guesses
 
@@ -113,7 +114,7 @@ class Speculator:
         self, draft: DraftModel, rooms: Mapping[Task, int], rows: int, seconds: list[float]
     ) -> float:
         """Lets the draft model add a guess to each chain, for as long as that is likely to pay.
-        Returns the seconds that it should have taken."""
+        `rooms` are the tokens that each may still write. Returns the seconds expected of that."""
         token_seconds = draft.costs.seconds(MOST_ROWS) / MOST_ROWS  # in a long run
         asked, behind = [], 0
         for task, room in rooms.items():
