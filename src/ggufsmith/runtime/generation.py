@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -85,6 +86,7 @@ class Generation(Task):
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = lead.prompt_logprobs if lead else []
         self.finish_reason: FinishReason | None = None
+        self._call_ends: list[int] = []  # the index of the token that made each call whole
         self._logits: list[Floats] = []
         self._prompt_logits: list[Floats] = lead._prompt_logits if lead else []
         room = context - len(prompt)
@@ -151,6 +153,7 @@ class Generation(Task):
             aside = self.asides.setdefault(len(self.pieces), Delta())
             aside.reasoning += delta.reasoning
             aside.calls += delta.calls
+        self._call_ends += [len(self.pieces)] * (len(self._reply.calls) - len(self._call_ends))
         return delta.text
 
     @property
@@ -160,12 +163,13 @@ class Generation(Task):
     def reasoning(self, tokens: range) -> str:
         return "".join(self.asides[index].reasoning for index in tokens if index in self.asides)
 
-    def result(self) -> Result:
-        params, count = self.params, len(self.pieces)
+    def result(self, count: int | None = None) -> Result:
+        """As it is now, or as it was after so many tokens."""
+        params, count = self.params, len(self.pieces) if count is None else count
         return Result(
             text="".join(self.pieces[:count]),
             tokens=self.new_tokens[:count],
-            finish_reason=self.finish_reason,
+            finish_reason=self.finish_reason if count == len(self.pieces) else None,
             prompt_tokens=len(self.prompt),
             cached_tokens=self.reused or 0,
             logprobs=None if params.logprobs is None else self.logprobs[:count],
@@ -173,7 +177,7 @@ class Generation(Task):
             logits=np.array(self._logits[:count], np.float32) if params.logits else None,
             prompt_logits=np.concatenate(self._prompt_logits) if self._prompt_logits else None,
             reasoning=self.reasoning(range(count)) or None,
-            tool_calls=self.tool_calls,
+            tool_calls=self.tool_calls[: bisect_left(self._call_ends, count)],
         )
 
 
@@ -184,6 +188,8 @@ class Stream(Iterator[str], Closable):
         self._engine = engine
         self._task = task
         self._read = 0
+        self._own_end = 0  # of the tokens, after the last step that it waited for
+        self._closed = False
         weakref.finalize(self, task.end)
         engine.submit([task])
 
@@ -199,8 +205,10 @@ class Stream(Iterator[str], Closable):
     def _next_token(self) -> tuple[str, str]:
         pieces = self._task.pieces
         try:
-            self._engine.advance(self._task, until=lambda: len(pieces) > self._read)
-            if len(pieces) == (index := self._read):
+            waits = len(pieces) == (index := self._read)
+            self._engine.advance(self._task, until=lambda: len(pieces) > index)
+            self._own_end = len(pieces) if waits else self._own_end
+            if index == (self._shown if self._closed else len(pieces)):
                 raise StopIteration
             self._read += 1
             return self._task.reasoning(range(index, index + 1)), pieces[index]
@@ -209,9 +217,16 @@ class Stream(Iterator[str], Closable):
             raise
 
     @property
+    def _shown(self) -> int:
+        """How many tokens a step gives depends on timings, so they count only as they are read."""
+        written = len(self._task.pieces)
+        return self._read if written == self._own_end else written
+
+    @property
     def result(self) -> Result:
-        """What has been generated so far."""
-        return self._task.result()
+        """What has been read so far; or written, if steps for other calls have taken it further."""
+        return self._task.result(self._shown)
 
     def close(self) -> None:
+        self._closed = True
         self._task.end()

@@ -95,6 +95,20 @@ def test_a_text_ends_amid_guesses_where_it_ends_without(load, draft):
 
 
 @pytest.mark.parametrize("draft", ["lookup", "model"])
+def test_a_stream_that_is_closed_ends_where_it_was_read_to(load, draft):
+    plain, guessing = pair(load, draft)
+    options = FEW | {"temperature": 0, "ignore_eos": True, "max_tokens": 30, "logprobs": 0}
+    for count in range(1, 31, 2):
+        seen = []
+        for model in plain, guessing:
+            with model.stream(IDS[:9], **options) as stream:
+                read = list(itertools.islice(stream, count)), stream.result
+            seen.append((read, list(stream), stream.result))
+        assert seen[0] == seen[1]
+    assert_guessed_both_ways(guessing)
+
+
+@pytest.mark.parametrize("draft", ["lookup", "model"])
 def test_under_a_schema_the_forced_tokens_are_guessed(load, draft):
     plain, guessing = pair(load, draft, "qwen2")
     fields = {f"{word} of it": {"type": "boolean"} for word in ("whether", "quality", "jumping")}
@@ -117,6 +131,18 @@ def test_a_tool_call_is_read_alike(load):
         assert result.reasoning == f"It is {place}."
         assert [(x.name, x.arguments) for x in result.tool_calls] == [("go", {"place": place})]
         assert_guessed_both_ways(model)
+
+
+def test_a_stream_shows_a_tool_call_once_it_is_read(load):
+    path = file_with("Qwen-Qwen3-0.6B")
+    tools = [{"type": "function", "function": {"name": "go", "parameters": {"type": "object"}}}]
+    call = '\n<tool_call>\n{"name": "go", "arguments": {}}\n</tool_call>'
+    seen = []
+    for model in load(path, "none"), load(path, "lookup"):
+        with writing(model.tokenizer, "Off." + 3 * call):
+            stream = model.chat([{"role": "user", "content": "Go."}], tools=tools, stream=True)
+            seen.append([len(stream.result.tool_calls) for _ in iter(stream._next_token, None)])
+    assert seen[0] == seen[1] and set(seen[0]) == {0, 1, 2, 3} and model.guesses.accepted > 10
 
 
 @pytest.mark.parametrize("backend", ["cpu", "numpy", "ggml"])
