@@ -24,6 +24,7 @@ class Rehearsal:
         self._its_sampler, self._vocabulary = sampler, vocabulary
         self._noted = self._drawn = 0  # guesses that the fork has counted, and has drawn for
         self._matcher = matcher and matcher.deep_copy()
+        self._forced: list[int] = []  # kept, since finding them tokenizes all the forced text
 
     @property
     def is_over(self) -> bool:
@@ -31,9 +32,10 @@ class Rehearsal:
 
     def forced(self) -> int | None:
         """The next token, if the grammar leaves no choice."""
-        forced = self._matcher.compute_ff_tokens() if self._matcher else []
+        if self._matcher and not self._forced:
+            self._forced = self._matcher.compute_ff_tokens()
         # Past the vocabulary lies llguidance's own end token.
-        return forced[0] if forced and forced[0] < self._vocabulary else None
+        return self._forced[0] if self._forced and self._forced[0] < self._vocabulary else None
 
     def allows(self, token: int) -> bool:
         return not self._matcher or self._matcher.validate_tokens([token]) == 1
@@ -53,6 +55,7 @@ class Rehearsal:
 
     def push(self, token: int) -> None:
         self.guesses.append(token)
+        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
         if self._matcher:
             self._matcher.consume_token(token)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ggufsmith.runtime.constraints import Vocabulary
 from ggufsmith.runtime.speculation.costs import StepCosts
 from ggufsmith.runtime.speculation.lookup import Lookup
 from ggufsmith.runtime.speculation.speculator import MOST_GUESSES
@@ -59,6 +60,18 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_answer(load):
         model.machine.draft_rows.clear()
         model.generate(prompt, **LONG | {"max_tokens": tokens, "frequency_penalty": 1})
         assert (sum(model.machine.draft_rows) > len(prompt)) == is_read
+
+
+def test_a_forced_text_is_tokenized_once_for_a_steps_guesses(load, monkeypatch):
+    calls, tokenize, counts = [], Vocabulary.__call__, []
+    monkeypatch.setattr(Vocabulary, "__call__", lambda *a: calls.append(a) or tokenize(*a))
+    for draft in "none", "lookup":
+        model = load(tiny("qwen2").gguf(), draft)
+        calls.clear()
+        model.generate("One", choice=["the quick brown fox " * 50], max_tokens=100, seed=0)
+        counts.append(len(calls))
+    assert model.guesses.accepted > 60
+    assert counts[0] < counts[1] <= counts[0] + len(model.machine.rows)
 
 
 def test_the_costs_of_rows_are_learned_through_drift_and_stalls():
