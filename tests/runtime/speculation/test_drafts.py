@@ -52,6 +52,7 @@ def test_what_can_be_no_draft(tmp_path):
     for model, draft, words in (
         (tiny().gguf(), True, "cannot be True"),
         (tiny().gguf(), "", "cannot be ''"),
+        *((tiny().gguf(), x, f"cannot be '{x}'; give 'lookup'") for x in ("8", "off", "None")),
         (tiny().gguf(), tmp_path / "lookup", "lookup"),
         (tiny().gguf(), vectors, "is an embedding model"),
         (vectors, "lookup", "is an embedding model"),

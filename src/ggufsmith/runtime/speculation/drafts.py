@@ -14,14 +14,15 @@ from ggufsmith.text.table import TokenTable
 
 LOOKUP, NONE = "lookup", "none"
 Draft = Weights | str | None  # a model, one of those two words, or None for the default
+_MISTAKES = {LOOKUP, NONE, "on", "off", "yes", "no", "true", "false", "auto"}
 
 
 def draft_named(name: StrPath | None, read: Callable[[StrPath], Weights]) -> Draft:
-    if not isinstance(name, str | os.PathLike | None) or name == "":
+    if name is None or (isinstance(name, str) and name in (LOOKUP, NONE)):
+        return name
+    if not isinstance(name, str | os.PathLike) or name == "" or _is_mistake(name):
         raise Error(f"the draft cannot be {name!r:.40}", f"give {LOOKUP!r}, {NONE!r} or a model")
-    if name is None:
-        return None
-    return str(name) if name in (LOOKUP, NONE) else read(name)
+    return read(name)
 
 
 def refuse_unfit_draft(draft: Draft, weights: Weights) -> None:
@@ -33,6 +34,12 @@ def refuse_unfit_draft(draft: Draft, weights: Weights) -> None:
         if difference := _difference(TokenTable(draft), TokenTable(weights)):
             cause = f"the draft has another vocabulary: {difference}"
             raise Error(cause, way_out, file=draft.source)
+
+
+def _is_mistake(name: StrPath) -> bool:
+    """A count of guesses or a switch, which would otherwise be sought on the Hub."""
+    is_word = isinstance(name, str) and (name.isdigit() or name.lower() in _MISTAKES)
+    return is_word and not os.path.lexists(name)
 
 
 def _difference(draft: TokenTable, table: TokenTable) -> str | None:
