@@ -6,7 +6,10 @@ import pytest
 from ggufsmith.calibrate import hardware, products
 from ggufsmith.calibrate.products import Covariance, Factor, computing_on, multiply
 from ggufsmith.convert import convert
+from ggufsmith.errors import Error
+from ggufsmith.runtime.backends import Placement
 from support.command import attempt
+from support.graphs import attention_graph
 from support.measures import mean_kl
 from support.running import file_logits
 from support.tiny import IDS, PROSE, tiny
@@ -57,3 +60,11 @@ def test_a_gpu_that_nothing_has_is_refused(tmp_path):
     outcome = attempt("convert", tiny().folder, *options)
     assert outcome.status and "torch has no device cuda:77" in outcome.err
     assert not list(tmp_path.iterdir())
+
+
+def test_the_cache_type_holds_on_torchs_device_too(sent):
+    graph = attention_graph(32)
+    on_gpu = hardware.Hardware(Placement(device="cuda", cache_type="q8_0"))
+    assert on_gpu.open(graph).in_blocks == set(graph.attentions)
+    with pytest.raises(Error, match="choose f16 or q8_0"):
+        hardware.Hardware(Placement(device="cuda", cache_type="q4_0"))

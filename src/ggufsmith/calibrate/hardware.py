@@ -9,7 +9,7 @@ from ggufsmith.calibrate.products import computing_on, multiply
 from ggufsmith.errors import warn
 from ggufsmith.graph import Graph, Value, ops
 from ggufsmith.machine import thread_count
-from ggufsmith.runtime.backends import Backend, Placement, open_backend
+from ggufsmith.runtime.backends import Backend, Placement, cache_type_named, open_backend
 from ggufsmith.runtime.backends.numpy import NumpyBackend
 
 
@@ -33,7 +33,7 @@ class Hardware:
 
     def open(self, graph: Graph) -> Backend:
         if self._only_torch:
-            return NumpyBackend(graph, multiply)
+            return NumpyBackend(graph, multiply, cache_type_named(self.placement.cache_type))
         return open_backend(graph, self.placement)
 
 

@@ -6,7 +6,16 @@ from ggufsmith.graph import Graph
 from ggufsmith.quantities import checked
 from ggufsmith.runtime.backends.base import Backend, Batch, CacheContents, Indices, Placement, Run
 
-__all__ = ["Backend", "Batch", "CacheContents", "Indices", "Placement", "Run", "open_backend"]
+__all__ = [
+    "Backend",
+    "Batch",
+    "CacheContents",
+    "Indices",
+    "Placement",
+    "Run",
+    "cache_type_named",
+    "open_backend",
+]
 
 
 def open_backend(graph: Graph, placement: Placement) -> Backend:
