@@ -76,7 +76,7 @@ def test_a_killed_worker_is_replaced(tmp_path, llama):
             others = set(psutil.Process().children())
             future = super().start(*arguments)
             for child in set(psutil.Process().children()) - others:
-                if not self.killed and "spawn_main" in " ".join(child.cmdline()):
+                if not self.killed and "jobs.process" in " ".join(child.cmdline()):
                     child.send_signal(signal.SIGKILL)
                     self.killed = True
             return future

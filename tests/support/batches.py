@@ -58,7 +58,7 @@ class Here:
     def close(self, *arguments):
         pass
 
-    checking = progressed = will_retry = ended = close
+    checking = progressed = estimated = will_retry = ended = close
 
 
 class Lost(Exception):

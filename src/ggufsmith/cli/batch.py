@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,8 +13,7 @@ from ggufsmith.inputs import tracking_inputs
 from ggufsmith.quantities import human_bytes
 
 if TYPE_CHECKING:
-    from ggufsmith.jobs.runner import Executor, JobRun
-    from ggufsmith.jobs.spec import BatchSpec
+    from ggufsmith.jobs.runner import JobRun
 
 
 @tracking_inputs()
@@ -34,21 +32,16 @@ def batch(
 ) -> None:
     """Make many types of many models. Run again, it does only what is missing or stale."""
     from ggufsmith.cli.batch_progress import watching
+    from ggufsmith.jobs.api import run_all
     from ggufsmith.jobs.report import check_report_place, forecast, report, write_report
-    from ggufsmith.jobs.runner import run_batch, survey_all
+    from ggufsmith.jobs.runner import survey_all
     from ggufsmith.jobs.spec import read_batch
 
-    batch = read_batch(jobs)
-    if force:
-        forced = [job.model_copy(update={"force": True}) for job in batch.jobs]
-        batch = replace(batch, jobs=forced, force=True)
+    batch = read_batch(jobs, force)
     check_report_place(batch)
     # Ray prints its own notices, which must not end up in the report.
     with watching(len(batch.jobs), quiet=dry_run) as watcher, redirect_stdout(sys.stderr):
-        if dry_run:
-            runs = survey_all(batch, watcher)
-        else:
-            runs = run_batch(batch, lambda: _executor(batch, ray), watcher)
+        runs = survey_all(batch, watcher) if dry_run else run_all(batch, ray, watcher)
     if dry_run:
         summary = forecast(batch, runs)
         print_json(summary) if json else _print_forecast(summary)
@@ -60,13 +53,6 @@ def batch(
             write_report(batch, summary)
     if summary["errors" if dry_run else "failed"]:
         raise Exit(1)
-
-
-def _executor(batch: "BatchSpec", ray: str | None) -> "Executor":
-    from ggufsmith.jobs.cluster import RayCluster
-    from ggufsmith.jobs.local import LocalPool
-
-    return LocalPool(batch.workers) if ray is None else RayCluster(ray, batch.jobs, batch.workers)
 
 
 def _print_runs(runs: list["JobRun"]) -> None:

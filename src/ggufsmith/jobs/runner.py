@@ -15,6 +15,7 @@ from ggufsmith.jobs.budget import Budget
 from ggufsmith.jobs.publish import PAGES
 from ggufsmith.jobs.spec import BatchSpec, Job
 from ggufsmith.jobs.survey import Survey, survey
+from ggufsmith.jobs.time_left import TimeLeft
 from ggufsmith.jobs.work import Outcome, failure, read_progress
 from ggufsmith.outputs import refuse_to_overwrite
 
@@ -46,9 +47,12 @@ class Executor(Protocol):
         """Stops whatever still runs."""
 
 
-class Watcher(Protocol):
+class Watcher:
+    """Is told what happens. This one keeps quiet."""
+
     def checking(self, job: Job) -> None: ...
     def progressed(self, job: Job, phase: str, done: int, total: int) -> None: ...
+    def estimated(self, seconds_left: float) -> None: ...
     def will_retry(self, run: JobRun) -> None: ...
     def ended(self, run: JobRun) -> None: ...
 
@@ -100,6 +104,9 @@ class _Scheduler:
         self._awaited = Counter(found.order.download for _, found in self._waiting)
         self._running: dict[Future[Outcome], tuple[JobRun, Survey, float]] = {}
         self._budget = Budget(batch, [found for _, found in self._waiting])
+        self._time_left = TimeLeft(time.monotonic())
+        for run, found in self._waiting:
+            self._time_left.expect(run.job.folder, found.amounts)
 
     def finish(self) -> None:
         while self._waiting or self._running:
@@ -109,9 +116,21 @@ class _Scheduler:
                 self._start(*self._waiting.popleft())
             for future in wait(self._running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done:
                 self._collect(future)
-            for run, *_ in self._running.values():
-                if progress := read_progress(run.job):
-                    self._watcher.progressed(run.job, *progress)
+            self._report_progress()
+
+    def _report_progress(self) -> None:
+        now = time.monotonic()
+        jobs = (run.job for run, *_ in self._running.values())
+        reports = [(job, progress) for job in jobs if (progress := read_progress(job))]
+        for job, progress in reports:
+            self._time_left.progressed(job.folder, *progress, now)
+        self._report_time_left()
+        for job, progress in reports:
+            self._watcher.progressed(job, *progress)
+
+    def _report_time_left(self) -> None:
+        if (seconds := self._time_left.seconds(time.monotonic())) is not None:
+            self._watcher.estimated(seconds)
 
     def _may_start(self, run: JobRun, found: Survey) -> bool:
         if time.monotonic() < run.not_before or not self._executor.has_room(found):
@@ -123,11 +142,13 @@ class _Scheduler:
         self._awaited[download] -= 1
         last_user = not download or not self._awaited[download]
         run.tries += 1
+        self._time_left.started(run.job.folder, time.monotonic())
         try:
             self._budget.refuse_if_too_large(found)
             future = self._executor.start(found, last_user)
         except Error as error:
             self._budget.retire(found)
+            self._time_left.ended(run.job.folder, False, time.monotonic())
             _settle(run, failure(run.job, error), self._watcher)
             return
         self._budget.take(found)
@@ -144,7 +165,10 @@ class _Scheduler:
         else:
             outcome = future.result()
         self._budget.give_back(found, wrote=not outcome.error)
+        self._time_left.ended(run.job.folder, not outcome.error, time.monotonic())
+        self._report_time_left()
         if _settle(run, outcome, self._watcher):
+            self._time_left.expect(run.job.folder, found.amounts)
             self._waiting.append((run, found))
             self._awaited[found.order.download] += 1
         else:

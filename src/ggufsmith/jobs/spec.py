@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -124,16 +125,15 @@ class BatchSpec:
     force: bool = False  # for the report; a model's own holds only for its folder
 
 
-def read_batch(path: StrPath) -> BatchSpec:
-    """Reports all the file's faults together. Relative paths start from the file's folder."""
-    text, home = read_text(path), Path(path).absolute().parent
-    try:
-        content = tomllib.loads(text)
-        repr(content)  # which fails for an integer that is too long for any message to show
-    except (ValueError, RecursionError) as error:
-        way_out = "write a path with / or in 'single quotes'" if "\\" in text else "correct it"
-        cause = str(error).partition("; use sys.")[0]
-        raise Error(f"not valid TOML ({cause})", way_out, file=path) from error
+def read_batch(jobs: StrPath | Mapping[str, Any], force: bool = False) -> BatchSpec:
+    """Reports all the faults together. Relative paths start from the file's folder, or for a
+    mapping from the current one."""
+    path: StrPath
+    if isinstance(jobs, Mapping):
+        path, text, home, content = "the job", "", Path.cwd(), _as_toml_gives(jobs)
+    else:
+        path, text, home = jobs, read_text(jobs), Path(jobs).absolute().parent
+        content = _parsed(text, path)
     try:
         file = _JobFile.model_validate(content)
     except ValidationError as error:
@@ -144,11 +144,12 @@ def read_batch(path: StrPath) -> BatchSpec:
     if not file.model:
         raise Error("it names no model", 'add a [[model]] table with source = "..."', file=path)
 
-    problems, jobs = Problems(), dict[str, Job]()
+    problems, models = Problems(), dict[str, Job]()
     for number, own in enumerate(file.model):
         with problems:
             job = _completed(file, own, home, _Places(path, text, number, own.model_fields_set))
-            if jobs.setdefault(str(job.folder).casefold(), job) is not job:
+            job = job.model_copy(update={"force": job.force or force})
+            if models.setdefault(str(job.folder).casefold(), job) is not job:
                 cause = f"model {number + 1} is called {job.name}, as an earlier one is"
                 raise Error(cause, 'give it a name = "..." of its own', file=path)
     with problems:
@@ -158,7 +159,27 @@ def read_batch(path: StrPath) -> BatchSpec:
         )
     problems.raise_any()
     output = _path(home, file.output)
-    return BatchSpec(list(jobs.values()), output, file.workers, memory, disk, file.force)
+    return BatchSpec(list(models.values()), output, file.workers, memory, disk, file.force or force)
+
+
+def _parsed(text: str, path: StrPath) -> dict[str, Any]:
+    try:
+        content = tomllib.loads(text)
+        repr(content)  # which fails for an integer that is too long for any message to show
+    except (ValueError, RecursionError) as error:
+        way_out = "write a path with / or in 'single quotes'" if "\\" in text else "correct it"
+        cause = str(error).partition("; use sys.")[0]
+        raise Error(f"not valid TOML ({cause})", way_out, file=path) from error
+    return content
+
+
+def _as_toml_gives(value: Any) -> Any:
+    """In Python, a path may be a `Path`, a list a tuple, and a key that is left out None."""
+    if isinstance(value, Mapping):
+        return {key: _as_toml_gives(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return list(map(_as_toml_gives, value))
+    return str(expanded_path(value).absolute()) if isinstance(value, os.PathLike) else value
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ggufsmith.calibrate import SELF
+from ggufsmith.calibrate import OWN_TEXT, SELF
 from ggufsmith.calibrate.calibration import calibration_memory
+from ggufsmith.calibrate.texts import DEFAULT_TOKENS
 from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint, open_settings
 from ggufsmith.checkpoint.hub import Origin, file_sizes, has_weights, origin
 from ggufsmith.checkpoint.view import as_outline, as_weights
@@ -45,7 +46,7 @@ class WorkOrder:
         ]
 
     def unmeasured(self, state: State) -> list[str]:
-        qualities = {label: state.outputs[label].quality for label in self.job.labels}
+        qualities = {x: state.outputs[x].quality for x in self.job.labels if x in state.outputs}
         measured = {label for label, q in qualities.items() if q and q.recipe == self.evaluation}
         return [label for label in qualities if self.evaluation and label not in measured]
 
@@ -66,6 +67,7 @@ class Survey:
     scratch_bytes: int = 0
     download_bytes: int = 0
     memory: int = WORKER_BYTES
+    amounts: dict[str, int] = field(default_factory=dict)  # of work, by phase, for `TimeLeft`
 
 
 def survey(job: Job) -> Survey:
@@ -83,10 +85,10 @@ def survey(job: Job) -> Survey:
             options = job.options(stale)
             outputs = plan(weights, job.name, f"{job.folder}/", options, Targets.of(options))
             calibration = plan_calibration(outputs, options)
-        evaluating = 0
+        evaluating = tokens = 0
         if job.evaluation_text:  # too short a text fails here, before the work
             chunks = read_chunks(weights, job.evaluation_text, most=job.evaluation_chunks)
-            evaluating = base_memory(weights, chunks.size)
+            evaluating, tokens = base_memory(weights, chunks.size), chunks.size
     planned = {
         path: shard.size
         for output in outputs
@@ -104,7 +106,23 @@ def survey(job: Job) -> Survey:
         scratch_bytes=calibration.scratch_bytes(sum(planned.values())) if calibration else 0,
         download_bytes=download_bytes,
         memory=_memory(job, weights, evaluating and evaluating + max(sizes)),
+        amounts={"Reading": download_bytes, "Hashing": sum(planned.values())}
+        | _arithmetic(job, weights, len(stale), len({*stale, *order.unmeasured(state)}), tokens),
     )
+
+
+def _arithmetic(job: Job, weights: Weights, made: int, scored: int, tokens: int) -> dict[str, int]:
+    """For `made` outputs, and for `scored` that are evaluated on this many tokens."""
+    count = sum(tensor.rows * tensor.width for tensor in weights.tensors.values())
+    given = (job.calibration_tokens or DEFAULT_TOKENS) * bool(job.calibrate and made)
+    whole = given * (1 + OWN_TEXT[job.effort])
+    return {
+        "Writing its own text": count * (whole if job.calibrate == SELF else whole - given),
+        "Calibrating": count * whole,
+        "Writing": count * made,
+        "Running the base": count * tokens * bool(scored),
+        "Scoring": count * tokens * scored,
+    }
 
 
 def refreshed(order: WorkOrder) -> WorkOrder:

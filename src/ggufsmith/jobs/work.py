@@ -194,13 +194,17 @@ def _measure(
     placement = Placement(job.backend or None, threads, job.device or None)
     chunks = read_chunks(source, job.evaluation_text, most=job.evaluation_chunks)
     base = Baseline.of(source, chunks, placement, progress)
-    for label in labels:
+    for number, label in enumerate(labels):
         made = state.outputs[label]
         weights = read_gguf(job.folder / made.files[0].name)
-        watch = partial(progress, f"Scoring {made.type}")
+        watch = partial(_as_part, progress, f"Scoring: {made.type}", number, len(labels))
         found = score(weights.source, arch.trace(weights), chunks, base, placement, watch)
         made.quality = Quality(recipe=order.evaluation, figures=found.figures())
         write_state(job, state)
+
+
+def _as_part(progress: Progress, phase: str, part: int, parts: int, done: int, total: int) -> None:
+    progress(phase, part * total + done, parts * total)
 
 
 def _reporter(job: Job) -> Progress:
