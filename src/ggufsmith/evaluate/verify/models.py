@@ -76,14 +76,21 @@ def _deci(settings: dict[str, Any]) -> Any:
     return model
 
 
+class _LinearAttention(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear_attn = torch.nn.Linear(width, width, bias=False)  # which PEFT may replace
+
+    def forward(self, hidden_states: Any, **_: Any) -> tuple[Any, None]:
+        return self.linear_attn(hidden_states), None
+
+
 def _set_attention(layer: Any, attention: Mapping[str, Any], config: Any, index: int) -> None:
     if attention.get("no_op"):
         layer.input_layernorm, layer.self_attn = torch.nn.Identity(), torch.nn.Module()
         layer.self_attn.forward = lambda hidden_states, **_: (0 * hidden_states, None)
     elif attention.get("replace_with_linear"):
-        linear = torch.nn.Linear(config.hidden_size, config.hidden_size, bias=False)
-        layer.self_attn = torch.nn.ModuleDict({"linear_attn": linear})
-        layer.self_attn.forward = lambda hidden_states, **_: (linear(hidden_states), None)
+        layer.self_attn = _LinearAttention(config.hidden_size)
     else:
         config.num_key_value_heads = config.num_attention_heads // attention["n_heads_in_group"]
         layer.self_attn = LlamaAttention(config, index)
