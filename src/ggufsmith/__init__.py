@@ -58,6 +58,7 @@ def load(
     parallel: int | None = None,
     cpu_experts: bool = False,
     draft: "StrPath | None" = None,
+    lora: "StrPath | None" = None,
 ) -> "Model":
     """Load a GGUF file; or a checkpoint folder or repo id, which is converted once into the cache.
 
@@ -66,13 +67,14 @@ def load(
     and `parallel` the most sequences in a step. `cache_type` is "f16", or "q8_0" for caches of
     about half the size. `cpu_experts` keeps experts off the GPU. `draft` guesses the next tokens,
     for speed: "lookup", which is the default on the cpu back end, a small model, or "none".
+    `lora` is an adapter to run beside the weights: a PEFT folder or repo id, or an adapter GGUF.
     """
     from ggufsmith.convert.cached import runnable_weights
     from ggufsmith.runtime.backends import Placement
     from ggufsmith.runtime.model import Model
     from ggufsmith.runtime.speculation.drafts import draft_named
 
-    weights = runnable_weights(model)
+    weights = runnable_weights(model, lora=lora)
     placement = Placement(
         backend, threads, device, gpu_layers, cpu_experts=cpu_experts, cache_type=cache_type
     )

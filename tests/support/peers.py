@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -58,11 +59,12 @@ def run(*command, **options):
     return done.stdout
 
 
-def stock_logits(model, ids, step=512, build="stock"):
+def stock_logits(model, ids, step=512, build="stock", lora=None):
     """[len(ids), vocabulary]. From 32 tokens a step, conda's build multiplies in float32 with BLAS.
     The build "llama" is the newer version, and only for tiny models."""
     with tempfile.NamedTemporaryFile() as logits:
-        run(_program("logits", build), model, logits.name, step, *ids)
+        variables = os.environ | ({"STOCK_LORA": str(lora)} if lora else {})
+        run(_program("logits", build), model, logits.name, step, *ids, env=variables)
         return np.fromfile(logits.name, np.float32).reshape(len(ids), -1)
 
 
@@ -75,10 +77,11 @@ def stock_vectors(model, texts):
 
 @cache
 def _program(name, build):
-    code, program = Path(__file__).with_name(f"stock_{name}.c"), FOLDER / f"{build}_{name}"
+    code = Path(__file__).with_name(f"stock_{name}.c")
+    program = FOLDER / f"{build}_{name}_{zlib.crc32(code.read_bytes()):08x}"  # checkouts share it
     roots = [folder(build)] if build == "stock" else [source(), source() / "ggml"]
     lib = folder(build) / ("lib" if build == "stock" else "bin")
-    if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:
+    if not program.exists():
         if not shutil.which("cc"):
             missing("needs a C compiler")
         built, includes = f"{program}.{os.getpid()}", (f"-I{root}/include" for root in roots)

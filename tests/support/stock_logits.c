@@ -1,4 +1,5 @@
-/* stock_logits MODEL OUT STEP ID...: llama.cpp's float32 logits, STEP tokens at a time. */
+/* stock_logits MODEL OUT STEP ID...: llama.cpp's float32 logits, STEP tokens at a time.
+   The variable STOCK_LORA may name an adapter. */
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +21,12 @@ int main(int argc, char **argv) {
     running.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED; /* which accumulates in f16 */
     struct llama_context *context = llama_init_from_model(model, running);
     if (!context) return 1;
+
+    if (getenv("STOCK_LORA")) {
+        struct llama_adapter_lora *adapter = llama_adapter_lora_init(model, getenv("STOCK_LORA"));
+        float scale = 1;
+        if (!adapter || llama_set_adapters_lora(context, &adapter, 1, &scale)) return 1;
+    }
 
     struct llama_batch batch = llama_batch_init(count, 0, 1);
     batch.n_tokens = count;

@@ -81,6 +81,9 @@ class Architecture(Hyperparameters, ABC):
     can_embed: ClassVar[bool] = False  # it reads a pooling, and then has no head
     is_causal: ClassVar[bool] = True
     uniform: ClassVar[bool] = True  # every layer has the same heads and feed-forward width
+    same_matrices_as: ClassVar[tuple[str, ...]] = ()  # other names, whose adapter files fit it
+    # Fields that no key holds, since converting multiplies them into the tensors of this name.
+    folded: ClassVar[Mapping[str, str]] = {}
     neutral_keys: ClassVar[Mapping[str, float]] = {
         "attention.causal": True,
         "nextn_predict_layers": 0,

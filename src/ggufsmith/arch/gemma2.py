@@ -34,6 +34,7 @@ class Gemma2(Architecture):
     checkpoint_classes = ("Gemma2ForCausalLM",)
     model_types = ("gemma2",)
     tokenizer_class = "Gemma"
+    folded = {"query_scalar": "attn_q."}
     config_defaults = {
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -51,11 +52,13 @@ class Gemma2(Architecture):
     logit_cap: float = key("final_logit_softcapping", absent=30.0, expected=True)
     windows: Gemma2Windows
     gelu: p.Gelu
-    query_scalar: float = 256  # the checkpoint's: its scores are divided by the root of this
+    # The checkpoint's: its scores are divided by the root of this. None: as llama.cpp takes it.
+    query_scalar: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if min(self.attention_cap, self.logit_cap, self.windows.size, self.query_scalar) < 1e-3:
+        scalar = 1 if self.query_scalar is None else self.query_scalar
+        if min(self.attention_cap, self.logit_cap, self.windows.size, scalar) < 1e-3:
             raise ValueError("a softcap, the sliding window or query_pre_attn_scalar is 0")
 
     @classmethod
@@ -79,7 +82,7 @@ class Gemma2(Architecture):
         stock_scalar = d // self.heads[0] if self.layers == 46 else self.head_width
 
         def rescaled(q: Tensor) -> Tensor:
-            factor = (stock_scalar / self.query_scalar) ** 0.5
+            factor = (stock_scalar / (self.query_scalar or stock_scalar)) ** 0.5
             return scale_outputs(q, np.full(q.shape[0], factor, np.float32))
 
         def layer(i: int) -> list[Part]:

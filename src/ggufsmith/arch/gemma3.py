@@ -34,6 +34,7 @@ class Gemma3(Architecture):
     checkpoint_classes = ("Gemma3ForCausalLM",)
     model_types = ("gemma3_text",)
     tokenizer_class = "Gemma"
+    folded = {"query_scalar": "attn_q_norm"}
     config_defaults = {
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
@@ -50,11 +51,13 @@ class Gemma3(Architecture):
     window_rope_base: float = key("rope.freq_base_swa", absent=10000.0)
     logit_cap: float | None = key("final_logit_softcapping", absent=None)  # 0 is none too
     gelu: p.Gelu
-    query_scalar: float = 256  # the checkpoint's: its scores are divided by the root of this
+    # The checkpoint's: its scores are divided by the root of this. None: as llama.cpp takes it.
+    query_scalar: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if min(self.window_rope_base, self.query_scalar, self.logit_cap or 1) < 1e-3:
+        scalar = 1 if self.query_scalar is None else self.query_scalar
+        if min(self.window_rope_base, scalar, self.logit_cap or 1) < 1e-3:
             raise ValueError("the softcap, the windows' rope base or query_pre_attn_scalar is 0")
         if self.rope.length != 1:  # which llama.cpp would give the sliding layers too
             raise ValueError("a rope_scaling other than linear is not implemented for gemma3")
@@ -89,7 +92,9 @@ class Gemma3(Architecture):
 
         def rescaled(weight: Tensor) -> Tensor:
             factors = np.full(
-                weight.shape[0], (stock_scalar / self.query_scalar) ** 0.5, np.float32
+                weight.shape[0],
+                (stock_scalar / (self.query_scalar or stock_scalar)) ** 0.5,
+                np.float32,
             )
             return scale_outputs(plus_one(weight), factors)
 

@@ -25,6 +25,7 @@ class Gpt2(Architecture):
     tokenizer_class = "GPT2"
     leftovers = (".attn.bias", ".attn.masked_bias")
     config_aliases = SHORT_NAMES
+    folded = dict.fromkeys(("scaled_by_width", "scaled_by_depth"), "attn_qkv")
 
     epsilon: float = key("attention.layer_norm_epsilon")
     gelu: p.Gelu

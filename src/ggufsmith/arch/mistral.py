@@ -19,6 +19,7 @@ from ggufsmith.arch.settings import usual_fields
 
 class Mistral(Architecture):
     name = "mistral"
+    same_matrices_as = ("llama", "mistral")
     checkpoint_classes = ("MistralForCausalLM",)
     model_types = ("mistral",)
     config_defaults = {

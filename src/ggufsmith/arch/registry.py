@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ggufsmith.arch import storage
+from ggufsmith.arch.adapted import products_of, refuse_adapter
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.embedder import POOLED_BY, POOLINGS, Embedder
@@ -68,6 +69,7 @@ def from_config(config: Config, layout: str = "stock") -> Architecture:
 
 
 def from_weights(weights: Weights) -> Architecture:
+    refuse_adapter(weights)
     name = scalar(weights, "general.architecture", str)
     true_name = scalar(weights, TRUE_ARCHITECTURE, str)
     # Mixtral goes by Llama's name, and is told from it by its experts.
@@ -116,7 +118,8 @@ def trace(weights: Weights) -> Graph:
             "as in the published models"
         )
     stored = _read(architecture, weights)
-    tracer = Tracer(architecture.settled(storage.as_run(stored)), storage.factors(stored))
+    tensors = architecture.settled(storage.as_run(stored))
+    tracer = Tracer(tensors, storage.factors(stored), products_of(weights))
     with _refusing_nonsense(weights.source, "convert the model again"):
         tokens = Value(0)  # a stand-in: the embedding reads the batch
         return tracer.finish(architecture.parts().forward(tracer, tokens))

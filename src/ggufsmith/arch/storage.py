@@ -23,6 +23,7 @@ _UNSCALED = ("_embd", "per_layer_model_proj", "ssm_conv1d")
 _FUSED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 _FUSED_STACK, _STACKS = "ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")
 FUSED = _FUSED | {_FUSED_STACK: _STACKS}  # the parts of each, in the order of its rows
+FUSED_MATRICES = _FUSED | {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
 
 
 def as_in_table(rows: Mapping[str, Row], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -24,6 +24,8 @@ class Row:
     # None: every file holds the tensor. Otherwise a file may lack it, and conversion writes it
     # when this is true.
     when: bool | None = None
+    # The transform changes a matrix's inputs, and not its outputs. An adapter's factors follow it.
+    transforms_inputs: bool = False
 
     @property
     def sources(self) -> tuple[str, ...]:

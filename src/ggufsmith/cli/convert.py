@@ -95,15 +95,19 @@ def convert(
     ] = "stock",
     lora: Annotated[
         str | None,
-        Option(metavar="ADAPTER", help="A PEFT adapter to merge: a folder or a repo id."),
+        Option(metavar="ADAPTER", help="An adapter to merge: PEFT's, or an adapter GGUF."),
     ] = None,
     name: Annotated[str | None, Option(help="The model's name; by default, the source's.")] = None,
+    adapter_only: Annotated[
+        bool, Option("--adapter-only", help="Write an adapter alone, for llama.cpp's --lora.")
+    ] = False,
     **options: Any,
 ) -> None:
     """Convert a checkpoint to GGUF. With no type, nothing is lost."""
     from ggufsmith.convert import convert
 
-    _run(convert, source, revision=revision, layout=layout, lora=lora, name=name, **options)
+    naming = {"revision": revision, "layout": layout, "lora": lora, "name": name}
+    _run(convert, source, adapter_only=adapter_only, **naming, **options)
 
 
 @with_options(_shared_options)
@@ -112,14 +116,18 @@ def quantize(
     allow_requantize: Annotated[
         bool, Option("--allow-requantize", help="Quantize tensors that are quantized already.")
     ] = False,
+    lora: Annotated[
+        str | None,
+        Option(metavar="ADAPTER", help="An adapter to merge: PEFT's, or an adapter GGUF."),
+    ] = None,
     **options: Any,
 ) -> None:
     """Quantize a GGUF file of any architecture."""
     from ggufsmith.convert import quantize
 
-    if not (options["type"] or options["tensor_types"] or options["size"]):
+    if not (options["type"] or options["tensor_types"] or options["size"] or lora):
         raise Error("name a type with -t, such as Q4_K_M, or a --size", file=model)
-    _run(quantize, named_model(model), allow_requantize=allow_requantize, **options)
+    _run(quantize, named_model(model), allow_requantize=allow_requantize, lora=lora, **options)
 
 
 def _run(function: Callable[..., list[Path]], model: "StrPath", **options: Any) -> None:

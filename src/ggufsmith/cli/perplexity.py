@@ -16,6 +16,7 @@ from ggufsmith.cli.options import (
     with_options,
 )
 from ggufsmith.cli.output import print_json, print_table, progress_bar
+from ggufsmith.cli.running import Lora
 from ggufsmith.errors import Error
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def perplexity(
     base: Annotated[
         str | None, Option(metavar="MODEL", help="Also measure the divergence from this model.")
     ] = None,
+    lora: Lora = None,
     context: ChunkSize = None,
     chunks: Chunks = None,
     json: Json = False,
@@ -45,12 +47,12 @@ def perplexity(
         if base is not None:
             raise Error("--base takes a plain text, not separate documents", "give one", file=text)
         with progress_bar() as progress:
-            scores = document_perplexity(source, text, context, chunks, placement, progress)
+            scores = document_perplexity(source, text, context, chunks, placement, progress, lora)
         _print_documents(scores, json)
         return
     baseline = base and named_model(base)
     with progress_bar() as progress:
-        score = perplexity(source, text, baseline, context, chunks, placement, progress)
+        score = perplexity(source, text, baseline, context, chunks, placement, progress, lora)
     if json:
         print_json(score.figures())
         return

@@ -17,10 +17,15 @@ if TYPE_CHECKING:
     from ggufsmith.runtime.model import Model
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+Lora = Annotated[
+    str | None,
+    Option(metavar="ADAPTER", help="Run with this adapter: PEFT's, or an adapter GGUF."),
+]
 
 
 @with_options(placement_options)
 def loading_options(
+    lora: Lora = None,
     context: Annotated[
         int | None, Option(metavar="N", help="Most tokens in a sequence; by default, as trained.")
     ] = None,
@@ -96,7 +101,7 @@ def load(model: str, options: dict[str, Any], **more: Any) -> "Model":
         if options.get(name):
             options[name] = read(options[name])
     with progress_bar() as progress:
-        weights = runnable_weights(model, progress)
+        weights = runnable_weights(model, progress, options.pop("lora"))
     with progress_bar() as progress:
         draft = draft_named(options.pop("draft", None), lambda x: runnable_weights(x, progress))
     where = {name: options.pop(name) for name in signature(placement_options).parameters}

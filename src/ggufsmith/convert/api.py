@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Unpack
 from ggufsmith import arch
 from ggufsmith.arch.registry import check_layout
 from ggufsmith.checkpoint.folder import open_checkpoint
-from ggufsmith.checkpoint.gguf_files import require_gguf
+from ggufsmith.checkpoint.gguf_files import find_gguf, require_gguf
 from ggufsmith.checkpoint.model_names import model_name, repo_id
 from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container import Weights, read_gguf, whole_path
+from ggufsmith.convert.adapters import convert_adapter, with_adapter
 from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.output import Output
 from ggufsmith.convert.plan import plan, plan_calibration
@@ -38,49 +39,66 @@ def convert(
     layout: str = "stock",
     lora: StrPath | None = None,
     name: str | None = None,
+    adapter_only: bool = False,
     **options: Unpack[ConvertOptions],
 ) -> list[Path]:
     """Convert a checkpoint folder or a Hugging Face repo, and return the files written.
 
     `output` is a file for one type and a folder for several; by default, the current folder.
-    `lora` is a PEFT adapter to merge; an adapter given as `source` finds its own base.
+    `lora` is an adapter to merge, PEFT's or a GGUF file; one of PEFT's as `source` finds its base.
+    `adapter_only` writes that adapter by itself, for llama.cpp's `--lora`.
     `name` replaces that of the folder or repo, in the files' names and in `general.name`.
     The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
     targets = Targets.of(options)
     check_layout(layout)
+    if adapter_only:
+        return convert_adapter(source, output, revision, layout, lora, name, options)
     if repo_id(source) or (lora and repo_id(lora)):
         _check_before_download(output, targets, options)
     with held_notices():
-        checkpoint = replace(open_checkpoint(source, revision, lora), given_name=name)
+        adapter_file = lora if lora is not None and find_gguf(lora) else None
+        checkpoint = open_checkpoint(source, revision, None if adapter_file else lora)
+        checkpoint = replace(checkpoint, given_name=name)
         weights = as_weights(checkpoint, layout)
         if omission := arch.from_config(checkpoint.config, layout).omission():
             warn(f"{weights.source}: the file leaves out {omission}")
         if layout == "stock":
             _warn_of_stock_limits(weights)
         check_token_ids(checkpoint.tokenizer_folder, checkpoint.config.values, weights.metadata)
-        write = _prepare(weights, checkpoint.name, output, targets, options)
+        weights, stem = with_adapter(weights, checkpoint.name, adapter_file)
+        write = _prepare(weights, name or stem, output, targets, options)
     return write()
 
 
 @tracking_inputs()
 def quantize(
-    model: StrPath, output: StrPath | None = None, **options: Unpack[ConvertOptions]
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    lora: StrPath | None = None,
+    **options: Unpack[ConvertOptions],
 ) -> list[Path]:
     """Like `convert`, from a GGUF file of any architecture, or a name such as OWNER/REPO:F16."""
     targets = Targets.of(options)
     if (named := model_name(model)) and named.repo:
         _check_before_download(output, targets, options)
     path = require_gguf(model)
-    return quantize_file(path, whole_path(path).stem, output, options)
+    return quantize_file(path, whole_path(path).stem, output, options, lora)
 
 
 def quantize_file(
-    path: Path, name: str, output: StrPath | None, options: ConvertOptions
+    path: Path,
+    name: str,
+    output: StrPath | None,
+    options: ConvertOptions,
+    lora: StrPath | None = None,
 ) -> list[Path]:
     """`name` starts the names of the files that go into a folder."""
     with held_notices():
-        write = _prepare(read_gguf(path), name, output, Targets.of(options), options)
+        requantize = options.get("allow_requantize", False)
+        weights, name = with_adapter(read_gguf(path), name, lora, requantize)
+        write = _prepare(weights, name, output, Targets.of(options), options)
     return write()
 
 

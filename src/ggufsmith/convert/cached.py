@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ggufsmith.checkpoint.adapter.applying import adapted
 from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE as ADAPTER_CONFIG
 from ggufsmith.checkpoint.folder import open_settings
 from ggufsmith.checkpoint.gguf_files import find_gguf
@@ -21,9 +22,11 @@ from ggufsmith.progress import Progress
 from ggufsmith.quant.mixes import mix_named
 
 
-def runnable_weights(model: StrPath, progress: Progress | None = None) -> Weights:
+def runnable_weights(
+    model: StrPath, progress: Progress | None = None, lora: StrPath | None = None
+) -> Weights:
     """Messages then name `model` as the user did, not a file in the cache."""
-    return replace(read_gguf(runnable_file(model, progress)), source=str(model))
+    return adapted(replace(read_gguf(runnable_file(model, progress)), source=str(model)), lora)
 
 
 def runnable_file(model: StrPath, progress: Progress | None = None) -> Path:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith import arch
+from ggufsmith.checkpoint.adapter.applying import adapted
 from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath, read_text
@@ -46,13 +47,14 @@ def document_perplexity(
     most: int | None,
     placement: Placement,
     progress: Progress,
+    lora: StrPath | None = None,
 ) -> DocumentScores:
     """Score the first `most` documents, each from its start. None sees another."""
     if most is not None and most < 1:
         raise Error(f"cannot take {most} documents of {text}", "choose 1 or more")
     texts = read_documents(text)[:most]
     documents = []
-    weights = open_weights(model)
+    weights = adapted(open_weights(model), lora)
     arch.refuse_embedder(weights, "perplexity")
     with Model(weights, placement, context=context) as loaded:
         named = _tokenized(loaded, texts, text)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith import arch
+from ggufsmith.checkpoint.adapter.applying import adapted
 from ggufsmith.checkpoint.sources import open_weights
 from ggufsmith.container import Floats, Weights
 from ggufsmith.errors import Error
@@ -90,9 +91,13 @@ def perplexity(
     chunks: int | None,
     placement: Placement,
     progress: Progress,
+    lora: StrPath | None = None,
 ) -> Perplexity:
-    """Score a text file by llama-perplexity's method. A model is a GGUF file or a checkpoint."""
-    weights = open_weights(model)
+    """Score a text file by llama-perplexity's method. A model is a GGUF file or a checkpoint.
+
+    `lora` is an adapter for `model`, and not for `base`.
+    """
+    weights = adapted(open_weights(model), lora)
     arch.refuse_embedder(weights, "perplexity")
     ids, read = read_chunks(weights, text, context, chunks), None
     graph = arch.trace(weights)

@@ -4,9 +4,12 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+
 from ggufsmith.container import Floats, Tensor
 from ggufsmith.graph import ops
 from ggufsmith.graph.graph import Graph
+from ggufsmith.graph.low_rank import LowRank
 from ggufsmith.graph.ops import Activation, NormKind, Value
 
 
@@ -16,9 +19,15 @@ class Tracer:
     The tensors must already have been checked against the architecture's table.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], factors: Mapping[str, float] = {}) -> None:
-        """`factors`, by a matrix's name, multiply its product after the bias."""
-        self.tensors, self._factors = tensors, factors
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        factors: Mapping[str, float] = {},
+        products: Mapping[str, LowRank] = {},
+    ) -> None:
+        """`factors`, by a matrix's name, multiply its product after the bias. `products`, by a
+        tensor's name, are an adapter's, and are added last."""
+        self.tensors, self._factors, self._products = tensors, factors, products
         self.scope = ""  # what names start with, such as "blk.0."
         self._ops: list[ops.Op] = []
         self._taps: dict[str, Value] = {}
@@ -36,7 +45,12 @@ class Tracer:
 
     def embed(self, name: str, by: ops.Lookup = "token") -> Value:
         table = self.tensors[f"{self.scope}{name}.weight"]
-        return self.record(ops.Embed(Value(table.width), table, by))
+        x = self.record(ops.Embed(Value(table.width), table, by))
+        if (product := self._products.get(f"{self.scope}{name}.weight")) is None:
+            return x
+        low = self.record(ops.Embed(Value(product.rank), product.up, by))
+        up = Tensor.of(table.name, product.down.stored().view(np.float32).T)
+        return self.add(x, self._times(low, up))
 
     def linear(self, x: Value, name: str, fallback: str = "") -> Value:
         """The weight is that of `fallback` if the file has none under `name`."""
@@ -44,7 +58,14 @@ class Tracer:
         if len(weight.shape) == 1:
             weight = replace(weight, shape=(1, weight.width))
         product = self.record(ops.Linear(Value(weight.rows), x, weight, self.find(f"{name}.bias")))
-        return self.scale(product, self._factors.get(self.scope + name, 1))
+        product = self.scale(product, self._factors.get(self.scope + name, 1))
+        return self._adapted(product, x, self._products.get(f"{self.scope}{name}.weight"))
+
+    def linear_rows(self, x: Value, name: str, first: int, count: int) -> Value:
+        """By some rows of a matrix that all layers share, so `name` is outside the scope."""
+        weight, product = self.tensors[f"{name}.weight"], self._products.get(f"{name}.weight")
+        y = self._times(x, weight.row_range(first, count))
+        return self._adapted(y, x, product.row_range(first, count) if product else None)
 
     def split(self, x: Value, *widths: int, groups: int = 1) -> list[Value]:
         """`widths` are those within each group."""
@@ -104,6 +125,8 @@ class Tracer:
         gate, up, down = (self.tensors[f"{self.scope}{name}.weight"] for name in names)
         extras = [*(self.find(f"{name}.bias") for name in names), self.find(f"{names[2]}.scale")]
         out = Value(down.shape[-2])
+        if any(stack.name in self._products for stack in (gate, up, down)):
+            raise ValueError("an adapter of the experts must be merged")
         return self.record(
             ops.Experts(out, x, scores, chosen, normalized, function, gate, up, down, *extras)
         )
@@ -134,3 +157,11 @@ class Tracer:
     def record(self, op: ops.Op) -> Value:
         self._ops.append(op)
         return op.out
+
+    def _times(self, x: Value, weight: Tensor) -> Value:
+        return self.record(ops.Linear(Value(weight.rows), x, weight, None))
+
+    def _adapted(self, y: Value, x: Value, product: LowRank | None) -> Value:
+        if product is None:
+            return y
+        return self.add(y, self._times(self._times(x, product.down), product.up))

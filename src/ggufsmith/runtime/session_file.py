@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.arch.adapted import products_of
 from ggufsmith.arch.parts.gelu import GELU_KEY
 from ggufsmith.container import F16, F32, Tensor, Weights, read_gguf, scalar, write_gguf
 from ggufsmith.container.types import Q8_0, TensorType
@@ -120,4 +121,8 @@ def _fingerprint(model: Weights) -> str:
         rows = -(-_SAMPLE_BYTES // tensor.row_bytes)
         for start in range(0, tensor.rows, max(rows, tensor.rows // _SAMPLES)):
             digest.update(tensor.read(start, min(start + rows, tensor.rows)).data)
+    for name, product in sorted(products_of(model).items()):  # these are small enough to read whole
+        digest.update(ascii((name, product.rank)).encode())
+        for factor in product:
+            digest.update(np.ascontiguousarray(factor.stored()).data)
     return digest.hexdigest()

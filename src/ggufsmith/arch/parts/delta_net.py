@@ -80,9 +80,8 @@ class DeltaNet(Part):
         yield Row("ssm_dt.bias", f"{source}.dt_bias", (heads.count,), self._inputs_dealt)
         yield Row("ssm_a", f"{source}.A_log", (heads.count,), self._rates)
         yield from self._norm.rows()
-        yield from Projection(
-            "ssm_out", f"{source}.out_proj", (d, values), self._inputs_dealt
-        ).rows()
+        (out,) = Projection("ssm_out", f"{source}.out_proj", (d, values), self._inputs_dealt).rows()
+        yield replace(out, transforms_inputs=True)
 
     def forward(self, g: Tracer, x: Value) -> Value:
         def both(fused: str, **widths: int) -> list[Value]:

@@ -47,8 +47,7 @@ class LayerInput(Part):
     def forward(self, g: Tracer, x: Value) -> Value:
         width = self.inputs.input_width
         first = self.layer * width
-        matrix = g.tensors[f"{_PROJECTION}.weight"].row_range(first, width)
-        projected = g.record(ops.Linear(Value(width), g.kept[_PROJECTION], matrix, None))
+        projected = g.linear_rows(g.kept[_PROJECTION], _PROJECTION, first, width)
         # Dividing by the root of x's width before the norm comes to this larger epsilon.
         epsilon, weight = self.epsilon * x.width, g.tensors[f"{_NORM}.weight"]
         normed = g.record(ops.Norm(Value(width), projected, "rms", epsilon, width, weight, None))

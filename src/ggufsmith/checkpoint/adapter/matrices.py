@@ -1,5 +1,6 @@
 """The arithmetic of merging, a block of rows at a time."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -7,7 +8,20 @@ import numpy as np
 from ggufsmith.arch.transforms import joined
 from ggufsmith.checkpoint.elements import whole
 from ggufsmith.container import Floats, Tensor
+from ggufsmith.graph import LowRank
 from ggufsmith.quant.codec import floats
+
+
+def scaled(factor: Tensor, scale: float) -> Tensor:
+    """In F32."""
+    return Tensor.computed(factor.name, factor.shape, lambda *rows: floats(factor, *rows) * scale)
+
+
+def plus_low_rank(weight: Tensor, product: LowRank) -> Tensor:
+    """Of a matrix, a stack, or a vector that serves as one row."""
+    each = zip(weight.matrices(), *(factor.matrices() for factor in product), strict=True)
+    summed = joined([plus_product(matrix, down, up, 1, False) for matrix, down, up in each])
+    return replace(summed, shape=weight.shape)
 
 
 def plus_product(

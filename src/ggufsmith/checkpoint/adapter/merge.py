@@ -8,10 +8,12 @@ trained, or a random one, the adapter is refused.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ggufsmith.arch.base import Architecture
+from ggufsmith.arch.table import Row
 from ggufsmith.arch.transforms import transposed
 from ggufsmith.checkpoint.adapter.matrices import (
     plus_product,
@@ -29,26 +31,49 @@ from ggufsmith.errors import Error, Problems, listed, warn
 from ggufsmith.quant.codec import floats
 
 _HEAD_MODULE = HEAD.removesuffix(".weight")
-_CONV1D = ("c_attn", "c_proj", "c_fc")  # GPT-2 stores these as [in, out]
+CONV1D = ("c_attn", "c_proj", "c_fc")  # GPT-2 stores these as [in, out]
 _EXPERTS = re.compile(r".*\.experts(?:\.base_layer)*")
 _POSITIONS = ("wpe", "embed_positions")
+
+
+class Factors(NamedTuple):
+    """A LoRA as PEFT holds it, once it is known to fit its settings and its matrix."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    flipped: bool  # the checkpoint's matrix is [inputs, outputs]
+    of_table: bool = False  # that is so because its rows are looked up
+    experts: int = 0  # in its stack
 
 
 def merged(
     base: Mapping[str, Tensor], adapter: Adapter, architecture: Architecture
 ) -> dict[str, Tensor]:
     """A tied head comes back as a tensor of its own."""
+    merge = applied(base, adapter, architecture, list(architecture.written_rows().values()))
+    usual = {bare(name): name for name in (embedding_of(architecture)[0], HEAD, *base)}
+    renamed = {usual.get(key, tensor.name): tensor for key, tensor in merge.tensors.items()}
+    tensors = {name: replace(tensor, name=name) for name, tensor in renamed.items()}
+    return in_stacks(tensors, adapter.settings.folder)
+
+
+def applied(
+    base: Mapping[str, Tensor], adapter: Adapter, architecture: Architecture, rows: Sequence[Row]
+) -> "Merge":
+    """Makes every check, and reads none of the base's weights. `rows` are those that it has."""
     embedding, tied = embedding_of(architecture)
-    names = [name for row in architecture.written_rows().values() for name in row.sources]
+    names = [name for row in rows for name in row.sources]
     known = set(map(bare, (*names, HEAD)))
     for key, tensor in (adapter.overwrites | adapter.copies).items():
         if key not in known and not architecture.passes_over(key):
             cause = f"holds {tensor.name}, which is neither a LoRA's nor part of the base model"
             raise Error(cause, MERGE_WITH_PEFT, file=adapter.settings.folder)
-    merge = _Merge(base, adapter, embedding.removesuffix(".weight"))
+    merge = Merge(base, adapter, embedding.removesuffix(".weight"))
     if tied:
         merge.share_head()
     merge.tensors |= adapter.copies
+    merge.unfactored = dict(merge.tensors)
     if any(ONE_EXPERT.fullmatch(module) for module in adapter.parts):
         merge.tensors = apart(merge.tensors)
     merge.check_coverage(list(dict.fromkeys([*names, HEAD])), tied)
@@ -61,13 +86,12 @@ def merged(
     ups = [t for parts in merge.parts.values() for part, t in parts.items() if part.endswith("_B")]
     if ups and not any(floats(up).any() for up in ups):
         warn(f"{adapter.settings.folder}: every lora_B is zero, as before any training")
-    usual = {bare(name): name for name in (embedding, HEAD, *base)}
-    renamed = {usual.get(key, tensor.name): tensor for key, tensor in merge.tensors.items()}
-    tensors = {name: replace(tensor, name=name) for name, tensor in renamed.items()}
-    return in_stacks(tensors, adapter.settings.folder)
+    return merge
 
 
-class _Merge:
+class Merge:
+    """Its tensors are by bare name."""
+
     def __init__(self, base: Mapping[str, Tensor], adapter: Adapter, embedding: str) -> None:
         self.adapter, self.embedding = adapter, embedding
         self.settings: AdapterSettings = adapter.settings
@@ -75,6 +99,9 @@ class _Merge:
         self.parts = {module: dict(parts) for module, parts in adapter.parts.items()}
         self._by_bare_name = {bare(module): parts for module, parts in self.parts.items()}
         self.head_shares_rows = self.head_shares_factors = False
+        # What `tensors` are made of: the whole ones, the adapter's among them, and the LoRAs.
+        self.unfactored: dict[str, Tensor] = {}
+        self.factors: dict[str, Factors] = {}
 
     def share_head(self) -> None:
         """Give the head what PEFT shares with it, which a file holds twice or only once."""
@@ -174,7 +201,7 @@ class _Merge:
             raise self._misfit(module, "disagrees with use_dora")
         if bias_change and not settings.switch("lora_bias"):
             raise self._misfit(module, "disagrees with lora_bias")
-        flipped = kind == "lora_embedding" or module.endswith(_CONV1D)
+        flipped = kind == "lora_embedding" or module.endswith(CONV1D)
         outputs, inputs = weight.shape[::-1] if flipped else weight.shape
         shared = bare(module) == _HEAD_MODULE and self.head_shares_factors  # but not its scale
         named = f"{module}.weight" if settings.targets_parameter(f"{module}.weight") else module
@@ -189,6 +216,7 @@ class _Merge:
                 cause = f"has a part of the shape {list(part.shape)}, not {list(shape)}"
                 raise self._misfit(module, cause)
         scale = settings.scale(named)
+        self.factors[_weight(module)] = Factors(down, up, scale, flipped, kind == "lora_embedding")
         weight = plus_product(weight, down, up, scale, flipped)
         self.tensors[_weight(module)] = (
             with_lengths(weight, magnitude, flipped) if magnitude else weight
@@ -209,6 +237,7 @@ class _Merge:
         if (down.shape, up.shape) != ((ranks, inputs), (outputs, ranks)):
             raise self._misfit(module, f"has the shapes {list(down.shape)} and {list(up.shape)}")
         scale = self.settings.scale(name)
+        self.factors[bare(name)] = Factors(down, up, scale, flipped, experts=stack.shape[0])
         self.tensors[bare(name)] = plus_products(stack, down, up, scale, flipped)
 
     def _stack_of(self, module: str) -> str:

@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any
 
 from ggufsmith import arch
+from ggufsmith.arch.adapted import ADAPTER
 from ggufsmith.checkpoint.folder import open_checkpoint
-from ggufsmith.checkpoint.gguf_files import require_gguf
+from ggufsmith.checkpoint.gguf_files import find_gguf, require_gguf
 from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS
 from ggufsmith.checkpoint.view import as_weights, layout_of
-from ggufsmith.container import Weights, read_gguf
+from ggufsmith.container import Weights, read_gguf, scalar
 from ggufsmith.errors import Error, import_extra
 from ggufsmith.evaluate.verify.embedding import check_embedder
 from ggufsmith.evaluate.verify.identity import identify
@@ -51,6 +52,12 @@ def verify(
     and on the numpy back end unless another is named. A difference is reported, not raised.
     """
     file = read_gguf(require_gguf(model))
+    if scalar(file, "general.type", str) == ADAPTER:
+        way_out = "merge it with `ggufsmith quantize BASE --lora`, and verify what that writes"
+        raise Error("is an adapter, and verify needs a whole model", way_out, file=model)
+    if lora is not None and find_gguf(lora):
+        cause = "is a GGUF file, and verify compares with an adapter as PEFT runs it"
+        raise Error(cause, "name the PEFT adapter that it was made from", file=lora)
     if context is not None and context < 1:
         raise Error(f"cannot compare {context} tokens", "give a context of 1 or more")
     for module in ("torch", "transformers"):
