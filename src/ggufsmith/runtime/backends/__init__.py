@@ -39,7 +39,7 @@ def open_backend(graph: Graph, placement: Placement) -> Backend:
     if name == "cpu":
         from ggufsmith.runtime.backends.cpu import CpuBackend
 
-        return CpuBackend(graph, placement.threads, cache_type)
+        return CpuBackend(graph, placement.threads, cache_type, placement.context)
     from ggufsmith.runtime.backends.numpy import NumpyBackend
 
     return NumpyBackend(graph, cache_type=cache_type)

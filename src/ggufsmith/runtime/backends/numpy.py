@@ -212,8 +212,8 @@ def _linear(op: ops.Linear, x: Floats, matmul: Matmul = np.matmul) -> Floats:
     return _biased(out, op.bias)
 
 
-def factor_of(op: ops.Scale) -> float:
-    return op.factor * (float(floats(op.weight)[0, 0]) if op.weight else 1)
+def factor_of(op: ops.Scale, read: Callable[[Tensor], Floats] = floats) -> float:
+    return op.factor * (float(read(op.weight)[0, 0]) if op.weight else 1)
 
 
 def _biased(x: Floats, bias: Tensor | None) -> Floats:

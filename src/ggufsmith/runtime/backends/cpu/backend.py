@@ -32,9 +32,15 @@ class CpuBackend(Backend):
     is_batch_invariant = True
 
     def __init__(
-        self, graph: Graph, threads: int | None = None, cache_type: TensorType = F16
+        self,
+        graph: Graph,
+        threads: int | None = None,
+        cache_type: TensorType = F16,
+        context: int | None = None,
     ) -> None:
+        """A cache keeps no spare room past `context`."""
         super().__init__(graph, cache_type)
+        self._context = context
         self.threads = machine.thread_count(threads)
         self.kernels = _chosen_kernels()
         check_shapes(graph)
@@ -124,7 +130,7 @@ class CpuBackend(Backend):
         return self._caches[sequence]
 
     def _new_cache(self) -> PanelCache:
-        return PanelCache(self._attentions, self.kernels.panel, self.in_blocks)
+        return PanelCache(self._attentions, self.kernels.panel, self.in_blocks, self._context)
 
     def _states_of(self, sequence: int) -> Floats:
         if sequence not in self._states:

@@ -123,9 +123,13 @@ class _Squares(_LayerSlots):
 
 class PanelCache:
     def __init__(
-        self, attentions: Sequence[Attention], panel: int, in_blocks: Collection[Attention]
+        self,
+        attentions: Sequence[Attention],
+        panel: int,
+        in_blocks: Collection[Attention],
+        context: int | None = None,
     ) -> None:
-        self.length = 0
+        self.length, self._context = 0, context
         self.places = np.zeros((len(attentions), 2), np.uintp)  # each a `struct cache`
         self._layers = [
             _Squares(op, 0, _SIDE) if op in in_blocks else _Panels(op, 0, panel)
@@ -152,11 +156,23 @@ class PanelCache:
         """For all that the last `queries` of `length` positions see. Layer by layer, so that
         growing needs room for only one more of them."""
         # Contexts are mostly powers of two, and room past one would never be used.
-        roomy = min(length + length // 4, 1 << (length - 1).bit_length())
+        end = max(length, self._context) if self._context else 1 << (length - 1).bit_length()
+        roomy = min(length + length // 4, end)
         for index, layer in enumerate(self._layers):
-            ring = layer.op.window - 1 + queries if layer.op.window else roomy
-            if layer.capacity < min(ring, length):
-                capacity = round_up(min(ring, roomy), 128)
-                larger = layer.grown(capacity, self.length)
-                self.places[index] = larger.address, capacity
+            if layer.capacity < _capacity(layer.op, length, queries):
+                larger = layer.grown(_capacity(layer.op, roomy, queries), self.length)
+                self.places[index] = larger.address, larger.capacity
                 self._layers[index] = larger
+
+
+def full_cache_bytes(op: Attention, context: int, queries: int, panel: int, in_blocks: bool) -> int:
+    """Of one attention at the end of a known context, after steps of up to `queries` tokens."""
+    if in_blocks:
+        row_bytes = 2 * block_count(op) * BLOCK.itemsize
+    else:
+        row_bytes = 2 * op.kv_heads * (op.head_width + round_up(op.head_width, panel))
+    return _capacity(op, context, queries) * row_bytes
+
+
+def _capacity(op: Attention, length: int, queries: int) -> int:
+    return round_up(min(length, op.window - 1 + queries if op.window else length), 128)

@@ -5,19 +5,26 @@ its gate, is part of the product that feeds it. Whatever lies between two produc
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from ggufsmith.container import Floats, Tensor
-from ggufsmith.container.types import F16, Q8_0
+from ggufsmith.container.types import F16, F32, Q8_0
 from ggufsmith.graph import Graph, ops
 from ggufsmith.native.runner.binding import Kernels, routing_row_bytes
 from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.checks import MOST_POSITIONS
 from ggufsmith.runtime.backends.cpu.matrices import Matrix
-from ggufsmith.runtime.backends.cpu.program import ARENA, Instruction, Product, Slot, Stage
+from ggufsmith.runtime.backends.cpu.program import (
+    ARENA,
+    Instruction,
+    Product,
+    Slot,
+    Stage,
+    lay_out_arena,
+)
 from ggufsmith.runtime.backends.cpu.states import StateLayout
 from ggufsmith.runtime.backends.numpy import factor_of
 
@@ -44,8 +51,9 @@ class Lowering:
         kernels: Kernels,
         states: StateLayout,
         in_blocks: Collection[ops.Attention],
+        read: Callable[[Tensor], Floats] = floats,
     ) -> None:
-        self._in_blocks = in_blocks
+        self._in_blocks, self._read = in_blocks, read
         self.stages: list[Stage] = []
         self.slots: dict[ops.Value, Slot] = {}
         self.external = list(dict.fromkeys([*(op.out for op in graph.sources), *graph.results]))
@@ -77,7 +85,7 @@ class Lowering:
                 taken, among = op.out.width // op.groups, op.x.width // op.groups
                 self._map("COPY", op, op.x, first=op.start, group=taken, head_width=among)
             case ops.Norm():
-                vectors = {"weight": _vector(op.weight), "bias": _vector(op.bias)}
+                vectors = {"weight": self._vector(op.weight), "bias": self._vector(op.bias)}
                 form = {"group": op.group, "centered": op.kind == "layer", "epsilon": op.epsilon}
                 self._map("NORM", op, op.x, **vectors, **form)
             case ops.Rope():
@@ -88,7 +96,7 @@ class Lowering:
             case ops.SharedAttention():
                 self._attend(op, op.owner)
             case ops.Convolve():
-                taps = np.ascontiguousarray(floats(op.weight).T, np.float32)
+                taps = np.ascontiguousarray(self._read(op.weight).T, np.float32)
                 self._recur("CONVOLVE", op, weight=taps, taps=op.taps)
             case ops.DeltaRule():
                 self._delta_rule(op)
@@ -99,7 +107,7 @@ class Lowering:
             case ops.Add():
                 self._map("ADD", op, op.x, y=self.slots[op.y])
             case ops.Scale():
-                self._map("SCALE", op, op.x, factor=factor_of(op))
+                self._map("SCALE", op, op.x, factor=factor_of(op, self._read))
             case ops.ScaleRows():
                 self._map("SCALE_BY", op, op.x, y=self.slots[op.factors])
             case ops.Softcap():
@@ -157,7 +165,7 @@ class Lowering:
         out = self._slot(op.out, q.selected)
         attend = Instruction("ATTEND", op.out.width, out, q, **self._cache_of(owner))
         attend.factor, attend.cap = owner.scale, owner.softcap or 0
-        attend.bias, attend.bidirectional = _vector(owner.sinks), not owner.causal
+        attend.bias, attend.bidirectional = self._vector(owner.sinks), not owner.causal
         attend.window = min(owner.window or 0, MOST_POSITIONS)
         self.stages.append(Stage(q.selected, [attend]))
 
@@ -168,7 +176,7 @@ class Lowering:
         self.stages.append(Stage(False, [instruction]))
 
     def _delta_rule(self, op: ops.DeltaRule) -> None:
-        vectors = {"weight": _vector(op.rates), "bias": _vector(op.step_bias)}
+        vectors = {"weight": self._vector(op.rates), "bias": self._vector(op.step_bias)}
         heads = {"kv_heads": op.key_heads, "head_width": op.head_width}
         scaling = {"epsilon": ops.UNIT_EPSILON, "factor": op.head_width**-0.5}
         self._recur("DELTA", op, **vectors, **heads, **scaling)
@@ -187,7 +195,7 @@ class Lowering:
         prepared = {type: self._prepare(op.x, type) for type in types}
         routing = Slot(routing_row_bytes(op.chosen), selected)
         route = Instruction("ROUTE", op.count, routing, self.slots[op.scores], chosen=op.chosen)
-        route.normalized, route.weight = op.normalized, _vector(op.scales)
+        route.normalized, route.weight = op.normalized, self._vector(op.scales)
         self.stages.append(Stage(selected, [route]))
 
         def of_visits(opcode: str, width: int, **settings: Any) -> Slot:
@@ -201,13 +209,13 @@ class Lowering:
 
         x = {type: of_visits("GATHER", op.x.width, x=prepared[type], type=type) for type in types}
         both = (
-            Product(gate, _vector(op.gate_bias), x[gate.type.id]),
-            Product(up, _vector(op.up_bias), x[up.type.id]),
+            Product(gate, self._vector(op.gate_bias), x[gate.type.id]),
+            Product(up, self._vector(op.up_bias), x[up.type.id]),
         )
         function = FUNCTIONS[op.function]
         hidden = of_visits("MULTIPLY", width, products=both, function=function, gated=True)
         hidden = of_visits("REGROUP", width, x=hidden, type=down.type.id)
-        last = Product(down, _vector(op.down_bias), hidden)
+        last = Product(down, self._vector(op.down_bias), hidden)
         each = of_visits("MULTIPLY", op.out.width, products=(last,))
         out = self._slot(op.out, selected)
         self._chain(Instruction("MIX", op.out.width, out, each, routing, chosen=op.chosen))
@@ -218,7 +226,9 @@ class Lowering:
         products: dict[ops.Value, Product] = {}
         for op in linears:
             matrix = self._matrices[op.weight]
-            products[op.out] = Product(matrix, _vector(op.bias), self._prepare(x, matrix.type.id))
+            products[op.out] = Product(
+                matrix, self._vector(op.bias), self._prepare(x, matrix.type.id)
+            )
         for reader in self._readers[x]:  # now, while x is in the cache
             if isinstance(reader, ops.Experts) and reader.x is x:
                 for stack in reader.gate, reader.up:
@@ -247,6 +257,19 @@ class Lowering:
     def _is_private(self, value: ops.Value) -> bool:
         return len(self._readers[value]) == 1 and value not in self.external
 
+    def _vector(self, tensor: Tensor | None) -> Floats | None:
+        return None if tensor is None else np.require(self._read(tensor), np.float32, ["C", "A"])
 
-def _vector(tensor: Tensor | None) -> Floats | None:
-    return None if tensor is None else np.require(floats(tensor), np.float32, ["C", "A"])
+
+def arena_row_bytes(graph: Graph, kernels: Kernels) -> tuple[int, int]:
+    """For each token of a step, and for each of its outputs, without reading a weight.
+
+    Matrices count as F32, whose products take the largest copy of their input.
+    """
+    matrices = {m: Matrix(np.empty(0, np.uint8), F32, m.width, 0, True) for m in graph.matrices()}
+    states = StateLayout(graph.recurrences, kernels.panel)
+    lowering = Lowering(
+        graph, matrices, kernels, states, (), lambda t: np.zeros((1, 1), np.float32)
+    )
+    for_tokens = lay_out_arena([stage for stage in lowering.stages if not stage.selected])
+    return for_tokens, lay_out_arena([stage for stage in lowering.stages if stage.selected])

@@ -85,11 +85,12 @@ class StateLayout:
             for op in recurrences
         ]
         sizes = (round_up(form.size, LINE_BYTES // 4) for form in self._forms)
-        *starts, self._size = accumulate(sizes, initial=0)
+        *starts, size = accumulate(sizes, initial=0)
+        self.nbytes = 4 * size
         self.starts = dict(zip(recurrences, starts, strict=True))  # in floats
 
     def allocate(self) -> Floats:
-        return allocate(4 * self._size).view(np.float32)
+        return allocate(self.nbytes).view(np.float32)
 
     def read(self, data: Floats, length: int) -> list[Floats]:
         return [form.read(part, length) for form, part in self._parts(data)]
