@@ -70,6 +70,15 @@ def test_a_size_is_filled_and_never_passed_and_more_room_loses_less(name, option
     assert loss(name, paths[1]) < loss(name, paths[0])
 
 
+@pytest.mark.parametrize("options", [{}, SELF], ids=["guessed", "measured"])
+def test_types_and_limits_together_give_the_files_that_each_gives_alone(options, tmp_path):
+    targets = {"type": "Q4_0", "size": tiny().gguf("Q5_0").stat().st_size, "fit": "1GB"}
+    together = convert(tiny().folder, f"{tmp_path}/all/", **targets, **options)
+    for path, (key, value) in zip(together, targets.items(), strict=True):
+        (alone,) = convert(tiny().folder, f"{tmp_path}/{key}/", **{key: value}, **options)
+        assert (path.name, path.read_bytes()) == (alone.name, alone.read_bytes())
+
+
 def test_a_size_counts_every_shard_and_respects_pinned_types(tmp_path):
     size, pinned = tiny().gguf("Q8_0").stat().st_size, {"blk.0.ffn_up": "F16"}
     paths = convert(tiny().folder, tmp_path, size=size, tensor_types=pinned, split_max_size="50kB")
@@ -119,7 +128,6 @@ def test_a_short_text_gets_a_warning(tmp_path):
     [
         (["--size", "1kB"], "its smallest file has"),
         (["--size", "big"], "expected a size"),
-        (["--size", "1MB", "-t", "Q4_0"], "give either it or -t"),
         (["--calibrate", PROSE], "nothing to round"),
         (["--calibrate", "absent.txt", "-t", "Q4_0"], "absent.txt: cannot read"),
         (["--calibrate", "self", "--effort", "most", "-t", "Q4_0"], "choose normal or high"),

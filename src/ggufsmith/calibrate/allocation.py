@@ -1,7 +1,7 @@
 """Gives each matrix the type that makes the best file within a size."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 import numpy as np
@@ -64,13 +64,17 @@ def guess_losses(weights: Weights, codebooks: bool = True) -> Losses:
 
 
 def allocate(
-    weights: Weights, losses: Losses, current: Mapping[str, TensorType], growth: int
+    weights: Weights,
+    losses: Losses,
+    current: Mapping[str, TensorType],
+    growth: int,
+    bytes_as: Callable[[Tensor, TensorType], int],
 ) -> dict[str, TensorType]:
     """Types that take at most `growth` bytes more than the current ones; or else the smallest."""
     alignment = alignment_of(weights.metadata)
 
     def size(name: str, type: TensorType) -> int:
-        return round_up(weights.tensors[name].bytes_as(type), alignment)
+        return round_up(bytes_as(weights.tensors[name], type), alignment)
 
     items = [
         [knapsack.Option(size(name, type), loss) for type, loss in by_type.items()]

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,12 +19,11 @@ from ggufsmith.cli.options import (
     named_model,
     with_options,
 )
-from ggufsmith.cli.output import print_sizes, print_table, progress_bar
-from ggufsmith.errors import Error, printable
-from ggufsmith.quantities import human_bytes
+from ggufsmith.cli.output import print_sizes, progress_bar
+from ggufsmith.cli.plans import print_memory, print_plan
+from ggufsmith.errors import Error
 
 if TYPE_CHECKING:
-    from ggufsmith.container import TensorType
     from ggufsmith.convert.output import Output
     from ggufsmith.files import StrPath
 
@@ -37,7 +35,17 @@ def _shared_options(
     ] = None,
     size: Annotated[
         str | None,
-        Option(metavar="SIZE[,SIZE...]", help="In place of -t: the best file within, say, 4.5GB."),
+        Option(metavar="SIZE[,SIZE...]", help="The best file of at most, say, 4.5GB."),
+    ] = None,
+    fit: Annotated[
+        str | None,
+        Option(metavar="SIZE[,SIZE...]", help="The best file that runs in, say, 8GB of memory."),
+    ] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="With --fit: the tokens to hold; by default 4096.")
+    ] = None,
+    cache_type: Annotated[
+        str | None, Option(metavar="TYPE", help="With --fit: the KV cache's, f16 or q8_0.")
     ] = None,
     output: Annotated[
         str | None,
@@ -125,8 +133,8 @@ def quantize(
     """Quantize a GGUF file of any architecture."""
     from ggufsmith.convert import quantize
 
-    if not (options["type"] or options["tensor_types"] or options["size"] or lora):
-        raise Error("name a type with -t, such as Q4_K_M, or a --size", file=model)
+    if not (lora or any(options[name] for name in ("type", "tensor_types", "size", "fit"))):
+        raise Error("name a type with -t, such as Q4_K_M, or a --size, or --fit", file=model)
     _run(quantize, named_model(model), allow_requantize=allow_requantize, lora=lora, **options)
 
 
@@ -134,11 +142,14 @@ def _run(function: Callable[..., list[Path]], model: "StrPath", **options: Any) 
     atexit.register(gc.freeze)  # or Python spends its last tenth of a second looking for cycles
     options["tensor_types"] = _by_pattern(options["tensor_types"] or [])
     if options["dry_run"]:
-        function(model, on_plan=_print_plan, **options)
+        function(model, on_plan=print_plan, **options)
         return
+    outputs: list[Output] = []
     with progress_bar() as progress:
-        paths = function(model, progress=progress, **options)
+        paths = function(model, progress=progress, on_plan=outputs.append, **options)
     print_sizes(paths)
+    for output in outputs:
+        print_memory(output)
 
 
 def _by_pattern(arguments: list[str]) -> dict[str, str]:
@@ -149,36 +160,3 @@ def _by_pattern(arguments: list[str]) -> dict[str, str]:
             raise Error(f"--tensor-type {argument}: expected PATTERN=TYPE, such as attn_v=Q8_0")
         types.setdefault(pattern, type)
     return types
-
-
-def _print_plan(output: "Output") -> None:
-    """One line for all the layers' tensors that have the same name, shape and type."""
-    alike: dict[tuple[str, ...], list[str]] = {}
-    for name, tensor in output.weights.tensors.items():
-        choice, layer = output.choices[name], re.match(r"blk\.(\d+)\.", name)
-        row = (
-            f"blk.*.{name[layer.end() :]}" if layer else name,
-            " x ".join(map(str, tensor.shape)),
-            choice.type.name,
-            human_bytes(tensor.bytes_as(choice.type)),
-            "" if choice.type == choice.wanted else _why_not(choice.wanted, tensor.width),
-        )
-        alike.setdefault(row, []).extend(layer.groups() if layer else ())
-    size, bits = output.size, output.bits_per_weight
-    shards = f" in {len(output.paths)} shards" if len(output.paths) > 1 else ""
-    print(f"{printable(str(output.path))}: {size:,} bytes{shards}, {bits:.2f} bits a weight")
-    names = list(dict.fromkeys(row[0] for row in alike))
-    rows = sorted(alike, key=lambda row: names.index(row[0]))
-    print_table([(*row[:4], _ranges(alike[row]), row[4]) for row in rows], "  ")
-
-
-def _why_not(wanted: "TensorType", width: int) -> str:
-    return f"not {wanted}: rows of {width} are no multiple of {wanted.block_weights}"
-
-
-def _ranges(layers: list[str]) -> str:
-    numbers = set(map(int, layers))
-    firsts = sorted(number for number in numbers if number - 1 not in numbers)
-    lasts = sorted(number for number in numbers if number + 1 not in numbers)
-    runs = [f"{a}-{b}" if a < b else f"{a}" for a, b in zip(firsts, lasts, strict=True)]
-    return f"in {','.join(runs)}" if runs else ""

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self, TypedDict
 
 from ggufsmith.calibrate import OWN_TEXT
 from ggufsmith.container import TensorType
-from ggufsmith.convert.output import Output
+from ggufsmith.convert.output import Output, SizeLimit
 from ggufsmith.errors import Error, refuse_unknown_keywords
 from ggufsmith.files import StrPath
 from ggufsmith.machine import thread_count
@@ -16,7 +16,10 @@ from ggufsmith.quantities import byte_count
 
 class ConvertOptions(TypedDict, total=False):
     type: str | Sequence[str] | None  # llama.cpp's names; by default nothing is lost
-    size: int | str | Sequence[int | str] | None  # in the place of `type`: bytes, or "4.5GB"
+    size: int | str | Sequence[int | str] | None  # of a file: bytes, or "4.5GB"
+    fit: int | str | Sequence[int | str] | None  # the memory that a file must run in
+    context: int | None  # with `fit`: the tokens to leave room for; by default 4096
+    cache_type: str | None  # with `fit`: "f16" or "q8_0"
     tensor_types: Mapping[str, str] | None  # {"blk.0.ffn_*": "Q8_0"}; the first match counts
     imatrix: StrPath | None
     calibrate: StrPath | None  # a text file, or "self"
@@ -38,7 +41,7 @@ class Targets(NamedTuple):
     """The files that are asked for. No model is needed, so a typo costs no download."""
 
     mixes: list[Mix]
-    sizes: dict[str, int]  # bytes, by the way in which the user wrote them
+    sizes: dict[str, SizeLimit]  # by the name of the file's type: "4GB", or "fit-8GB"
     overrides: dict[str, TensorType]  # by pattern
     shard_bytes: int | None
 
@@ -51,9 +54,10 @@ class Targets(NamedTuple):
         if effort == "high" and options.get("calibrate") is None:
             raise Error("--effort is that of calibration", "add --calibrate, with a text or `self`")
         mixes = list(dict.fromkeys(map(mix_named, _listed(options.get("type")))))
-        sizes = {size: byte_count(size, "--size") for size in _listed(options.get("size"))}
-        if mixes and sizes:
-            raise Error("--size chooses the types itself", "give either it or -t")
+        sizes = {
+            size: SizeLimit(byte_count(size, "--size")) for size in _listed(options.get("size"))
+        }
+        sizes |= _memory_limits(options)
         patterns, limit = options.get("tensor_types") or {}, options.get("split_max_size")
         return cls(
             mixes,
@@ -64,7 +68,18 @@ class Targets(NamedTuple):
 
     @property
     def is_one_file(self) -> bool:
-        return len(self.mixes or self.sizes) <= 1 and self.shard_bytes is None
+        return len(self.mixes) + len(self.sizes) <= 1 and self.shard_bytes is None
+
+
+def _memory_limits(options: ConvertOptions) -> dict[str, SizeLimit]:
+    context, cache_type = options.get("context"), options.get("cache_type")
+    if not (budgets := _listed(options.get("fit"))):
+        if context is not None or cache_type is not None:
+            raise Error("--context and --cache-type describe a run", "add --fit, such as --fit 8GB")
+        return {}
+    from ggufsmith.convert.fitting import MemoryLimit  # which imports the runtime
+
+    return {f"fit-{each}": MemoryLimit.of(each, context, cache_type) for each in budgets}
 
 
 def _listed(asked: object) -> list[str]:

@@ -3,20 +3,46 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 from ggufsmith.calibrate.allocation import Losses, allocate
 from ggufsmith.calibrate.imatrix import Importance
-from ggufsmith.container import F32, FileLayout, Metadata, TensorType, Weights, scalar
+from ggufsmith.container import F32, FileLayout, Metadata, Tensor, TensorType, Weights, scalar
 from ggufsmith.container.types import IQ2_S, MXFP4
 from ggufsmith.errors import Error
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
 from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, mix_named
 
 QUANTIZATION_VERSION = 2
-_OR_CALIBRATE = ", or add --calibrate, which can use smaller types"
 _UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
+
+
+@dataclass(frozen=True)
+class SizeLimit:
+    """The most bytes of a file, or of all its shards. A subclass counts other bytes."""
+
+    most_bytes: int
+
+    def for_model(self, weights: Weights) -> Self:
+        return self
+
+    def bytes_as(self, tensor: Tensor, type: TensorType) -> int:
+        return tensor.bytes_as(type)
+
+    def used_by(self, output: "Output") -> int:
+        return output.size
+
+    def refusal(self, smallest: "Output") -> Error:
+        return Error(
+            f"its smallest file has {smallest.size:,} bytes, more than {self.most_bytes:,}",
+            "allow a larger --size" + smallest.or_calibrate,
+            file=smallest.weights.source,
+        )
+
+    def review(self, output: "Output") -> None:
+        """Warns of what the user might not expect."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +56,7 @@ class Output:
     importance: Importance = field(default_factory=dict)
     keys: Metadata = field(default_factory=dict)  # that say how it was quantized
     shard_bytes: int | None = None  # the most that one file may have
-    most_bytes: int | None = None  # that the whole may have, where a size chooses the types
+    limit: SizeLimit | None = None  # where that chooses the types
     pinned: frozenset[str] = frozenset()  # the tensors whose type the user chose
 
     @cached_property
@@ -67,27 +93,31 @@ class Output:
         size = sum(t.bytes_as(self.choices[t.name].type) for t in tensors)
         return 8 * size / sum(t.rows * t.width for t in tensors)
 
+    @property
+    def or_calibrate(self) -> str:
+        """The end of a way out, unless the smallest types are allowed already."""
+        guided = self.importance or CALIBRATION_TEXT in self.keys
+        return "" if guided else ", or add --calibrate, which can use smaller types"
+
     def fitted(self, losses: Losses) -> "Output":
-        """With the types that lose the least within `most_bytes`."""
-        assert self.most_bytes is not None
+        """With the types that lose the least within its limit, if it has one."""
+        if (limit := self.limit) is None:
+            return self
         free = {name: by_type for name, by_type in losses.items() if name not in self.pinned}
         current = {name: self.choices[name].type for name in free}
-        growth = self.most_bytes - self.layout.size
+        best_within = partial(allocate, self.weights, free, current, bytes_as=limit.bytes_as)
+        used = limit.used_by(self)
+        growth = limit.most_bytes - used
         while True:
-            types = allocate(self.weights, free, current, growth)
+            types = best_within(growth)
             choices = self.choices | {name: TypeChoice(type, type) for name, type in types.items()}
             commonest = _mix_of(_commonest(self.weights, choices), self.mix.file_type)
             output = replace(self, choices=choices, mix=replace(commonest, name=self.mix.name))
-            excess = output.size - self.most_bytes
+            excess = limit.used_by(output) - limit.most_bytes
             if excess <= 0:
                 return output
-            if types == allocate(self.weights, free, current, -self.layout.size):
-                raise Error(
-                    f"its smallest file has {output.size:,} bytes, more than {self.most_bytes:,}",
-                    "allow a larger --size"
-                    + ("" if self.importance or CALIBRATION_TEXT in self.keys else _OR_CALIBRATE),
-                    file=self.weights.source,
-                )
+            if types == best_within(-used):
+                raise limit.refusal(output)
             growth -= excess  # more shards have more headers
 
 

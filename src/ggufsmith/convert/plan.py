@@ -37,9 +37,9 @@ def plan(
     if not guided and (coarse := sorted({t.name for t in overrides.values()} & _NEED_GUIDANCE)):
         warn(f"{weights.source}: {listed(coarse)} loses very much without --imatrix or --calibrate")
     keys |= fingerprint_keys(weights, blank=True)
-    if not mixes:
+    if sizes or not mixes:
         mix, choices = lossless_types(weights)
-        recipes = [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
+        recipes += [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
 
     target, stem = Path(output or "."), _TYPE_SUFFIX.sub("", name).replace("/", "-")
     with refusing_os_errors(target, "write"):
@@ -51,9 +51,11 @@ def plan(
         path = target / f"{stem}-{mix.name}.gguf" if is_folder else target
         pinned = _kept(weights, mix, options) | overridden(weights, overrides)
         planned = Output(path, weights, mix, choices | pinned, importance, keys, shard_bytes)
-        if sizes:
-            planned = replace(planned, most_bytes=sizes[mix.name], pinned=frozenset(pinned))
+        if mix.name in sizes:
+            limit = sizes[mix.name].for_model(weights)
+            planned = replace(planned, limit=limit, pinned=frozenset(pinned))
             planned = planned.fitted(guess_losses(weights, codebooks=guided))
+            limit.review(planned)
         if mix.experts and not any(len(t.shape) == 3 for t in weights.tensors.values()):
             cause = f"{mix.name} is for a mixture's experts, and this model has none"
             raise Error(cause, "choose Q4_K_M, or --tensor-type '*=MXFP4'", file=weights.source)
@@ -69,7 +71,7 @@ def plan_calibration(outputs: list[Output], options: ConvertOptions) -> "Calibra
     weights = outputs[0].weights
     if (text := options.get("calibrate")) is None:
         return None
-    if any(output.quantized or output.most_bytes for output in outputs):
+    if any(output.quantized or output.limit for output in outputs):
         from ggufsmith.calibrate.calibration import Calibration  # which imports the runtime
         from ggufsmith.runtime.backends import Placement
 
