@@ -50,6 +50,11 @@ def unsound(folder: Path, files: Mapping[str, RepoFile]) -> list[str]:
         return [name for name, is_sound in zip(held, sound, strict=True) if not is_sound]
 
 
+def new_hash(file: RepoFile) -> "hashlib._Hash":
+    """What the file's bytes turn into its digest."""
+    return hashlib.sha1(b"blob %d\0" % file.size) if len(file.digest) == 40 else hashlib.sha256()
+
+
 def _is_sound(path: Path, wanted: RepoFile) -> bool:
     """A mark in our cache saves reading the file again, until it is written to."""
     with refusing_os_errors(path, "read"), path.open("rb") as file:
@@ -62,8 +67,7 @@ def _is_sound(path: Path, wanted: RepoFile) -> bool:
         with suppress(Error, OSError):
             if (cache_folder() / mark).exists():
                 return True
-        is_lfs = len(wanted.digest) == 64
-        start = hashlib.sha256() if is_lfs else hashlib.sha1(b"blob %d\0" % status.st_size)
+        start = new_hash(wanted._replace(size=status.st_size))
         if hashlib.file_digest(file, lambda: start).hexdigest() != wanted.digest:
             return False
     with suppress(Error, OSError):

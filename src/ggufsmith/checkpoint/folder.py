@@ -5,6 +5,7 @@ adapter is merged, and the config is the text model's and says truly whether the
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,10 @@ from ggufsmith.checkpoint.model_names import repo_id
 from ggufsmith.checkpoint.modules import default_embedder, read_embedder, reranker_refusal
 from ggufsmith.checkpoint.names import HEAD, bare, by_bare_name, embedding_of, unwrapped
 from ggufsmith.checkpoint.packed import check_quantization, decoded, with_quantization
+from ggufsmith.checkpoint.remote.streaming import WeightStream
 from ggufsmith.checkpoint.tokenizer.source import read_source
 from ggufsmith.checkpoint.weight_files import names_in, other_form, read_model_files
-from ggufsmith.container import Tensor
+from ggufsmith.container import ByteSource, Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
 from ggufsmith.files import StrPath, read_json, real_path
 
@@ -49,6 +51,7 @@ class Checkpoint:
     adapter: Path | None = None  # the folder of the adapter that is merged into `tensors`
     given_name: str | None = None
     embedder: Embedder | None = None  # its pooling is in `config` too
+    stream: WeightStream | None = None  # that some of `tensors` come through
     # The steps on the way here, for a reference that takes them by itself.
     packed: tuple[dict[str, Tensor], Config] | None = None  # the base, before any decoding
     unmerged: tuple["Checkpoint", Adapter] | None = None  # what the last merge started from
@@ -69,20 +72,31 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    source: StrPath, revision: str | None = None, lora: StrPath | None = None
+    source: StrPath,
+    revision: str | None = None,
+    lora: StrPath | None = None,
+    stream: WeightStream | None = None,
 ) -> Checkpoint:
-    """`source` may be an adapter, which names its own base. Every header is read."""
-    checkpoint, base, revision = _find(source, revision, lora)
+    """`source` may be an adapter, which names its own base. Every header is read.
+
+    With a `stream`, the full model's weights stay on the Hub, unless they are here already.
+    """
+    find = partial(_find, source, revision, lora, stream)
+    checkpoint, base, revision = stream.patiently(find) if stream else find()
+    remote: dict[str, ByteSource] = {}
     problems = Problems()
     with problems:
         arch.from_config(checkpoint.config)
     with problems:
         check_quantization(checkpoint.config)
-    if repo_id(base) and not has_weights(checkpoint.folder):
+    if repo_id(base) and (is_adapter(checkpoint.folder) or not has_weights(checkpoint.folder)):
         _stop_at(problems, checkpoint)  # before the weights are downloaded
-        checkpoint = replace(checkpoint, folder=locate(base, revision))
+        if stream:
+            checkpoint, remote = replace(checkpoint, stream=stream), stream.open(checkpoint.folder)
+        else:
+            checkpoint = replace(checkpoint, folder=locate(base, revision))
     with problems:
-        tensors = unwrapped(read_model_files(checkpoint.folder), base)
+        tensors = unwrapped(read_model_files(checkpoint.folder, remote), base)
     if problems.errors:
         _stop_at(problems, checkpoint)
     if not checkpoint.embedder:
@@ -102,14 +116,16 @@ def open_settings(
 
 
 def _find(
-    source: StrPath, revision: str | None, lora: StrPath | None
+    source: StrPath, revision: str | None, lora: StrPath | None, stream: WeightStream | None = None
 ) -> tuple[Checkpoint, StrPath, str | None]:
     """The checkpoint with no tensors, and the name and revision of its full model."""
     base, folder = source, locate(source, revision, weights=False)
     adapter = None if lora is None else locate_adapter(lora)
+    is_merged = False  # a cache may hold only the adapter of a merged model
     if repo_id(source) and is_adapter(folder):
-        folder = locate(source, revision)  # a cache may hold only the adapter of a merged model
-    if is_adapter(folder):
+        is_merged = bool(stream and stream.weight_files(folder)[1])
+        folder = folder if is_merged else locate(source, revision)
+    if is_adapter(folder) and not is_merged:
         if adapter:
             raise Error(
                 "is an adapter itself", "name the base model, with --lora ADAPTER", file=source
@@ -222,7 +238,7 @@ def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
     if tied and head:
         if embedding is None:
             embedding = tensors[name] = replace(tensors.pop(head.name), name=name)
-        elif same_values(embedding, head):
+        elif _are_alike(embedding, head, checkpoint.stream):
             del tensors[head.name]
         else:
             values["tie_word_embeddings"] = False
@@ -239,6 +255,13 @@ def _with_true_config(checkpoint: Checkpoint) -> Checkpoint:
             )
         values["vocab_size"] = embedding.rows
     return replace(checkpoint, config=Config(checkpoint.config.source, values), tensors=tensors)
+
+
+def _are_alike(embedding: Tensor, head: Tensor, stream: WeightStream | None) -> bool:
+    """Training that unties them changes every row of the head, so for a plan one row will do."""
+    if stream and stream.for_plan and embedding.shape == head.shape and 0 not in head.shape:
+        embedding, head = (tensor.row_range(head.rows // 2, 1) for tensor in (embedding, head))
+    return same_values(embedding, head)
 
 
 def _last_name(folder: Path) -> str:

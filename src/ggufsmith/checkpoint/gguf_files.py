@@ -1,7 +1,7 @@
 """Finds the GGUF file that a MODEL names: here, in the Hugging Face cache, or on the Hub."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ggufsmith.checkpoint import hub
@@ -15,7 +15,9 @@ from ggufsmith.checkpoint.gguf_choice import (
     tagged_model,
 )
 from ggufsmith.checkpoint.model_names import ModelName, model_name
+from ggufsmith.checkpoint.remote.headers import read_remote_gguf
 from ggufsmith.checkpoint.weight_files import names_in
+from ggufsmith.container import Weights, read_gguf
 from ggufsmith.errors import Error, error_line, listed, warn
 from ggufsmith.files import StrPath, refusing_os_errors
 
@@ -34,15 +36,10 @@ def find_gguf(model: StrPath, revision: str | None = None, *, weights: bool = Tr
         folder = hub.locate(name.place, revision)
         files = _chosen(name, _names_under(folder), weights)
         return folder / files[0] if files else None
-    if "/" not in name.repo and not name.tag:  # only the Hub's oldest checkpoints have no owner
+    if not _may_hold_gguf(name):
         return None
-    try:
+    with _as_a_file(name, model):
         return _fetch(name, name.repo, revision or name.revision, weights)
-    except Error as error:
-        if name.file and error.cause.startswith("no such folder"):  # it may be a mistyped path
-            cause = error.cause.replace("folder", "file", 1)
-            raise type(error)(cause, error.way_out, file=model) from error
-        raise
 
 
 def require_gguf(model: StrPath, revision: str | None = None) -> Path:
@@ -53,6 +50,41 @@ def require_gguf(model: StrPath, revision: str | None = None) -> Path:
         way_out = f"make one with `ggufsmith convert {name.place} -t {name.tag or 'TYPE'}`"
         raise Error("is a checkpoint, and this needs a GGUF file", way_out, file=model)
     return Path(model)
+
+
+def open_header(model: StrPath, revision: str | None = None) -> Weights:
+    """As `read_gguf(require_gguf(model))`, but a model that is only on the Hub stays there."""
+    return remote_header(model, revision) or read_gguf(require_gguf(model, revision))
+
+
+def remote_header(model: StrPath, revision: str | None = None) -> Weights | None:
+    """None unless `model` names GGUF files that are on the Hub, and not in the cache."""
+    name = model_name(model)
+    if not (name and name.repo and _may_hold_gguf(name)):
+        return None
+    revision = revision or name.revision
+    if _cached(name, name.repo, revision, weights=True):
+        return None
+    with _as_a_file(name, model):
+        commit, listing = hub.ask_for_listing(name.repo, revision)
+        files = _listed_files(name, name.repo, listing, weights=True)
+        return read_remote_gguf(hub.Origin(name.repo, commit), files) if files else None
+
+
+def _may_hold_gguf(name: ModelName) -> bool:
+    """Only the Hub's oldest checkpoints have no owner."""
+    return "/" in (name.repo or "") or bool(name.tag)
+
+
+@contextmanager
+def _as_a_file(name: ModelName, model: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if name.file and error.cause.startswith("no such folder"):  # it may be a mistyped path
+            cause = error.cause.replace("folder", "file", 1)
+            raise type(error)(cause, error.way_out, file=model) from error
+        raise
 
 
 def _fetch(name: ModelName, repo: str, revision: str | None, weights: bool) -> Path | None:
@@ -75,11 +107,15 @@ def _fetch(name: ModelName, repo: str, revision: str | None, weights: bool) -> P
         if cached[1]:
             warn(error_line(error.cause, "using the cached copy", error.file))
         return _checked(*cached)
-    if not (files := _chosen(name, listing, weights)):
-        return None
+    wanted = _listed_files(name, repo, listing, weights)
+    return hub.download(repo, revision, commit, wanted) / next(iter(wanted)) if wanted else None
+
+
+def _listed_files(name: ModelName, repo: str, listing: hub.Listing, weights: bool) -> hub.Listing:
+    files = _chosen(name, listing, weights)
     if missing := [file for file in files if file not in listing]:
         raise Error(f"lacks the shard {listed(missing)}", "choose another type", file=repo)
-    return hub.download(repo, revision, commit, {file: listing[file] for file in files}) / files[0]
+    return {file: listing[file] for file in files}
 
 
 def _chosen(name: ModelName, names: Collection[str], weights: bool) -> list[str]:

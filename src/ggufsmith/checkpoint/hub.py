@@ -228,7 +228,7 @@ def ask_for_listing(
     from huggingface_hub import HfApi
 
     seconds = _SECONDS_IF_CACHED if has_copy else _SECONDS
-    with _hub_trouble(repo, revision):
+    with hub_trouble(repo, revision):
         info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=seconds)
         listing = {file.rfilename: RepoFile.of(file) for file in info.siblings}
         if not _COMMIT.fullmatch(info.sha):
@@ -265,7 +265,7 @@ def download(repo: str, revision: str | None, commit: str, files: Listing) -> Pa
         _keep_before_replacing(folder / name)
     for _ in range(2):
         check_free_space(folder, sum(files[name].size for name in names), f"downloading {repo}")
-        with _hub_trouble(repo, revision):
+        with hub_trouble(repo, revision):
             snapshot_download(
                 repo,
                 revision=revision,
@@ -297,7 +297,7 @@ def _keep_before_replacing(path: Path) -> None:
 
 
 @contextmanager
-def _hub_trouble(repo: str, revision: str | None) -> Iterator[None]:
+def hub_trouble(repo: str, revision: str | None) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

@@ -4,6 +4,7 @@ torch only parses it, with the unpickler that builds tensors and runs nothing. T
 read from the file like any others, so memory stays flat in the zip format and in the older one.
 """
 
+import io
 import math
 import pickle
 import pickletools
@@ -17,21 +18,25 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.checkpoint.elements import TORCH_TYPES
-from ggufsmith.container import Bytes, SourceFile, Tensor
+from ggufsmith.container import Bytes, ByteSource, SourceFile, Tensor, remembering
 from ggufsmith.errors import Error, import_extra
 
 # What was saved, and a function from one of its storages to where that starts in the file.
 Loaded = tuple[Any, Callable[[Any], int]]
 
 _ENVELOPES = ("state_dict", "model_state_dict", "model", "module")  # of training scripts
+_DOWNLOAD_IT = "leave out --stream"
 _MOST_PICKLE_BYTES = 1 << 25
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a local header: the lengths of the name and the extra field
 
 
-def read_pickled(path: Path) -> dict[str, Tensor]:
-    file = SourceFile(path)
+def read_pickled(source: Path | ByteSource) -> dict[str, Tensor]:
+    file = SourceFile(source) if isinstance(source, Path) else source
+    path, is_zip = file.path, file.head.startswith(b"PK")
+    if file.is_remote and not is_zip:
+        raise Error("its format, from before torch 1.6, has no index", _DOWNLOAD_IT, file=path)
     torch = import_extra("torch", extra="torch", purpose=f"{path}: reading it")
-    load = _load_zip if file.head.startswith(b"PK") else _load_old
+    load = _load_zip if is_zip else _load_old
     try:
         with warnings.catch_warnings(action="ignore"):
             saved, offset_of = load(torch, file)
@@ -56,9 +61,35 @@ def read_pickled(path: Path) -> dict[str, Tensor]:
         ) from error
 
 
-def _load_zip(torch: Any, file: SourceFile) -> Loaded:
+class _Seekable(io.RawIOBase):
+    """What zipfile and torch take in the place of a path."""
+
+    def __init__(self, file: ByteSource) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (position := (0, self._position, self._file.size)[whence] + offset) < 0:
+            raise OSError("it is too short")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._file.size - self._position))
+        if count:
+            memoryview(buffer).cast("B")[:count] = self._file.read(self._position, count).data
+        self._position += count
+        return count
+
+
+def _load_zip(torch: Any, file: ByteSource) -> Loaded:
     records = {}
-    with zipfile.ZipFile(file.path) as archive:
+    with zipfile.ZipFile(_Seekable(file)) as archive:
         for entry in archive.infolist():
             if entry.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("it was zipped again after torch saved it")
@@ -75,10 +106,11 @@ def _load_zip(torch: Any, file: SourceFile) -> Loaded:
             raise ValueError("a tensor is not where torch would have put it")
         return offset
 
-    return torch.load(file.path, map_location="meta", weights_only=True), offset_of
+    source = _Seekable(file) if file.is_remote else file.path
+    return torch.load(source, map_location="meta", weights_only=True), offset_of
 
 
-def _load_old(torch: Any, file: SourceFile) -> Loaded:
+def _load_old(torch: Any, file: ByteSource) -> Loaded:
     """Five pickles: three of preamble, the object, and its storages' keys. Then each storage."""
     storages = []  # never touched, so never resident; in the order that the object names them
 
@@ -105,7 +137,7 @@ def _load_old(torch: Any, file: SourceFile) -> Loaded:
     return saved, lambda storage: offsets[storage.data_ptr()]
 
 
-def _tensor(file: SourceFile, name: str, saved: Any, storage_start: int) -> Tensor:
+def _tensor(file: ByteSource, name: str, saved: Any, storage_start: int) -> Tensor:
     type, shape = TORCH_TYPES[str(saved.dtype)], tuple(saved.shape) or (1,)
     size, storage_bytes = type.block_bytes, saved.untyped_storage().nbytes()
     first, strides = saved.storage_offset() * size, [step * size for step in saved.stride()]
@@ -118,8 +150,14 @@ def _tensor(file: SourceFile, name: str, saved: Any, storage_start: int) -> Tens
     storage = file.tensor(name, (reach,), TORCH_TYPES["torch.uint8"], storage_start + first)
 
     def read(start: int, stop: int) -> Bytes:
-        view = np.lib.stride_tricks.as_strided(storage.stored(), (*shape, size), (*strides, 1))
+        held = storage.mapped() if storage.mapped else _held(storage)
+        view = np.lib.stride_tricks.as_strided(held, (*shape, size), (*strides, 1))
         rows = view.reshape(math.prod(shape[:-1]), shape[-1], size)[start:stop]
         return np.ascontiguousarray(rows).reshape(stop - start, -1)
 
     return Tensor(name, shape, type, read)
+
+
+@remembering(1)
+def _held(storage: Tensor) -> Bytes:
+    return storage.read(0, 1)

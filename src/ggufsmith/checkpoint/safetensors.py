@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.checkpoint.elements import ELEMENT_TYPES
-from ggufsmith.container import SourceFile, Tensor
+from ggufsmith.container import ByteSource, SourceFile, Tensor
 from ggufsmith.errors import Error
 
 MOST_HEADER_BYTES = 1 << 23  # 60,000 tensors; parsed, it takes 30 times as much at the worst
 MOST_DIMENSIONS = 8
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    file = SourceFile(path)
+def read_safetensors(source: Path | ByteSource) -> dict[str, Tensor]:
+    file = SourceFile(source) if isinstance(source, Path) else source
     try:
         length = int.from_bytes(file.read(0, 8), "little")
         if length > min(file.size - 8, MOST_HEADER_BYTES):
@@ -28,12 +28,12 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         _check_tiling([entry["data_offsets"] for entry in header.values()], file.size - 8 - length)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise Error(
-            f"damaged safetensors file ({error!s:.200})", "download it again", file=path
+            f"damaged safetensors file ({error!s:.200})", "download it again", file=file.path
         ) from error
     return tensors
 
 
-def _tensor(file: SourceFile, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:
+def _tensor(file: ByteSource, data_start: int, name: str, entry: dict[str, Any]) -> Tensor:
     shape, (start, end) = tuple(entry["shape"]) or (1,), entry["data_offsets"]
     in_range = all(type(number) is int and 0 <= number < 1 << 48 for number in (*shape, start, end))
     if not in_range or len(shape) > MOST_DIMENSIONS or len(name) > 255:

@@ -1,14 +1,14 @@
 """Which of a checkpoint's files hold its weights, on disk or on the Hub, and reading them all."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ggufsmith.arch.config import Config
 from ggufsmith.checkpoint.pickles import read_pickled
 from ggufsmith.checkpoint.safetensors import read_safetensors
-from ggufsmith.container import Tensor
+from ggufsmith.container import ByteSource, SourceFile, Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
 from ggufsmith.files import optional_json, read_json, refusing_os_errors
 
@@ -68,13 +68,16 @@ def adapter_files(names: Collection[str]) -> list[str]:
     return [name for name in ADAPTER_FILES if name in names][:1]
 
 
-def read_model_files(folder: Path) -> dict[str, Tensor]:
-    """Every header is read, and every fault reported, before any of them stops the work."""
-    names = names_in(folder)
+def read_model_files(folder: Path, remote: Mapping[str, ByteSource] = {}) -> dict[str, Tensor]:
+    """Every header is read, and every fault reported, before any of them stops the work.
+
+    `remote` has the files that belong in `folder`, and are read from elsewhere.
+    """
+    names = names_in(folder) | remote.keys()
     form, files = _first_form(folder, names), model_files(folder, names)
     if not files:
         raise Error(*_why_no_weights(names), file=folder)
-    if missing := [name for name in files if not (folder / name).exists()]:
+    if missing := [name for name in files if not (name in remote or (folder / name).exists())]:
         cause, way_out = f"{listed(missing)} is missing", "download the whole model"
         if form not in ("", *_MODEL_FORMS):
             way_out += ", or correct transformers_weights in config.json"
@@ -86,7 +89,7 @@ def read_model_files(folder: Path) -> dict[str, Tensor]:
     problems = Problems()
     for file in files:
         with problems:
-            for name, tensor in read_tensors(folder / file).items():
+            for name, tensor in read_tensors(remote.get(file, folder / file)).items():
                 if name in tensors and name not in homes:
                     raise Error(
                         f"{name} is in another shard too", "save it again", file=folder / file
@@ -97,8 +100,12 @@ def read_model_files(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    tensors = read_safetensors(path) if path.suffix == ".safetensors" else read_pickled(path)
+def read_tensors(source: Path | ByteSource) -> dict[str, Tensor]:
+    file = SourceFile(source) if isinstance(source, Path) else source
+    path = file.path
+    tensors = read_safetensors(file) if path.suffix == ".safetensors" else read_pickled(file)
+    if file.is_remote:  # where the hash tells whether it is whole
+        return tensors
     if blank := [name for name, tensor in tensors.items() if _looks_blank(name, tensor)]:
         warn(
             f"{path}: {listed(blank, 2)} seem to be all zeros; unless the model was made so, "

@@ -94,6 +94,9 @@ def convert(
         str, Argument(metavar="SOURCE", help="A checkpoint folder or a Hugging Face repo id.")
     ],
     revision: Revision = None,
+    stream: Annotated[
+        bool, Option("--stream", help="Read a repo's weights as they are needed, and keep none.")
+    ] = False,
     layout: Annotated[
         str,
         Option(
@@ -115,7 +118,7 @@ def convert(
     from ggufsmith.convert import convert
 
     naming = {"revision": revision, "layout": layout, "lora": lora, "name": name}
-    _run(convert, source, adapter_only=adapter_only, **naming, **options)
+    _run(convert, source, adapter_only=adapter_only, stream=stream, **naming, **options)
 
 
 @with_options(_shared_options)

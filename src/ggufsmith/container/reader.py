@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.container.shards import read_set
-from ggufsmith.container.source import SourceFile
+from ggufsmith.container.source import ByteSource, SourceFile
 from ggufsmith.container.types import type_with_id
 from ggufsmith.container.values import (
     ALIGNMENT,
@@ -48,7 +48,7 @@ def read_gguf(path: StrPath) -> Weights:
 def _read_file(path: Path) -> Weights:
     """Checks the header; no tensor data is read."""
     try:
-        return _read_checked(SourceFile(path))
+        return read_one_gguf(SourceFile(path))
     except Error as error:
         if _BYTE_PART.search(path.name) and path.exists():
             cause = "this is one part of a file that was cut up by bytes, not a GGUF shard"
@@ -57,7 +57,8 @@ def _read_file(path: Path) -> Weights:
         raise
 
 
-def _read_checked(file: SourceFile) -> Weights:
+def read_one_gguf(file: ByteSource) -> Weights:
+    """One file, even if it is a shard."""
     path = file.path
     header = _Header(file)
     tensor_count, key_count = header.preamble()
@@ -106,7 +107,7 @@ def _read_checked(file: SourceFile) -> Weights:
 class _Header:
     """A cursor over the start of a file, which reads further ahead as it is needed."""
 
-    def __init__(self, file: SourceFile) -> None:
+    def __init__(self, file: ByteSource) -> None:
         self._file = file
         self._data = b""
         self._strings_left = MOST_STRINGS
@@ -201,7 +202,7 @@ class _Header:
             if end > MOST_HEADER_BYTES:
                 raise self.damaged(f"its header is longer than {MOST_HEADER_BYTES:,} bytes")
             held = len(self._data)
-            ahead = min(max(end, 2 * held, 1 << 20), self._file.size, MOST_HEADER_BYTES)
+            ahead = min(max(end, 2 * held, 1 << 16), self._file.size, MOST_HEADER_BYTES)
             self._data += self._file.read(held, ahead - held).tobytes()
         self.position = end
         return self._data[start:end]

@@ -44,7 +44,9 @@ def shard_keys(number: int, count: int, tensor_count: int) -> Metadata:
     }
 
 
-def read_set(path: Path, read_file: Callable[[Path], Weights]) -> Weights:
+def read_set(
+    path: Path, read_file: Callable[[Path], Weights], exists: Callable[[Path], bool] = Path.exists
+) -> Weights:
     """The model that `path` is all of, or a shard of. The keys that describe shards are dropped."""
     opened = read_file(path)
     shards = [opened]
@@ -57,7 +59,7 @@ def read_set(path: Path, read_file: Callable[[Path], Weights]) -> Weights:
                 f"name them NAME-00001-of-{count:05}.gguf and so on",
                 file=path,
             )
-        if missing := [other.name for other in paths if not other.exists()]:
+        if missing := [other.name for other in paths if not exists(other)]:
             raise Error(
                 f"its shard {listed(missing)} is missing", "put it in the same folder", file=path
             )

@@ -4,6 +4,7 @@ import mmap
 import os
 import struct
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,44 @@ from ggufsmith.inputs import file_version, note_input
 from ggufsmith.machine import keep_descriptors_spare
 
 
-class SourceFile:
+class ByteSource(ABC):
+    """A file, here or on a server, whose `path` is what messages call it."""
+
+    is_remote = False  # then each read far from the last costs a request
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.path, self.size = path, size
+        self.head = self.read(0, min(size, 200)).tobytes()
+        refuse_lfs_pointer(path, self.head)
+        if self.head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            raise Error("this is a web page", "download the file itself, not its page", file=path)
+        if not any(self.head):
+            raise Error("the file is empty or blank", "download or convert it again", file=path)
+
+    @abstractmethod
+    def read(self, offset: int, count: int) -> Bytes:
+        """Exactly `count` bytes, or an `Error`. Safe from any thread."""
+
+    def check_range(self, offset: int, count: int) -> None:
+        if offset + count > self.size:
+            raise Error("the file ends early", "download or convert it again", file=self.path)
+
+    def tensor(self, name: str, shape: tuple[int, ...], type: TensorType, offset: int) -> Tensor:
+        """The tensor whose rows start at byte `offset`, once they are known to lie in the file."""
+        row_bytes = type.row_bytes(shape[-1])
+
+        def read(start: int, stop: int) -> Bytes:
+            data = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
+            return data.reshape(stop - start, row_bytes)
+
+        tensor = Tensor(name, shape, type, read)
+        if (end := offset + tensor.nbytes) > self.size:
+            cause = f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}"
+            raise Error(cause, "download or convert it again", file=self.path)
+        return tensor
+
+
+class SourceFile(ByteSource):
     """Stays open for as long as one of its tensors lives.
 
     A read gives the bytes that the file had when it was opened, or an `Error`. The name may be
@@ -27,20 +65,15 @@ class SourceFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         with refusing_os_errors(path, "read"):
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor)
             keep_descriptors_spare(self._descriptor)
             note_input(path, status := os.fstat(self._descriptor))
-            self.size, self._version = status.st_size, file_version(status)
-            self.head = os.pread(self._descriptor, 200, 0)
-        refuse_lfs_pointer(path, self.head)
-        if self.head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise Error("this is a web page", "download the file itself, not its page", file=path)
-        if not any(self.head):
-            raise Error("the file is empty or blank", "download or convert it again", file=path)
+            self._version = file_version(status)
+            os.pread(self._descriptor, 1, 0)  # which a pipe or a folder fails, whatever its size
+        super().__init__(path, status.st_size)
         if os.path.lexists(f"{path}.aria2"):  # it has its full size from the start
             raise Error("aria2 has not finished downloading it", "resume the download", file=path)
 
@@ -69,22 +102,12 @@ class SourceFile:
         return data
 
     def tensor(self, name: str, shape: tuple[int, ...], type: TensorType, offset: int) -> Tensor:
-        """The tensor whose rows start at byte `offset`, once they are known to lie in the file."""
-        row_bytes = type.row_bytes(shape[-1])
-
-        def read(start: int, stop: int) -> Bytes:
-            data = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
-            return data.reshape(stop - start, row_bytes)
+        tensor = super().tensor(name, shape, type, offset)
 
         def mapped() -> Bytes:
-            return self._mapping[offset:end].reshape(-1, row_bytes)
+            return self._mapping[offset : offset + tensor.nbytes].reshape(-1, tensor.row_bytes)
 
-        tensor = Tensor(name, shape, type, read, mapped, self.check_unchanged)
-        end = offset + tensor.nbytes
-        if end > self.size:
-            cause = f"the file is cut short: {name} ends at byte {end:,} of {self.size:,}"
-            raise Error(cause, "download or convert it again", file=self.path)
-        return tensor
+        return Tensor(name, shape, type, tensor.read, mapped, self.check_unchanged)
 
     @cached_property
     def _mapping(self) -> Bytes:

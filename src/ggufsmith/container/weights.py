@@ -6,13 +6,15 @@ quantizing and running all start from here.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container.types import F32, TensorType
+from ggufsmith.progress import Progress
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -105,8 +107,25 @@ class Tensor:
         return cls.computed(name, values.shape, lambda start, stop: matrix[start:stop])
 
 
+class Feed(Protocol):
+    """Bytes that arrive once and in order. Any read works, but those in order cost the least."""
+
+    def place_of(self, read: Callable[[], object]) -> int | None:
+        """Where `read` would begin, if it needs the feed at all. Ask before the feed flows."""
+
+    def flowing(self) -> AbstractContextManager[None]:
+        """When the block ends, so does every read that is waiting."""
+
+    def move_to(self, place: int) -> None:
+        """Say that little before `place` is still needed."""
+
+    def finish(self, progress: Progress) -> None:
+        """Raise unless all that was read is what the source holds. Till then, trust none of it."""
+
+
 @dataclass(frozen=True)
 class Weights:
     source: str  # what to call it in a message
     metadata: Metadata
     tensors: Mapping[str, Tensor]  # in file order
+    feed: Feed | None = field(default=None, kw_only=True)  # where the tensors are streamed

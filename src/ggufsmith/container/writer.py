@@ -85,7 +85,8 @@ def _split(metadata: Metadata, tensors: Sequence[Entry], most_bytes: int) -> lis
 class RowWriter:
     """Takes row blocks from any thread."""
 
-    def __init__(self, places: Mapping[str, tuple[Path, int, int]]) -> None:
+    def __init__(self, layout: FileLayout, places: Mapping[str, tuple[Path, int, int]]) -> None:
+        self.layout = layout
         self._places = places  # tensor name -> its file, that file's descriptor, its offset
         self._lock = threading.Lock()
         self.written = 0
@@ -96,6 +97,12 @@ class RowWriter:
         _write_at(path, descriptor, rows.reshape(-1).data, offset + start * rows.shape[1])
         with self._lock:
             self.written += rows.nbytes
+
+    def revise(self, layout: FileLayout) -> None:
+        """Give keys the values that were not known at the start. No row may move."""
+        if [s.offsets for s in layout.shards] != [s.offsets for s in self.layout.shards]:
+            raise ValueError("the new keys have another size")
+        self.layout = layout
 
     def copy(self, tensor: Tensor) -> None:
         """All the rows of a tensor whose type stays."""
@@ -122,13 +129,13 @@ def create_gguf(
                 os.ftruncate(descriptor, shard.size)
             if not os.path.lexists(name):
                 reserve_space(descriptor, shard.size)
-            _write_at(name, descriptor, memoryview(shard.header), 0)
             places |= {tensor: (name, descriptor, at) for tensor, at in shard.offsets.items()}
-        writer = RowWriter(places)
+        writer = RowWriter(layout, places)
         yield writer
         if writer.written != sum(shard.data_bytes for shard in layout.shards):
             raise RuntimeError(f"{path}: some rows were written twice or not at all")
-        for name, descriptor, shard in files:
+        for (name, descriptor, _), shard in zip(files, writer.layout.shards, strict=True):
+            _write_at(name, descriptor, memoryview(shard.header), 0)
             _read_back(name, descriptor, shard, flush)
         check_inputs_unchanged()
         for name, *_ in files:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Unpack
 
 from ggufsmith import arch
 from ggufsmith.arch.registry import check_layout
-from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint
 from ggufsmith.checkpoint.gguf_files import find_gguf, require_gguf
 from ggufsmith.checkpoint.model_names import model_name, repo_id
+from ggufsmith.checkpoint.remote.streaming import WeightStream, streaming
 from ggufsmith.checkpoint.tokenizer.check import check_token_ids
 from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.container import Weights, read_gguf, whole_path
@@ -20,7 +21,7 @@ from ggufsmith.convert.output import Output
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
-from ggufsmith.errors import held_notices, notices, warn
+from ggufsmith.errors import Error, held_notices, notices, warn
 from ggufsmith.files import StrPath
 from ggufsmith.inputs import protect, tracking_inputs
 from ggufsmith.outputs import refuse_to_overwrite
@@ -39,6 +40,7 @@ def convert(
     layout: str = "stock",
     lora: StrPath | None = None,
     name: str | None = None,
+    stream: bool = False,
     adapter_only: bool = False,
     **options: Unpack[ConvertOptions],
 ) -> list[Path]:
@@ -48,6 +50,7 @@ def convert(
     `lora` is an adapter to merge, PEFT's or a GGUF file; one of PEFT's as `source` finds its base.
     `adapter_only` writes that adapter by itself, for llama.cpp's `--lora`.
     `name` replaces that of the folder or repo, in the files' names and in `general.name`.
+    `stream` reads a repo's weights by ranges as they are needed, and keeps none on disk.
     The "stock" layout is one that llama.cpp runs; "native" keeps the architecture's own name.
     """
     targets = Targets.of(options)
@@ -56,19 +59,22 @@ def convert(
         return convert_adapter(source, output, revision, layout, lora, name, options)
     if repo_id(source) or (lora and repo_id(lora)):
         _check_before_download(output, targets, options)
-    with held_notices():
-        adapter_file = lora if lora is not None and find_gguf(lora) else None
-        checkpoint = open_checkpoint(source, revision, None if adapter_file else lora)
-        checkpoint = replace(checkpoint, given_name=name)
-        weights = as_weights(checkpoint, layout)
-        if omission := arch.from_config(checkpoint.config, layout).omission():
-            warn(f"{weights.source}: the file leaves out {omission}")
-        if layout == "stock":
-            _warn_of_stock_limits(weights)
-        check_token_ids(checkpoint.tokenizer_folder, checkpoint.config.values, weights.metadata)
-        weights, stem = with_adapter(weights, checkpoint.name, adapter_file)
-        write = _prepare(weights, name or stem, output, targets, options)
-    return write()
+    adapter_file = lora if lora is not None and find_gguf(lora) else None
+
+    def attempt(by_ranges: WeightStream | None = None) -> list[Path]:
+        with held_notices():
+            checkpoint = open_checkpoint(
+                source, revision, None if adapter_file else lora, by_ranges
+            )
+            checkpoint = replace(checkpoint, given_name=name)
+            weights, stem = with_adapter(
+                _checked(checkpoint, layout), checkpoint.name, adapter_file
+            )
+            weights = replace(weights, feed=by_ranges.window if by_ranges else None)
+            write = _prepare(weights, name or stem, output, targets, options)
+        return write()
+
+    return streaming(attempt, options.get("dry_run", False)) if stream else attempt()
 
 
 @tracking_inputs()
@@ -111,6 +117,16 @@ def _check_before_download(
                 refuse_to_overwrite(Path(output), options.get("force", False))
 
 
+def _checked(checkpoint: Checkpoint, layout: str) -> Weights:
+    weights = as_weights(checkpoint, layout)
+    if omission := arch.from_config(checkpoint.config, layout).omission():
+        warn(f"{weights.source}: the file leaves out {omission}")
+    if layout == "stock":
+        _warn_of_stock_limits(weights)
+    check_token_ids(checkpoint.tokenizer_folder, checkpoint.config.values, weights.metadata)
+    return weights
+
+
 def _warn_of_stock_limits(weights: Weights) -> None:
     architecture = arch.from_weights(weights)
     if obstacle := architecture.stock_obstacle(weights.tensors):
@@ -124,6 +140,12 @@ def _prepare(
 ) -> Callable[[], list[Path]]:
     """Make every check, and return what does the work."""
     protect(Path(path) for path in (options.get("calibrate"), options.get("imatrix")) if path)
+    if weights.feed and options.get("calibrate") is not None:
+        raise Error(
+            "--calibrate reads the weights many times, and --stream keeps none of them",
+            "leave out --stream; or give an --imatrix, which needs only the one pass",
+            file=weights.source,
+        )
     planned = plan(weights, name, output, options, targets)
     calibration = plan_calibration(planned, options)
     dry_run, force = options.get("dry_run"), options.get("force", False)

@@ -3,24 +3,36 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ggufsmith.calibrate.imatrix import head_importance
-from ggufsmith.container import FLOAT_TYPES, Bytes, Floats, Tensor, TensorType, Weights, create_gguf
+from ggufsmith.container import (
+    FLOAT_TYPES,
+    Bytes,
+    Feed,
+    Floats,
+    Tensor,
+    TensorType,
+    Weights,
+    create_gguf,
+)
 from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.convert.output import Output
 from ggufsmith.machine import thread_count
 from ggufsmith.outputs import refuse_to_overwrite
 from ggufsmith.progress import unwatched
 from ggufsmith.quant.codec import ROWS_AT_ONCE, recode, refusing_out_of_range
-from ggufsmith.quant.fingerprint import fingerprint_keys
+from ggufsmith.quant.fingerprint import Fingerprint
 
 # A block this small stays in cache from its read to its write.
 BLOCK_WEIGHTS = 1 << 18
 # Each thread holds one block; this bounds memory on a machine of any size.
 MOST_THREADS = 64
+# Of streamed weights, this many blocks in a row are taken to lie together in the source.
+_RUN_BLOCKS = 8
 
 
 class Block(NamedTuple):
@@ -45,15 +57,15 @@ def write_outputs(
     ready: Iterable[tuple[str, TensorType, Bytes]] = (),
 ) -> None:
     """`outputs` share one importance matrix. Whatever `ready` yields is written as it is."""
-    if any(output.quantized for output in outputs):  # a plan's fingerprint is blank
-        keys = fingerprint_keys(weights)
-        outputs = [replace(output, keys=output.keys | keys) for output in outputs]
+    fingerprint = Fingerprint(weights) if any(output.quantized for output in outputs) else None
     importance = head_importance(weights) | outputs[0].importance
     written: set[tuple[str, TensorType]] = set()
 
     def write_block(block: Block) -> None:
         tensor = block.tensor
         stored = tensor.read(block.start, block.stop)
+        if fingerprint:
+            fingerprint.note(*block)
         columns = block.part_of(importance.get(tensor.name))
         encoded: dict[TensorType, Bytes] = {}
         for output, writer in zip(outputs, writers, strict=True):
@@ -73,6 +85,9 @@ def write_outputs(
                 if output.choices[name].type == type:
                     writer.write_rows(name, 0, stored)
         _for_each_block(weights, write_block, options)
+        if fingerprint:  # a plan's is blank
+            for output, writer in zip(outputs, writers, strict=True):
+                writer.revise(replace(output, keys=output.keys | fingerprint.keys()).layout)
         for path in (path for output in outputs for path in output.paths):
             refuse_to_overwrite(path, force)  # before any is named
 
@@ -91,11 +106,13 @@ def _encode(
 def _for_each_block(
     weights: Weights, work: Callable[[Block], None], options: ConvertOptions
 ) -> None:
-    """Threads take blocks in file order. Returns, or raises, only when all of them have stopped."""
+    """Threads take blocks in order. Returns, or raises, only when all of them have stopped."""
     threads = min(thread_count(options.get("threads")), MOST_THREADS)
     progress = options.get("progress") or unwatched
     total, taken = sum(tensor.nbytes for tensor in weights.tensors.values()), 0
-    blocks, lock, stopped = _blocks(weights), threading.Lock(), threading.Event()
+    feed, lock, stopped = weights.feed, threading.Lock(), threading.Event()
+    runs = _runs_as_fed(weights, feed) if feed else _whole_matrices(weights)
+    blocks = (block for run in runs for block in _blocks(run))
 
     def take() -> Block | None:
         nonlocal taken
@@ -108,7 +125,7 @@ def _for_each_block(
         while not stopped.is_set() and (block := take()):
             work(block)
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool, feed.flowing() if feed else nullcontext():
         try:
             running = {pool.submit(worker) for _ in range(threads)}
             while running:
@@ -118,16 +135,39 @@ def _for_each_block(
                 progress("Writing", taken, total)
         finally:
             stopped.set()
+        if feed:
+            feed.finish(progress)
 
 
-def _blocks(weights: Weights) -> Iterator[Block]:
+def _whole_matrices(weights: Weights) -> Iterator[Block]:
     """No block crosses from one expert's matrix to the next, which has its own importance."""
     for tensor in weights.tensors.values():
-        step = max(1, BLOCK_WEIGHTS // (tensor.width * ROWS_AT_ONCE)) * ROWS_AT_ONCE
         rows = _matrix_rows(tensor)
         for first in range(0, tensor.rows, rows):
-            for start in range(first, first + rows, step):
-                yield Block(tensor, start, min(start + step, first + rows))
+            yield Block(tensor, first, first + rows)
+
+
+def _runs_as_fed(weights: Weights, feed: Feed) -> Iterator[Block]:
+    """In the order in which their rows arrive. The feed is moved along as they are taken."""
+    placed, place = [], 0
+    for matrix in _whole_matrices(weights):
+        for run in _blocks(matrix, _RUN_BLOCKS):
+            found = feed.place_of(partial(run.tensor.read, run.start, run.start + 1))
+            placed.append((place := place if found is None else found, run))
+    placed.sort(key=lambda pair: pair[0])
+
+    def taken() -> Iterator[Block]:
+        for place, run in placed:
+            feed.move_to(place)
+            yield run
+
+    return taken()
+
+
+def _blocks(run: Block, blocks_each: int = 1) -> Iterator[Block]:
+    step = max(1, BLOCK_WEIGHTS // (run.tensor.width * ROWS_AT_ONCE)) * ROWS_AT_ONCE * blocks_each
+    for start in range(run.start, run.stop, step):
+        yield Block(run.tensor, start, min(start + step, run.stop))
 
 
 def _matrix_rows(tensor: Tensor) -> int:

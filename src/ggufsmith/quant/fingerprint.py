@@ -29,15 +29,31 @@ CALIBRATION_TEXT = "ggufsmith.calibration.text"
 _HALF_STEPS = {BF16: 2.0**-8, F16: 2.0**-11}  # the most that rounding moves a value, as a share
 
 
+class Fingerprint:
+    """Taken while the rows go by, since streamed weights are dear to read at any other time."""
+
+    def __init__(self, weights: Weights) -> None:
+        matrices = _matrices(weights)
+        self._applies = all(tensor.type in FLOAT_TYPES for tensor in matrices)
+        self._places = {tensor.name: place for place, tensor in enumerate(matrices)}
+        self._samples = np.zeros((len(matrices), SAMPLES), np.float32)
+
+    def note(self, tensor: Tensor, start: int, stop: int) -> None:
+        """Rows [start, stop) have just been read."""
+        if self._applies and tensor.name in self._places and start <= tensor.rows // 2 < stop:
+            self._samples[self._places[tensor.name]] = _sample(tensor)
+
+    def keys(self) -> Metadata:
+        """None of a model that is quantized already."""
+        return {KEY: self._samples.ravel(), VERSION_KEY: VERSION} if self._applies else {}
+
+
 def fingerprint_keys(weights: Weights, blank: bool = False) -> Metadata:
-    """None of a model that is quantized already. A `blank` one has the size, and reads nothing."""
-    matrices = _matrices(weights)
-    if any(tensor.type not in FLOAT_TYPES for tensor in matrices):
-        return {}
-    samples = np.zeros((len(matrices), SAMPLES), np.float32)
-    for index, tensor in enumerate([] if blank else matrices):
-        samples[index] = _sample(tensor)
-    return {KEY: samples.ravel(), VERSION_KEY: VERSION}
+    """A `blank` one has the size, and reads nothing."""
+    fingerprint = Fingerprint(weights)
+    for tensor in () if blank else weights.tensors.values():
+        fingerprint.note(tensor, 0, tensor.rows)
+    return fingerprint.keys()
 
 
 def contradicted(file: Weights, sources: Mapping[str, Tensor]) -> list[str] | None:
