@@ -38,3 +38,8 @@ def edit(path, **changes):
 
 def reloaded(base, folder):
     return peft.PeftModel.from_pretrained(copy.deepcopy(base.model), folder).eval()
+
+
+def logits_with(model, lora, backend="numpy", **options):
+    with ggufsmith.load(model, lora=lora, backend=backend, **{"threads": 1} | options) as loaded:
+        return loaded.logits(IDS[: loaded.context])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, dataclass_transform
 
 from ggufsmith.container import Floats, Tensor
+from ggufsmith.graph.low_rank import LowRank
 
 NormKind = Literal["rms", "layer"]
 Lookup = Literal["token", "position", "first"]
@@ -17,6 +18,7 @@ Activation = Literal["silu", "gelu", "gelu_erf", "relu", "clamped_silu", "sigmoi
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 # Positions that a window's ring keeps beyond the window: so far can a sequence go back.
 REWIND = 512
+EXPERT_STACKS = ("gate", "up", "down")
 UNIT_EPSILON = 1e-6  # added to a sum of squares, where the delta rule makes a unit vector
 
 
@@ -145,13 +147,26 @@ class Experts(Op):
     up_bias: Tensor | None
     down_bias: Tensor | None
     scales: Tensor | None = None  # [experts]
+    # An adapter's: each stack gains b @ a, expert by expert.
+    gate_a: Tensor | None = None  # [experts, rank, x.width]
+    gate_b: Tensor | None = None  # [experts, hidden, rank]
+    up_a: Tensor | None = None
+    up_b: Tensor | None = None
+    down_a: Tensor | None = None
+    down_b: Tensor | None = None
 
     @property
     def count(self) -> int:
         return self.scores.width
 
+    @property
+    def products(self) -> dict[str, LowRank]:
+        """The adapter's, by the name of the stack's field."""
+        pairs = {n: (getattr(self, f"{n}_a"), getattr(self, f"{n}_b")) for n in EXPERT_STACKS}
+        return {name: LowRank(a, b) for name, (a, b) in pairs.items() if a and b}
+
     def expert(self, index: int) -> tuple[Linear, Linear, "Activate", Linear]:
-        """One of them as plain ops, from `x` to `out`."""
+        """One of them as plain ops, from `x` to `out`, without the adapter's products."""
 
         def linear(out: Value, x: Value, stack: Tensor, biases: Tensor | None) -> Linear:
             return Linear(out, x, stack[index], biases and biases[index])
@@ -172,10 +187,14 @@ class Experts(Op):
             and all(t.shape[0] == self.count and t.shape[1:] for t in biases)
             and _is_vector(self.scales, self.count)
             and all(op.fits() for op in self.expert(0))
+            and all(
+                product.shape == getattr(self, name).shape and product.down.shape[1] == product.rank
+                for name, product in self.products.items()
+            )
         )
 
     def matrices(self) -> list[Tensor]:
-        return [self.gate, self.up, self.down]
+        return [self.gate, self.up, self.down, *(t for ab in self.products.values() for t in ab)]
 
     def work(self, seen: int) -> int:
         return super().work(seen) // self.count * self.chosen

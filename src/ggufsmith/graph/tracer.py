@@ -121,12 +121,12 @@ class Tracer:
     def experts(
         self, x: Value, scores: Value, chosen: int, function: Activation, normalized: bool = True
     ) -> Value:
-        names = [f"ffn_{name}_exps" for name in ("gate", "up", "down")]
+        names = [f"ffn_{name}_exps" for name in ops.EXPERT_STACKS]
         gate, up, down = (self.tensors[f"{self.scope}{name}.weight"] for name in names)
         extras = [*(self.find(f"{name}.bias") for name in names), self.find(f"{names[2]}.scale")]
         out = Value(down.shape[-2])
-        if any(stack.name in self._products for stack in (gate, up, down)):
-            raise ValueError("an adapter of the experts must be merged")
+        for name in names:
+            extras += self._products.get(f"{self.scope}{name}.weight", (None, None))
         return self.record(
             ops.Experts(out, x, scores, chosen, normalized, function, gate, up, down, *extras)
         )

@@ -5,12 +5,11 @@ from functools import cache
 import pytest
 import torch
 
-import ggufsmith
 from ggufsmith import arch
 from ggufsmith.container import read_gguf
 from ggufsmith.convert import convert, quantize
 from support import peers
-from support.adapters import trained
+from support.adapters import logits_with, trained
 from support.measures import mean_kl
 from support.running import MOST_KL, file_logits
 from support.tiny import IDS, NAMES, STOCK_NAMES, tiny, transformers_logits
@@ -37,11 +36,6 @@ def adapter_of(name, everything):
     logits = transformers_logits(model, IDS)
     assert mean_kl(logits, base.logits()) > 100 * MOST_KL
     return folder, logits
-
-
-def logits_with(model, lora, backend="numpy"):
-    with ggufsmith.load(model, lora=lora, backend=backend, threads=1) as loaded:
-        return loaded.logits(IDS[: loaded.context])
 
 
 @pytest.mark.parametrize("name", NAMES)

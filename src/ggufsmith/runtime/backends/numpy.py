@@ -87,6 +87,7 @@ class NumpyBackend(Backend):
                 out = np.zeros((len(values[op.x]), op.out.width), values[op.x].dtype)
                 for visit in visits(op, values, self._matmul):
                     result = _linear(visit.ops[-1], visit.hidden, self._matmul)
+                    result += _gain(op, "down", visit.expert, visit.hidden)
                     out[visit.rows] += visit.shares * result
                 return out
             case ops.Columns():
@@ -198,8 +199,17 @@ def visits(
         gate, up, activate, _ = own = op.expert(expert)
         x = values[op.x][rows]
         inner = {op.x: x, gate.out: _linear(gate, x, matmul), up.out: _linear(up, x, matmul)}
+        inner[gate.out] += _gain(op, "gate", expert, x)
+        inner[up.out] += _gain(op, "up", expert, x)
         inner[activate.out] = _activate(activate, inner)
         yield Visit(expert, rows, shares[rows, expert, None], own, inner)
+
+
+def _gain(op: ops.Experts, stack: str, expert: int, x: Floats) -> Floats | float:
+    """What an adapter adds to the product of one expert's matrix."""
+    if (product := op.products.get(stack)) is None:
+        return 0
+    return x @ floats(product.down[expert]).T @ floats(product.up[expert]).T
 
 
 def _linear(op: ops.Linear, x: Floats, matmul: Matmul = np.matmul) -> Floats:

@@ -6,6 +6,7 @@ its gate, is part of the product that feeds it. Whatever lies between two produc
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ggufsmith.runtime.backends.checks import MOST_POSITIONS
 from ggufsmith.runtime.backends.cpu.matrices import Matrix
 from ggufsmith.runtime.backends.cpu.program import (
     ARENA,
+    AllVisits,
     Instruction,
     Product,
     Slot,
@@ -189,9 +191,10 @@ class Lowering:
         return self._prepared[x, type]
 
     def _mix_experts(self, op: ops.Experts) -> None:
-        selected, width = self.slots[op.x].selected, op.down.width
-        gate, up, down = (self._matrices[stack] for stack in op.matrices())
-        types = dict.fromkeys([gate.type.id, up.type.id])
+        selected, width, low_ranks = self.slots[op.x].selected, op.down.width, op.products
+        gate, up, down = (self._matrices[stack] for stack in (op.gate, op.up, op.down))
+        firsts = [low_ranks[name].down for name in ("gate", "up") if name in low_ranks]
+        types = dict.fromkeys(self._matrices[stack].type.id for stack in (op.gate, op.up, *firsts))
         prepared = {type: self._prepare(op.x, type) for type in types}
         routing = Slot(routing_row_bytes(op.chosen), selected)
         route = Instruction("ROUTE", op.count, routing, self.slots[op.scores], chosen=op.chosen)
@@ -207,18 +210,41 @@ class Lowering:
             self.stages.append(Stage(selected, [instruction]))
             return out
 
+        def by_value(opcode: str, x: Slot, y: Slot, **settings: Any) -> Slot:
+            out = Slot(x.row_bytes, selected, visits=op.chosen)
+            rows = AllVisits(out), AllVisits(x), AllVisits(y)
+            self._chain(Instruction(opcode, rows[0].row_bytes // 4, *rows, **settings))
+            return out
+
+        def adapted(name: str, own: Product, input_as: Callable[[int], Slot]) -> Slot:
+            """`input_as` gives the stack's input, prepared for a type."""
+            outputs = getattr(op, name).shape[1]
+            y = of_visits("MULTIPLY", outputs, products=(own,))
+            if (product := low_ranks.get(name)) is None:
+                return y
+            a, b = (self._matrices[factor] for factor in product)
+            low = of_visits("MULTIPLY", b.width, products=(Product(a, None, input_as(a.type.id)),))
+            low = of_visits("REGROUP", b.width, x=low, type=b.type.id)
+            gain = of_visits("MULTIPLY", outputs, products=(Product(b, None, low),))
+            return by_value("ADD", y, gain)
+
         x = {type: of_visits("GATHER", op.x.width, x=prepared[type], type=type) for type in types}
         both = (
             Product(gate, self._vector(op.gate_bias), x[gate.type.id]),
             Product(up, self._vector(op.up_bias), x[up.type.id]),
         )
-        function = FUNCTIONS[op.function]
-        hidden = of_visits("MULTIPLY", width, products=both, function=function, gated=True)
-        hidden = of_visits("REGROUP", width, x=hidden, type=down.type.id)
-        last = Product(down, self._vector(op.down_bias), hidden)
-        each = of_visits("MULTIPLY", op.out.width, products=(last,))
+        gated: dict[str, Any] = {"function": FUNCTIONS[op.function], "gated": True}
+        if firsts:  # which come between the products and their activation
+            sums = adapted("gate", both[0], x.__getitem__), adapted("up", both[1], x.__getitem__)
+            hidden = by_value("ACTIVATE", *sums, **gated)
+        else:
+            hidden = of_visits("MULTIPLY", width, products=both, **gated)
+        hidden_as = cache(lambda type: of_visits("REGROUP", width, x=hidden, type=type))
+        last = Product(down, self._vector(op.down_bias), hidden_as(down.type.id))
+        each = adapted("down", last, hidden_as)
         out = self._slot(op.out, selected)
-        self._chain(Instruction("MIX", op.out.width, out, each, routing, chosen=op.chosen))
+        mix = Instruction("MIX", op.out.width, out, each, routing, chosen=op.chosen)
+        self.stages.append(Stage(selected, [mix]))  # a row's visits lie among those of other rows
 
     def _multiply(self, x: ops.Value) -> None:
         source = self.slots[x]

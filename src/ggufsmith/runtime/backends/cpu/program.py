@@ -21,6 +21,15 @@ class Slot:
     visits: int = 1  # it has this many rows for each of those
 
 
+class AllVisits(Slot):
+    """The room of a value of visits, as one long row for each token. It serves the instructions
+    that work value by value, to which the order of the visits does not matter."""
+
+    def __init__(self, whole: Slot) -> None:
+        super().__init__(whole.visits * whole.row_bytes, whole.selected)
+        self.whole = whole
+
+
 @dataclass(frozen=True)
 class Product:
     matrix: Matrix
@@ -76,11 +85,10 @@ def lay_out_arena(stages: list[Stage]) -> int:
 
     A slot's room is reused only after its last stage, since a stage's tasks run in any order.
     """
+    named = [[slot for op in stage.instructions for slot in op.slots()] for stage in stages]
     used = [
-        dict.fromkeys(
-            slot for op in stage.instructions for slot in op.slots() if slot.buffer == ARENA
-        )
-        for stage in stages
+        dict.fromkeys(getattr(slot, "whole", slot) for slot in slots if slot.buffer == ARENA)
+        for slots in named
     ]
     last_stage = {slot: index for index, slots in enumerate(used) for slot in slots}
     live: dict[Slot, int] = {}  # to where it ends
@@ -93,6 +101,8 @@ def lay_out_arena(stages: list[Stage]) -> int:
                 live[slot] = slot.offset + room
                 size = max(size, live[slot])
         live = {slot: end for slot, end in live.items() if last_stage[slot] > index}
+    for view in (slot for slots in named for slot in slots if isinstance(slot, AllVisits)):
+        view.offset = view.whole.offset
     return size
 
 

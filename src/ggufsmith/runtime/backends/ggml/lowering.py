@@ -50,9 +50,11 @@ class LoadedGraph:
 
     def most_tensors(self, shape: Shape) -> int:
         """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 24 and 17
-        more on blocks, and experts 29 with two more for each that is chosen."""
+        more on blocks, and experts 29 with two more for each that is chosen and five for each
+        product of an adapter."""
         graph = self.graph
-        mixing = sum(22 + 2 * op.chosen for op in graph.ops if isinstance(op, ops.Experts))
+        mixtures = (op for op in graph.ops if isinstance(op, ops.Experts))
+        mixing = sum(22 + 2 * op.chosen + 5 * len(op.products) for op in mixtures)
         attending = 35 * sum(
             isinstance(op, ops.Attention | ops.SharedAttention) for op in graph.ops
         )
@@ -165,9 +167,12 @@ class Lowered:
 
         def product(name: str, x: Handle) -> Handle:
             """[rows, chosen, outputs]"""
-            x = node("mul_mat_id", weights[op, name], x, chosen)
+            y = node("mul_mat_id", weights[op, name], x, chosen)
+            if name in op.products:
+                low = node("mul_mat_id", weights[op, f"{name}_a"], x, chosen)
+                y = node("add", y, node("mul_mat_id", weights[op, f"{name}_b"], low, chosen))
             has_bias = f"{name}_bias" in op.tensors()
-            return node("add_id", x, weights[op, f"{name}_bias"], chosen) if has_bias else x
+            return node("add_id", y, weights[op, f"{name}_bias"], chosen) if has_bias else y
 
         if op.normalized:
             shares = node("soft_max", node("reshape_3d", picked(scores), op.chosen, 1, rows))
@@ -292,7 +297,7 @@ class Lowered:
         result = self._values[op.out]
         # Marking a view or an input would not keep its bytes from being reused. The ops that
         # make logits give neither, and logits are too large to copy.
-        if not isinstance(op, ops.Linear | ops.Scale | ops.Softcap):
+        if not isinstance(op, ops.Linear | ops.Add | ops.Scale | ops.Softcap):
             result = self._node.append(self._node("cont", result))
         self._loaded.ggml.set_output(result)
         return result
