@@ -79,7 +79,7 @@ def test_job_state_of_version_1(tmp_path):
     shutil.copy(STORED / "job-v1.json", tmp_path / ".ggufsmith" / "llama.json")
     shutil.copy(STORED / "model.gguf", tmp_path / "llama-Q4_0.gguf")
     state = read_state(Job(source="llama", name="llama", output=str(tmp_path)))
-    assert state.model_dump() == json.loads((STORED / "job-v1.json").read_text())
+    assert state.model_dump(exclude_unset=True) == json.loads((STORED / "job-v1.json").read_text())
     (file,) = state.outputs["Q4_0"].files
     assert file.intact(tmp_path)
     (tmp_path / "damaged").mkdir()

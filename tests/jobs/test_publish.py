@@ -74,7 +74,7 @@ def test_a_folders_licence_gets_a_form_that_the_hub_takes(tmp_path, llama, writt
 def test_a_file_that_llama_cpp_cannot_load_says_so(tmp_path):
     run_here(job_file(tmp_path, tiny("opt-350m").folder))
     folder = tmp_path / "out" / "opt-350m"
-    assert "- llama.cpp: no; " in (folder / "README.md").read_text()
+    assert "- Runs in llama.cpp: no; " in (folder / "README.md").read_text()
     assert not (folder / "Modelfile").exists()
 
 

@@ -74,6 +74,18 @@ def test_what_changes_the_bytes_makes_them_stale(tmp_path, llama):
     assert written(job_file(tmp_path, llama)) == BOTH
 
 
+def test_types_sizes_and_fits_go_together(tmp_path, llama):
+    limits = {"size": "200kB", "fit": "110MB", "context": 64}
+    assert written(job_file(tmp_path, llama, **limits)) == [*BOTH, "200kB", "fit-110MB"]
+    alone = convert(llama, tmp_path / "alone", type=BOTH, **limits)
+    assert alone[-1].name == "llama-fit-110MB.gguf"
+    for path in alone:
+        assert (tmp_path / "out" / "llama" / path.name).read_bytes() == path.read_bytes()
+    assert written(job_file(tmp_path, llama, **limits, cache_type="Q8_0")) == ["fit-110MB"]
+    assert "64 tokens and a `q8_0` KV" in (tmp_path / "out" / "llama" / "README.md").read_text()
+    assert written(job_file(tmp_path, {"source": llama, "size": "150kB"}, **limits)) == ["150kB"]
+
+
 def test_what_the_first_converter_made_is_made_again(tmp_path, llama, monkeypatch):
     with monkeypatch.context() as earlier:
         for module in ("jobs.survey", "convert.cached"):

@@ -51,6 +51,7 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
 def test_it_takes_every_setting_of_convert():
     settings = {*inspect.signature(convert).parameters, *ConvertOptions.__annotations__}
     not_settings = {"options", "progress", "on_plan", "dry_run", "allow_requantize"}
+    not_settings.add("adapter_only")  # a job makes whole models
     assert settings - not_settings - set(Job.model_fields) == {"type"}  # which is `types` here
 
 
@@ -65,7 +66,9 @@ def test_it_takes_every_setting_of_convert():
         ('"4.5GB"', '"big"', "line 10, model 2: size big: expected a size"),
         ('output = "gguf"', "threads = 0", "line 1: threads: input should be greater"),
         ('output = "gguf"', 'memory = "lots"', "line 1: memory lots: expected a size"),
-        ('output = "gguf"', "size = 1000", "give either it or types"),
+        ('output = "gguf"', "context = 512", "line 1: context means nothing without fit"),
+        ('size = "4.5GB"', 'fit = "8"\ncache_type = "q4"', "line 11, model 2: "),
+        ('size = "4.5GB"', 'fit = "much"', "line 10, model 2: fit much: expected a size"),
         ('source = "org/first"', "", 'model 1: it has no source; add source = "..."'),
         ('"org/first"', '"org/Second"', "model 2 is called second, as an earlier one is"),
         ('size = "4.5GB"', 'name = "../up"', "'../up' cannot name a model's folder"),

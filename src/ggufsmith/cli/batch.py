@@ -66,6 +66,9 @@ def _print_runs(runs: list["JobRun"]) -> None:
     for run in runs:
         if run.outcome.error:
             print(f"{run.job.name} failed: {run.outcome.error}")
+        elif run.job.upload:
+            count = len(run.outcome.uploaded)
+            print(f"{run.job.upload}: {count or 'no'} file{'s' * (count != 1)} uploaded")
 
 
 def _print_forecast(forecast: dict[str, Any]) -> None:
@@ -77,5 +80,8 @@ def _print_forecast(forecast: dict[str, Any]) -> None:
     )
     peak, download = forecast["peak_disk_bytes"], human_bytes(forecast["download_bytes"])
     print(f"Peak disk use: {human_bytes(peak)} more than now, with {download} to download")
+    for upload in forecast["uploads"]:
+        private = ", private" * upload["private"]
+        print(f"{upload['repo']}{private}: {human_bytes(upload['size'])} to upload")
     for name, error in forecast["errors"].items():
         print(f"{name} would fail: {error}")

@@ -31,6 +31,8 @@ def report(runs: list[JobRun]) -> dict[str, Any]:
                 "tries": run.tries,
                 "seconds": round(run.seconds, 2),
                 "written": run.outcome.written,
+                "repo": run.job.upload or None,
+                "uploaded": run.outcome.uploaded,
                 "files": [
                     file.model_dump(exclude={"stamp"})
                     for made in run.outcome.outputs
@@ -58,6 +60,11 @@ def forecast(batch: BatchSpec, runs: list[JobRun]) -> dict[str, Any]:
     return {
         "outputs": outputs,
         "download_bytes": sum({s.order.download: s.download_bytes for s in surveys}.values()),
+        "uploads": [
+            {"repo": job.upload, "private": job.private, "size": s.amounts["Uploading"]}
+            for s in surveys
+            if (job := s.order.job).upload
+        ],
         "peak_disk_bytes": peak,
         "errors": {r.job.name: r.outcome.error for r in runs if r.outcome.error} | errors,
     }

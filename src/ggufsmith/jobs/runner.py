@@ -12,6 +12,7 @@ from typing import Literal, Protocol
 from ggufsmith.errors import Error
 from ggufsmith.inputs import protect, tracking_inputs
 from ggufsmith.jobs.budget import Budget
+from ggufsmith.jobs.hub_repo import forget_account
 from ggufsmith.jobs.publish import PAGES
 from ggufsmith.jobs.spec import BatchSpec, Job
 from ggufsmith.jobs.survey import Survey, survey
@@ -63,6 +64,7 @@ def survey_all(batch: BatchSpec, watcher: Watcher) -> list[JobRun]:
     runs = [JobRun(job) for job in batch.jobs]
     protect(Path(name) for job in batch.jobs for name in job.local_inputs)
     waiting = deque(runs)
+    forget_account()  # a token's rights may have changed since an earlier batch
     while waiting:
         run = waiting.popleft()
         _sleep_until(run.not_before)
@@ -80,7 +82,8 @@ def survey_all(batch: BatchSpec, watcher: Watcher) -> list[JobRun]:
     for run in runs:  # only now are the inputs of all the jobs known
         if run.survey and run.status == "waiting":
             try:
-                for path in (*run.survey.planned, *(run.job.folder / name for name in PAGES)):
+                pages = (run.job.folder / name for name in PAGES)
+                for path in (*run.survey.planned, *run.survey.droppable, *pages):
                     refuse_to_overwrite(path, force=True)
             except Error as error:
                 run.survey = None
@@ -100,7 +103,9 @@ def run_batch(
 class _Scheduler:
     def __init__(self, batch: BatchSpec, runs: list[JobRun], executor: Executor, watcher: Watcher):
         self._executor, self._watcher = executor, watcher
-        self._waiting = deque((r, r.survey) for r in runs if r.survey and r.status == "waiting")
+        waiting = ((r, r.survey) for r in runs if r.survey and r.status == "waiting")
+        # What an earlier run left to upload goes first, which makes room for the rest.
+        self._waiting = deque(sorted(waiting, key=lambda each: not each[1].droppable))
         self._awaited = Counter(found.order.download for _, found in self._waiting)
         self._running: dict[Future[Outcome], tuple[JobRun, Survey, float]] = {}
         self._budget = Budget(batch, [found for _, found in self._waiting])
@@ -169,7 +174,8 @@ class _Scheduler:
         self._report_time_left()
         if _settle(run, outcome, self._watcher):
             self._time_left.expect(run.job.folder, found.amounts)
-            self._waiting.append((run, found))
+            # One that is to drop its outputs may hold them now, so no other gets ahead of it.
+            self._waiting.insert(0 if run.job.drop_outputs else len(self._waiting), (run, found))
             self._awaited[found.order.download] += 1
         else:
             self._budget.retire(found)

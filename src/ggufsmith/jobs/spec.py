@@ -20,10 +20,20 @@ from ggufsmith.files import StrPath, check_path, expanded_path, read_text, real_
 from ggufsmith.machine import MOST_THREADS
 from ggufsmith.quant.mixes import mix_named, tensor_type_named
 from ggufsmith.quantities import byte_count
+from ggufsmith.runtime.backends import cache_type_named
 
 LOSSLESS = "lossless"  # the label of the one output of a job that names no type and no size
+FIT = "fit-"  # before a budget, in the label of the output that must run in it
 REPORT = "report.json"
 _NAME = re.compile(r"[^\W_][\w.+()@= -]{0,150}")
+# The Hub's rules for an owner and for a repo.
+_REPO_PART = r"\w(?:[\w.-]{0,94}\w)?"
+_REPO = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_REPO_PART}/{_REPO_PART}", re.ASCII)
+_NEEDS = {
+    "context": ("fit", 'add fit = "8GB", or another amount of memory'),
+    "cache_type": ("fit", 'add fit = "8GB", or another amount of memory'),
+    "drop_outputs": ("upload", 'add upload = "OWNER/{name}-GGUF"'),
+}
 
 
 def _several(value: Any) -> Any:
@@ -47,6 +57,9 @@ class JobSettings(BaseModel):
     output: str = "out"
     types: Several = []
     size: Several = []
+    fit: Several = []
+    context: Annotated[int, Field(ge=1, le=1 << 31)] | None = None
+    cache_type: str = ""
     tensor_types: dict[str, str] = {}
     imatrix: str = ""
     calibrate: str = ""
@@ -64,6 +77,9 @@ class JobSettings(BaseModel):
     evaluation_chunks: Count = 16
     drop_downloads: bool = False
     force: bool = False
+    upload: str = ""
+    private: bool = False
+    drop_outputs: bool = False
 
 
 class Job(JobSettings):
@@ -79,7 +95,7 @@ class Job(JobSettings):
     @property
     def labels(self) -> list[str]:
         """One for each output."""
-        return self.types or self.size or [LOSSLESS]
+        return [*self.types, *self.size, *(FIT + budget for budget in self.fit)] or [LOSSLESS]
 
     @property
     def runs_the_model(self) -> bool:
@@ -93,9 +109,13 @@ class Job(JobSettings):
 
     def options(self, labels: list[str]) -> ConvertOptions:
         """For `convert`, to make these outputs."""
+        fit = [budget for budget in self.fit if FIT + budget in labels]
         return {
-            "type": labels if self.types else None,
-            "size": labels if self.size else None,
+            "type": [type for type in self.types if type in labels] or None,
+            "size": [size for size in self.size if size in labels] or None,
+            "fit": fit or None,
+            "context": self.context if fit else None,
+            "cache_type": self.cache_type if fit and self.cache_type else None,
             "tensor_types": self.tensor_types,
             "imatrix": self.imatrix or None,
             "calibrate": self.calibrate or None,
@@ -144,7 +164,7 @@ def read_batch(jobs: StrPath | Mapping[str, Any], force: bool = False) -> BatchS
     if not file.model:
         raise Error("it names no model", 'add a [[model]] table with source = "..."', file=path)
 
-    problems, models = Problems(), dict[str, Job]()
+    problems, models, repos = Problems(), dict[str, Job](), dict[str, Job]()
     for number, own in enumerate(file.model):
         with problems:
             job = _completed(file, own, home, _Places(path, text, number, own.model_fields_set))
@@ -152,6 +172,9 @@ def read_batch(jobs: StrPath | Mapping[str, Any], force: bool = False) -> BatchS
             if models.setdefault(str(job.folder).casefold(), job) is not job:
                 cause = f"model {number + 1} is called {job.name}, as an earlier one is"
                 raise Error(cause, 'give it a name = "..." of its own', file=path)
+            if job.upload and repos.setdefault(job.upload.lower(), job) is not job:
+                cause = f"model {number + 1} is uploaded to {job.upload}, as an earlier one is"
+                raise Error(cause, "put {name} into upload", file=path)
     with problems:
         memory, disk = (
             byte_count(value, f"{_place(path, text, None, key)}: {key}") if value else None
@@ -198,17 +221,13 @@ class _Places:
 
 def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
     values = file.model_dump(include=set(JobSettings.model_fields))
-    if own.types or own.size:  # either replaces both
-        values |= {"types": [], "size": []}
+    if own.types or own.size or own.fit:  # any of them replaces all
+        values |= {"types": [], "size": [], "fit": []}
     if own.imatrix or own.calibrate:
         values |= {"imatrix": "", "calibrate": ""}
     if not own.source:
         raise Error("its source is empty", "name a folder or a repo", file=places.of("source"))
     values |= {"name": ""} | own.model_dump(exclude_unset=True)
-    if values["types"] and values["size"]:
-        raise Error(
-            "size chooses the types itself", "give either it or types", file=places.of("size")
-        )
     for key, value in values.items():
         try:
             values[key] = _checked(key, value, home) if value else value
@@ -220,7 +239,28 @@ def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
         cause = f"{values['name']!r:.60} cannot name a model's folder"
         way_out = 'give the model a name = "..." of letters, digits, dots and dashes'
         raise Error(cause, way_out, file=places.of("name"))
+    try:
+        values["upload"] = values["upload"] and _repo_to_upload_to(values)
+    except Error as error:
+        raise Error(error.cause, error.way_out, file=places.of("upload")) from error
+    for key, (needed, way_out) in _NEEDS.items():
+        if values[key] and not values[needed]:  # one from the top may be for other models
+            if getattr(own, key) or not any(getattr(each, needed) for each in (file, *file.model)):
+                raise Error(f"{key} means nothing without {needed}", way_out, file=places.of(key))
+            values[key] = JobSettings.model_fields[key].default
     return Job(**values)
+
+
+def _repo_to_upload_to(values: dict[str, Any]) -> str:
+    repo = re.sub(r"^(https://)?(huggingface|hf)\.co/", "", values["upload"].strip())
+    repo = repo.replace("{name}", values["name"])
+    if not _REPO.fullmatch(repo):
+        way_out = 'write "OWNER/{name}-GGUF", with a name of letters, digits, dots and dashes'
+        raise Error(f"upload: {repo!r:.130} cannot name a repo", way_out)
+    for name in (model_name(values["source"]), model_name(values["lora"])):
+        if name and (name.repo or "").lower() == repo.lower():  # each upload would make it stale
+            raise Error(f"upload: {repo} is the model's source", "upload to another repo")
+    return repo
 
 
 def _default_name(source: str) -> str:
@@ -236,7 +276,9 @@ def _checked(key: str, value: Any, home: Path) -> Any:
             return list(dict.fromkeys(mix_named(name).name for name in value))
         case "tensor_types":
             return {pattern: tensor_type_named(name).name for pattern, name in value.items()}
-        case "size":
+        case "cache_type":
+            return cache_type_named(value).name.lower()
+        case "size" | "fit":
             return list({byte_count(size, key): size for size in value}.values())
         case "split_max_size":
             return str(byte_count(value, key))

@@ -54,10 +54,30 @@ class OutputRecord(BaseModel):
     type: str
     files: list[HashedFile]
     quality: Quality | None = None
+    fault: str = ""  # why its last evaluation failed
+    memory: dict[int, int] | None = None  # the bytes that it takes to run, by context
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+
+class Description(BaseModel):
+    """What the pages say of the model, which they can then do without its files."""
+
+    recipe: str
+    facts: dict[str, Any]  # fields of the manifest
+    ollama_settings: str  # a Modelfile after its first line
+
+
+class SentFile(BaseModel):
+    sha256: str
+    listed_as: str  # the Hub's own digest of it
+
+
+class UploadRecord(BaseModel):
+    private: bool = False  # when it was last seen
+    files: dict[str, SentFile] = {}  # by name
 
 
 class State(BaseModel):
@@ -66,6 +86,8 @@ class State(BaseModel):
     claimed: list[str] = []  # the names of the outputs that a batch wrote, or is about to
     published: str = ""  # a digest of what the card and its companions describe
     pages: dict[str, str] = {}  # the SHA-256 of each of those, as it was written
+    description: Description | None = None
+    uploads: dict[str, UploadRecord] = {}  # by repo, in lower case
 
 
 def side_file(job: Job, suffix: str) -> Path:

@@ -15,12 +15,14 @@ from ggufsmith.convert.options import Targets
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
 from ggufsmith.errors import Error, listed, notices
+from ggufsmith.evaluate.footprint import USUAL_CONTEXT
 from ggufsmith.evaluate.perplexity import base_memory
 from ggufsmith.files import read_text, real_path, refusing_os_errors
 from ggufsmith.jobs.gguf_source import file_origin, file_state, source_file
 from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place
-from ggufsmith.jobs.spec import Job
-from ggufsmith.jobs.state import State, digest, file_digest, read_state
+from ggufsmith.jobs.spec import FIT, Job
+from ggufsmith.jobs.state import OutputRecord, State, digest, file_digest, read_state
+from ggufsmith.jobs.upload import Upload
 from ggufsmith.runtime.chunks import read_chunks
 
 WORKER_BYTES = 500 << 20  # what a conversion may take, whatever the model's size
@@ -35,14 +37,29 @@ class WorkOrder:
     evaluation: str  # empty without an evaluation text
     download: Origin | None  # the repo that has its weights
 
-    def stale(self, state: State) -> list[str]:
+    def recipe_of(self, label: str) -> str:
+        """The run that a `fit` allows for changes no other output."""
+        run = self.job.context or USUAL_CONTEXT, self.job.cache_type or "f16"
+        return digest(self.recipe, run) if label.startswith(FIT) else self.recipe
+
+    def stale(self, state: State, upload: Upload | None) -> list[str]:
         """The labels of the outputs that are missing, out of date or damaged."""
+        # One that is only on the Hub will do, while nothing more is to be learned from it.
+        is_described = state.description and state.description.recipe == self.recipe
+        unmeasured = self.unmeasured(state)
+
+        def is_there(label: str, made: OutputRecord) -> bool:
+            if all(file.intact(self.job.folder) for file in made.files):
+                return True
+            is_known = is_described and made.memory is not None and label not in unmeasured
+            return bool(self.job.drop_outputs and is_known and upload and upload.has(made))
+
         return [
             label
             for label in self.job.labels
             if not (made := state.outputs.get(label))
-            or made.recipe != self.recipe
-            or not all(file.intact(self.job.folder) for file in made.files)
+            or made.recipe != self.recipe_of(label)
+            or not is_there(label, made)
         ]
 
     def unmeasured(self, state: State) -> list[str]:
@@ -53,7 +70,8 @@ class WorkOrder:
     @property
     def publication(self) -> str:
         names = [Path(name).name for name in (self.job.source, self.job.lora)]
-        return digest(self.recipe, self.evaluation, self.job.labels, names)
+        repo = [self.job.upload] if self.job.upload else []  # which older states do not name
+        return digest(self.recipe, self.evaluation, self.job.labels, names + repo)
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,7 @@ class Survey:
     order: WorkOrder
     state: State
     finished: bool
+    droppable: dict[Path, int]  # the bytes of each file that is here, and is to go once uploaded
     stale: list[str] = field(default_factory=list)
     planned: dict[Path, int] = field(default_factory=dict)  # the bytes of each file to write
     replaced_bytes: int = 0  # of the files that those will take the place of
@@ -72,13 +91,25 @@ class Survey:
 
 def survey(job: Job) -> Survey:
     with notices():  # the worker meets the same warnings, and reports them
+        state = read_state(job) or State()
+        recorded, upload = state.model_copy(deep=True), Upload(job, state) if job.upload else None
+        if upload:
+            upload.check_right_to_write()
         settings = _settings(job)
-        order, state = _order(job, settings), read_state(job) or State()
-        recorded, stale = state.model_copy(deep=True), order.stale(state)
+        order = _order(job, settings)
+        stale = order.stale(state, upload)
+        kept = [state.outputs[label] for label in job.labels if label not in stale]
+        unsent = sum(made.size for made in kept if upload and not upload.has(made))
+        files = (file for made in kept for file in made.files if job.drop_outputs)
+        droppable = {job.folder / f.name: f.size for f in files if f.intact(job.folder)}
         if not stale and not order.unmeasured(state):
-            published = state.published == order.publication and pages_in_place(job, state)
+            finished = state.published == order.publication and pages_in_place(job, state)
+            if upload:
+                upload.check_names([], {})
+                finished = finished and upload.is_complete and not droppable
             # Where a file had to be hashed again, a worker records that it need not be next time.
-            return Survey(order, state, finished=published and state == recorded)
+            finished = finished and state == recorded
+            return Survey(order, state, finished, droppable, amounts={"Uploading": unsent})
         weights, download_bytes = _outline(order, settings)
         outputs, calibration = [], None
         if stale:
@@ -95,11 +126,14 @@ def survey(job: Job) -> Survey:
         for path, shard in zip(output.paths, output.layout.shards, strict=True)
     }
     _protect_other_files(job, settings, list(planned))
+    if upload:
+        upload.check_names(stale, planned)
     sizes = [*(o.size for o in outputs), *(made.size for made in state.outputs.values())]
     return Survey(
         order,
         state,
         finished=False,
+        droppable=droppable,
         stale=stale,
         planned=planned,
         replaced_bytes=sum(path.stat().st_size for path in planned if path.is_file()),
@@ -107,6 +141,7 @@ def survey(job: Job) -> Survey:
         download_bytes=download_bytes,
         memory=_memory(job, weights, evaluating and evaluating + max(sizes)),
         amounts={"Reading": download_bytes, "Hashing": sum(planned.values())}
+        | ({"Uploading": unsent + sum(planned.values())} if upload else {})
         | _arithmetic(job, weights, len(stale), len({*stale, *order.unmeasured(state)}), tokens),
     )
 

@@ -37,6 +37,7 @@ from ggufsmith.jobs.state import (
     write_state,
 )
 from ggufsmith.jobs.survey import WorkOrder, open_source, refreshed
+from ggufsmith.jobs.upload import Upload
 from ggufsmith.outputs import NameTakenError
 from ggufsmith.progress import Progress
 from ggufsmith.runtime.backends import Placement
@@ -49,7 +50,8 @@ _SECONDS_BETWEEN_UPDATES = 0.2
 class Outcome:
     outputs: list[OutputRecord] = field(default_factory=list)
     written: list[str] = field(default_factory=list)  # the labels that this run made
-    changed: bool = False  # anything in the model's folder
+    changed: bool = False  # anything in the model's folder, or in its repo
+    uploaded: list[str] = field(default_factory=list)  # the names of the files that this run sent
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     may_pass: bool = False
@@ -91,25 +93,44 @@ def _work(order: WorkOrder, threads: int, last_user: bool, device: str) -> Outco
     job = order.job
     with locked(job), ExitStack() as stack:
         stack.callback(side_file(job, "progress").unlink, missing_ok=True)
-        if job.drop_downloads and order.download:
-            stack.enter_context(borrowed(order.download, last_user))
-        order = refreshed(order)
-        if device:
-            order = replace(order, job=order.job.model_copy(update={"device": device}))
         state = read_state(job) or State()  # afresh: another run may have been here meanwhile
-        own = _present(job, own_names(job, state))
-        state.claimed = [name for name in own if name not in PAGES]
-        allow_replacing(job.folder / name for name in own)
-        progress, stale = _reporter(job), order.stale(state)
-        if stale:
-            _convert(order, stale, state, threads, progress)
-        if unmeasured := order.unmeasured(state):
-            _measure(order, unmeasured, state, threads, progress)
-        changed = state.published != order.publication or not pages_in_place(job, state)
-        if changed or unmeasured:
-            publish(job, state)
-        state.published = order.publication
-        write_state(job, state)
+        progress, upload = _reporter(job), Upload(job, state) if job.upload else None
+        if upload:
+            upload.create_repo()
+        with ExitStack() as weights:
+            if job.drop_downloads and order.download:
+                weights.enter_context(borrowed(order.download, last_user))
+            order = refreshed(order)
+            if device:
+                order = replace(order, job=order.job.model_copy(update={"device": device}))
+            outcome = _fill_folder(order, state, upload, threads, progress)
+        if upload:
+            outcome.uploaded = upload.send(progress)
+            outcome.changed |= bool(outcome.uploaded)
+            write_state(job, state)
+            if job.drop_outputs:
+                upload.drop_outputs()
+                state.claimed = _present(job, state.claimed)
+                write_state(job, state)
+    return outcome
+
+
+def _fill_folder(
+    order: WorkOrder, state: State, upload: Upload | None, threads: int, progress: Progress
+) -> Outcome:
+    job = order.job
+    own = _present(job, own_names(job, state))
+    state.claimed = [name for name in own if name not in PAGES]
+    allow_replacing(job.folder / name for name in own)
+    if stale := order.stale(state, upload):
+        _convert(order, stale, state, threads, progress)
+    if unmeasured := order.unmeasured(state):
+        _measure(order, unmeasured, state, threads, progress)
+    changed = state.published != order.publication or not pages_in_place(job, state)
+    if changed or unmeasured:
+        publish(job, state, order.recipe)
+    state.published = order.publication
+    write_state(job, state)
     return Outcome([state.outputs[label] for label in job.labels], stale, changed)
 
 
@@ -144,13 +165,14 @@ def _convert(
     progress("Hashing", 0, 1)
     with ThreadPoolExecutor(threads) as pool:
         files = dict(zip(paths, pool.map(HashedFile.of, paths), strict=True))
-    for label, output in zip(labels, planned, strict=True):
+    for label, output in zip(labels, planned, strict=True):  # both are types, sizes, and then fits
         for file in state.outputs[label].files if label in state.outputs else ():
             path = job.folder / file.name
             if path not in files and is_replaceable(path) and not input_at(path):  # split otherwise
                 path.unlink(missing_ok=True)
         own = [files[path] for path in output.paths]
-        state.outputs[label] = OutputRecord(recipe=order.recipe, type=output.mix.name, files=own)
+        recipe = order.recipe_of(label)
+        state.outputs[label] = OutputRecord(recipe=recipe, type=output.mix.name, files=own)
     state.claimed = _present(job, state.claimed)
     write_state(job, state)
 
@@ -198,8 +220,14 @@ def _measure(
         made = state.outputs[label]
         weights = read_gguf(job.folder / made.files[0].name)
         watch = partial(_as_part, progress, f"Scoring: {made.type}", number, len(labels))
-        found = score(weights.source, arch.trace(weights), chunks, base, placement, watch)
-        made.quality = Quality(recipe=order.evaluation, figures=found.figures())
+        try:
+            found = score(weights.source, arch.trace(weights), chunks, base, placement, watch)
+        except Error as error:
+            if error.file == weights.source:  # a later job with no evaluation must not upload it
+                made.fault = error.cause
+                write_state(job, state)
+            raise
+        made.quality, made.fault = Quality(recipe=order.evaluation, figures=found.figures()), ""
         write_state(job, state)
 
 
