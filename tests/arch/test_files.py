@@ -142,8 +142,8 @@ def fits(op):
 
 
 def summary(path):
-    lines = succeed("inspect", path).partition("Summary\n")[2].splitlines()
-    return dict(re.split(r"\s{2,}", line.strip(), maxsplit=1) for line in lines)
+    lines = succeed("inspect", path).partition("\n\n")[0].splitlines()
+    return dict(re.split(r"\s{2,}", line, maxsplit=1) for line in lines)
 
 
 @pytest.mark.parametrize(

@@ -188,9 +188,8 @@ def test_escape_codes_do_not_reach_the_terminal(tmp_path):
     metadata = {"general.architecture": text, text: [text], "general.name": text}
     path = tmp_path / "a.gguf"
     write_gguf(path, Weights("", metadata, {text: Tensor.of(text, VALUES)}))
-    shown = (
-        succeed("inspect", path) + succeed("inspect", path, "--json") + refusal("run", path, "a")
-    )
+    shown = succeed("inspect", path, "--keys", "--tensors") + succeed("inspect", path, "--json")
+    shown += refusal("run", path, "a")
     assert "title" in shown
     assert shown.replace("\n", "").isprintable()
 

@@ -42,7 +42,7 @@ def test_llama_cpps_shards_open_from_any_one(tmp_path, flags):
 def test_commands_take_any_shard(shards, tmp_path):
     with ggufsmith.load(shards[1]) as split, ggufsmith.load(tiny().gguf()) as whole:
         assert np.array_equal(split.logits(IDS), whole.logits(IDS))
-    assert "blk.1.ffn_down.weight" in succeed("inspect", shards[2])
+    assert "blk.1.ffn_down.weight" in succeed("inspect", shards[2], "--tensors")
     assert quantize(shards[1], tmp_path, type="Q8_0") == [tmp_path / "m-Q8_0.gguf"]
     assert same_model(tmp_path / "m-Q8_0.gguf", tiny().gguf("Q8_0"))
 

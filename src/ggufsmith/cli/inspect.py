@@ -1,108 +1,90 @@
 """`inspect`."""
 
+import shutil
+import sys
+import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from ggufsmith.cli.options import Json, Model, named_model
 from ggufsmith.cli.output import print_json, print_table
-from ggufsmith.errors import Error
-from ggufsmith.quantities import human_bytes
-
-if TYPE_CHECKING:
-    from ggufsmith.container import Weights
-
-_ANSWERS = {True: ("yes", ", but it "), False: ("no", ": "), None: ("unknown", ": ")}
+from ggufsmith.cli.summary import shortened, summary
+from ggufsmith.errors import Error, printable
+from ggufsmith.quantities import checked, human_bytes
 
 
 def inspect(
     model: Model,
+    keys: Annotated[bool, Option("--keys", help="Also list every metadata key.")] = False,
+    tensors: Annotated[bool, Option("--tensors", help="Also list every tensor.")] = False,
+    context: Annotated[
+        int | None, Option(metavar="N", help="Give the memory for this many tokens.")
+    ] = None,
+    cache_type: Annotated[
+        str | None, Option(metavar="TYPE", help="Give the memory with an f16 or a q8_0 KV cache.")
+    ] = None,
     json: Json = False,
     modelfile: Annotated[
         bool, Option("--modelfile", help="Print a Modelfile for Ollama instead.")
     ] = False,
 ) -> None:
-    """Show a file's metadata, tensors, sizes and KV cache, and what loads it."""
-    from ggufsmith.checkpoint.gguf_files import require_gguf
+    """Say what a file is, how much memory it needs, and what is wrong with it."""
+    from ggufsmith.checkpoint.gguf_files import remote_header, require_gguf
     from ggufsmith.container import read_gguf
-    from ggufsmith.evaluate.describe import describe
+    from ggufsmith.evaluate.inspection import inspection
+    from ggufsmith.runtime.backends import cache_type_named
 
-    path = require_gguf(named_model(model))
-    weights = read_gguf(path)
-    report = describe(weights)
+    type = cache_type_named(cache_type)
+    if context is not None:
+        checked("--context", context, int, 1, 1 << 31)
     if modelfile:
-        _print_modelfile(path, weights, report["runtimes"]["llama.cpp"])
+        _print_modelfile(require_gguf(named_model(model)))
         return
+    weights = remote_header(model) or read_gguf(require_gguf(named_model(model)))
+    report = inspection(weights, context, type)
     if json:
         print_json(report)
         return
-    print("Metadata")
-    print_table([(key, _short(value)) for key, value in report["metadata"].items()], "  ")
-    print("\nTensors")
-    tensors = report["tensors"]
-    print_table(
-        [(t["name"], t["shape"], t["type"], human_bytes(t["bytes"])) for t in tensors], "  "
-    )
-    print("\nSummary")
-    print_table(_summary(report), "  ")
+    if keys:
+        print_table([(key, _value(value)) for key, value in report["metadata"].items()])
+        print()
+    if tensors:
+        entries = report["tensors"]
+        print_table([(t["name"], t["shape"], t["type"], human_bytes(t["bytes"])) for t in entries])
+        print()
+    _print_wrapped(list(summary(report)))
+    if not (keys or tensors):
+        counts = len(report["metadata"]), len(report["tensors"])
+        print("\n--keys lists its {:,} keys, and --tensors its {:,} tensors.".format(*counts))
 
 
-def _print_modelfile(model: Path, weights: "Weights", in_llama_cpp: dict[str, Any]) -> None:
-    from ggufsmith.container import set_paths
+def _print_wrapped(rows: list[tuple[str, str]]) -> None:
+    """Only on a terminal, so that a program finds each row on one line."""
+    room = shutil.get_terminal_size().columns - 2 - max(len(label) for label, _ in rows)
+    if sys.stdout.isatty() and room >= 30:
+        lines = ((label, textwrap.wrap(printable(text), room)) for label, text in rows)
+        rows = [("" if i else label, x) for label, own in lines for i, x in enumerate(own)]
+    print_table(rows)
+
+
+def _print_modelfile(model: Path) -> None:
+    from ggufsmith.container import read_gguf, set_paths
+    from ggufsmith.evaluate.describe import describe
     from ggufsmith.text.modelfile import modelfile
 
+    weights = read_gguf(model)
     if len(set_paths(model)) > 1:
         raise Error("Ollama takes no shards", "join them with `ggufsmith upgrade`", file=model)
-    if in_llama_cpp["runs"] is False:
+    if (in_llama_cpp := describe(weights)["runtimes"]["llama.cpp"])["runs"] is False:
         raise Error(
             f"Ollama needs a file that llama.cpp runs, but {in_llama_cpp['note']}", file=model
         )
     print(modelfile(str(model), weights), end="")
 
 
-def _summary(report: dict[str, Any]) -> list[tuple[str, object]]:
-    by_type = (f"{type} {human_bytes(size)}" for type, size in report["bytes_by_type"].items())
-    size = human_bytes(report["tensor_bytes"])
-    borrowed = report["stored_as"] != report["architecture"]
-    stored_as = f", stored as {report['stored_as']}" if borrowed else ""
-    total, active = report["parameters"], report["active_parameters"]
-    rows: list[tuple[str, object]] = [
-        ("architecture", f"{report['architecture']}{stored_as}"),
-        ("layout", report["layout"] or "unknown"),
-        (
-            "parameters",
-            f"{total:,}" + (f", {active:,} active" if active not in (None, total) else ""),
-        ),
-        ("weights", f"{size}, {report['bits_per_weight']:.2f} bits each ({', '.join(by_type)})"),
-    ]
-    if embedder := report["embedder"]:
-        vectors = f"{embedder['width']} wide, {embedder['pooling']} pooling, "
-        vectors += "normalised" if embedder["normalized"] else "not normalised"
-        rows.append(("vectors", f"{vectors}, of up to {embedder['max_tokens']:,} tokens"))
-        default = embedder["default_prompt"]
-        if names := [name + " (default)" * (name == default) for name in embedder["prompts"]]:
-            rows.append(("prompts", ", ".join(names)))
-    if (context := report["context"]) and not (embedder and not report["cache_bytes"]):
-        token, whole = (human_bytes(report[k]) for k in ("cache_bytes_per_token", "cache_bytes"))
-        cache = f"{token} a token, {whole} at {context:,} tokens"
-        if state := report["recurrent_state_bytes"]:
-            from ggufsmith.runtime.backends.snapshots import MOST_SNAPSHOTS
-
-            cache += f", of which {human_bytes(state)} is recurrent state, and as much "
-            cache += f"for each of up to {MOST_SNAPSHOTS} snapshots"
-        elif report["cache_bytes"] < report["cache_bytes_per_token"] * context:
-            cache += ", since windows keep only their last"
-        rows.append(("KV cache", cache))
-    for runtime, verdict in report["runtimes"].items():
-        answer, joint = _ANSWERS[verdict["runs"]]
-        note = joint + verdict["note"] if verdict["note"] else ""
-        rows.append((f"runs in {runtime}", answer + note))
-    return rows
-
-
-def _short(value: Any) -> str:
+def _value(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{value['length']:,} items: {_short(value['first'])} ..."
-    text = str(value)
-    return text if len(text) <= 120 else f"{text[:90]}... ({len(text):,} characters)"
+        return f"{value['length']:,} items: {_value(value['first'])} ..."
+    return shortened(str(value))

@@ -1,0 +1,91 @@
+"""What `inspect` adds to a file's description: its origin, its memory, its chat and its faults."""
+
+from contextlib import suppress
+from typing import Any
+
+from ggufsmith.arch.adapted import ADAPTER
+from ggufsmith.container import TensorType, Weights
+from ggufsmith.errors import Error, error_line, notices, printable, warn
+from ggufsmith.evaluate.describe import describe
+from ggufsmith.evaluate.footprint import USUAL_CONTEXT, footprint
+from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
+from ggufsmith.text.keys import ADDED_TYPES
+from ggufsmith.text.replies.learning import learn_format
+from ggufsmith.text.stops import turn_end_id
+from ggufsmith.text.table import TokenTable
+from ggufsmith.text.tokenizer import Tokenizer
+
+_TEXT_KEYS = {  # of several, the first that the file has
+    "name": ["general.name"],
+    "source": ["general.base_model.0.repo_url", "general.source.huggingface.repository"],
+    "license": ["general.license.name", "general.license"],
+    "calibrated_with": [CALIBRATION_TEXT, "quantize.imatrix.dataset", "quantize.imatrix.file"],
+}
+
+
+def inspection(weights: Weights, context: int | None, cache_type: TensorType) -> dict[str, Any]:
+    """Whatever loading the file would warn of is among its `problems`."""
+    with notices() as warnings:
+        report = describe(weights)
+        report |= {field: _text(weights, keys) for field, keys in _TEXT_KEYS.items()}
+        report["is_adapter"] = _text(weights, ["general.type"]) == ADAPTER
+        report["memory"] = [
+            {"context": tokens, "cache_type": cache_type.name.lower(), "total": needs.total}
+            | needs._asdict()
+            for tokens in _contexts(report, context)
+            for needs in [footprint(weights, tokens, cache_type)]
+        ]
+        report["tokenizer"] = None if report["is_adapter"] else _tokenizer(weights, report)
+    lines = (line.removeprefix(printable(weights.source)) for line in warnings)
+    return report | {"problems": list(dict.fromkeys(line.lstrip(": ") for line in lines))}
+
+
+def _text(weights: Weights, keys: list[str]) -> str | None:
+    return next((x for x in map(weights.metadata.get, keys) if isinstance(x, str) and x), None)
+
+
+def _contexts(report: dict[str, Any], asked: int | None) -> list[int]:
+    longest = report["embedder"]["max_tokens"] if report["embedder"] else report["context"]
+    if not longest:
+        return []
+    return [asked] if asked else sorted({min(USUAL_CONTEXT, longest), longest})
+
+
+def _tokenizer(weights: Weights, report: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        tokenizer, table = Tokenizer(weights), TokenTable(weights)
+    except Error as error:
+        warn(str(error))
+        return None
+    embedding = weights.tensors.get("token_embd.weight")
+    if embedding and embedding.rows != len(tokenizer):
+        cause = f"has {len(tokenizer):,} tokens but embeds {embedding.rows:,}"
+        warn(error_line(cause, "convert it again"))
+    generates = not report["embedder"]
+    if generates and not tokenizer.stop_ids:
+        warn("no token ends an answer; `ggufsmith upgrade --set` can name its EOS")
+    return {
+        "tokens": len(tokenizer),
+        "stop_tokens": [table.tokens[id] for id in sorted(tokenizer.stop_ids)] if generates else [],
+        "has_chat_template": tokenizer.has_chat_template,
+        "chat": _chat(tokenizer, table) if generates and tokenizer.has_chat_template else None,
+    }
+
+
+def _chat(tokenizer: Tokenizer, table: TokenTable) -> dict[str, Any] | None:
+    try:
+        example = tokenizer.render_chat([{"role": "user", "content": "Hi"}])
+    except Error as error:
+        warn(error_line(error.cause, "`ggufsmith upgrade --chat-template` replaces it"))
+        return None
+    named = {role: table.tokens[id] for role, id in table.named.items()}
+    added = {table.tokens[id]: id for id in table.ids_of_type(*ADDED_TYPES)}
+    end = turn_end_id(table.chat_template, named, added, table.source)
+    if end is not None and end not in tokenizer.stop_ids:
+        cause = f"its template ends a turn with {table.tokens[end]:.40}, which stops no answer"
+        warn(error_line(cause, f"run `ggufsmith upgrade --set tokenizer.ggml.eot_token_id={end}`"))
+    chat = {"example": example, "tools": False, "reasoning": False}
+    with suppress(Error):
+        format = learn_format(tokenizer)
+        chat |= {"tools": format.lists_tools, "reasoning": format.thought is not None}
+    return chat
