@@ -109,10 +109,13 @@ def open_checkpoint(
 
 
 def open_settings(
-    source: StrPath, revision: str | None = None, lora: StrPath | None = None
+    source: StrPath,
+    revision: str | None = None,
+    lora: StrPath | None = None,
+    stream: WeightStream | None = None,
 ) -> Checkpoint:
     """A checkpoint's folders and config with no tensors: its weights are not fetched."""
-    return _find(source, revision, lora)[0]
+    return _find(source, revision, lora, stream)[0]
 
 
 def _find(

@@ -22,11 +22,13 @@ from ggufsmith.errors import Error, error_line, listed, warn
 from ggufsmith.files import StrPath, refusing_os_errors
 
 
-def find_gguf(model: StrPath, revision: str | None = None, *, weights: bool = True) -> Path | None:
+def find_gguf(
+    model: StrPath, revision: str | None = None, *, weights: bool = True, fetch: bool = True
+) -> Path | None:
     """The file, or its first shard, which is fetched if need be. None means a checkpoint.
 
     `revision` wins over the one in an address. Without `weights`, a config and a tokenizer
-    are enough to make a checkpoint.
+    are enough to make a checkpoint. Without `fetch`, the path may be only where it would go.
     """
     if (name := model_name(model)) is None:
         path = Path(model)
@@ -39,7 +41,7 @@ def find_gguf(model: StrPath, revision: str | None = None, *, weights: bool = Tr
     if not _may_hold_gguf(name):
         return None
     with _as_a_file(name, model):
-        return _fetch(name, name.repo, revision or name.revision, weights)
+        return _fetch(name, name.repo, revision or name.revision, weights, fetch)
 
 
 def require_gguf(model: StrPath, revision: str | None = None) -> Path:
@@ -87,7 +89,9 @@ def _as_a_file(name: ModelName, model: StrPath) -> Iterator[None]:
         raise
 
 
-def _fetch(name: ModelName, repo: str, revision: str | None, weights: bool) -> Path | None:
+def _fetch(
+    name: ModelName, repo: str, revision: str | None, weights: bool, fetch: bool
+) -> Path | None:
     from huggingface_hub import constants
 
     cached = _cached(name, repo, revision, weights)
@@ -108,6 +112,8 @@ def _fetch(name: ModelName, repo: str, revision: str | None, weights: bool) -> P
             warn(error_line(error.cause, "using the cached copy", error.file))
         return _checked(*cached)
     wanted = _listed_files(name, repo, listing, weights)
+    if wanted and not fetch:
+        return hub.snapshots_folder(repo) / commit / next(iter(wanted))
     return hub.download(repo, revision, commit, wanted) / next(iter(wanted)) if wanted else None
 
 

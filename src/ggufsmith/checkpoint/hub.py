@@ -132,12 +132,12 @@ def droppable_downloads() -> Iterator[None]:
         constants.HF_HUB_DISABLE_SHARED_BLOBS = before
 
 
-def drop_weights(folder: Path) -> None:
-    """Delete a cached repo's weights, except for the data that another revision shares."""
+def drop_weights(folder: Path, names: Collection[str] = ()) -> None:
+    """Delete a cached repo's weights, or these files, but no data that another revision shares."""
     if origin(folder) is None:
         raise ValueError(f"{folder} is not in the Hugging Face cache")
     with refusing_os_errors(folder, "write"):
-        links = [folder / name for name in _weight_files(folder, names_in(folder))]
+        links = [folder / name for name in names or _weight_files(folder, names_in(folder))]
         blobs = {link.resolve() for link in links}
         for link in links:
             link.unlink(missing_ok=True)

@@ -90,21 +90,22 @@ def quantize(
     if (named := model_name(model)) and named.repo:
         _check_before_download(output, targets, options)
     path = require_gguf(model)
-    return quantize_file(path, whole_path(path).stem, output, options, lora)
+    return quantize_file(path, None, output, options, lora)
 
 
 def quantize_file(
     path: Path,
-    name: str,
+    name: str | None,
     output: StrPath | None,
     options: ConvertOptions,
     lora: StrPath | None = None,
 ) -> list[Path]:
-    """`name` starts the names of the files that go into a folder."""
+    """`name` starts the names of the files that go into a folder; by default, the adapter's name
+    or the file's."""
     with held_notices():
         requantize = options.get("allow_requantize", False)
-        weights, name = with_adapter(read_gguf(path), name, lora, requantize)
-        write = _prepare(weights, name, output, Targets.of(options), options)
+        weights, stem = with_adapter(read_gguf(path), whole_path(path).stem, lora, requantize)
+        write = _prepare(weights, name or stem, output, Targets.of(options), options)
     return write()
 
 
