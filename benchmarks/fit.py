@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,7 @@ CASES = [  # the model, --fit, --context and --cache-type
     ("qwen3.5-0.8b", "1GB", 4096, "f16"),
     ("gemma4-e2b", "3GB", 4096, "f16"),
 ]
+PROSE = Path(__file__).parents[1] / "fixtures" / "prose.txt"
 ANSWER = 64  # tokens, of which the chat template takes some
 
 
@@ -55,7 +57,7 @@ def peak(*command, text=""):
 
 def ours(path, context, cache_type):
     tokenizer = ggufsmith.load_tokenizer(path)
-    words = Path(__file__).with_name("wikitext-2-test.txt").read_text().split()[: 2 * context]
+    words = islice(cycle(PROSE.read_text().split()), context)
     text = tokenizer.decode(tokenizer.encode(" ".join(words))[: context - 2 * ANSWER], True)
     command = ["chat", path] if tokenizer.has_chat_template else ["run", path, "-"]
     options = "--context", context, "--cache-type", cache_type, "-n", 2 * ANSWER
