@@ -15,7 +15,7 @@ from ggufsmith.jobs.spec import Job, _JobFile
 from support.command import succeed
 from support.tiny import FIXTURES
 
-MODULES = ("ggufsmith", "ggufsmith.convert", "ggufsmith.evaluate.verify")
+MODULES = ("ggufsmith", "ggufsmith.convert", "ggufsmith.evaluate.verify", "ggufsmith.jobs")
 
 
 def parameters(name, function):
