@@ -13,35 +13,10 @@ from ggufsmith.errors import Error
 from ggufsmith.quant.codec import floats
 from support import peers
 from support.command import succeed
+from support.fusing import fused_qkv, scaled, vector
 from support.measures import mean_kl
 from support.running import MOST_KL, altered, altered_file, file_logits, graph_logits
 from support.tiny import IDS, PROSE, tiny
-
-
-def vector(name, values):
-    return {name: Tensor.of(name, np.array(values, np.float32))}
-
-
-def fused(weights, kinds=("weight", "bias")):
-    changes = {}
-    for q in (name for name in weights.tensors if name.endswith("attn_q.weight")):
-        for kind in kinds:
-            *apart, name = (q.replace("q.weight", f"{x}.{kind}") for x in ("q", "k", "v", "qkv"))
-            if apart[0] in weights.tensors:
-                values = [floats(t).reshape(t.shape) for t in map(weights.tensors.get, apart)]
-                changes |= dict.fromkeys(apart) | vector(name, np.concatenate(values))
-    return altered(weights, tensors=changes)
-
-
-def scaled(weights):
-    """The same function, with a factor taken out of each matrix that is multiplied."""
-    changes = {}
-    for i, (name, tensor) in enumerate(weights.tensors.items()):
-        if tensor.rows > 1 and "embd" not in name:
-            factor, stem = 0.3 ** (1 + i % 5), name.removesuffix("weight")
-            changes |= vector(name, floats(tensor) / factor) | vector(stem + "scale", [factor])
-            changes |= vector(stem + "input_scale", [7])
-    return altered(weights, tensors=changes)
 
 
 def assert_same_tensors(found, wanted):
@@ -52,7 +27,7 @@ def assert_same_tensors(found, wanted):
 
 
 def test_a_fused_file_runs_as_in_llama_cpp(tmp_path):
-    write_gguf(path := tmp_path / "fused.gguf", fused(read_gguf(tiny("qwen2").gguf())))
+    write_gguf(path := tmp_path / "fused.gguf", fused_qkv(read_gguf(tiny("qwen2").gguf())))
     assert {"blk.0.attn_qkv.weight", "blk.0.attn_qkv.bias"} < read_gguf(path).tensors.keys()
     assert mean_kl(peers.stock_logits(path, IDS), file_logits(path, IDS, "cpu")) <= MOST_KL
 
@@ -60,7 +35,7 @@ def test_a_fused_file_runs_as_in_llama_cpp(tmp_path):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "nemotron"])
 def test_fused_and_scaled_tensors_are_the_same_model(name):
     plain, truth = read_gguf(tiny(name).gguf()), tiny(name).logits()
-    for weights in (scaled(plain), scaled(fused(plain)), scaled(fused(plain, ["weight"]))):
+    for weights in (scaled(plain), scaled(fused_qkv(plain)), scaled(fused_qkv(plain, ["weight"]))):
         for backend in ("numpy", "cpu"):
             assert mean_kl(truth, graph_logits(arch.trace(weights), IDS, backend)) <= MOST_KL
         assert_same_tensors(arch.unfused(weights), plain)
@@ -107,7 +82,7 @@ def test_gemma2s_pattern_may_be_a_flag_for_each_layer():
     ],
 )
 def test_what_we_do_not_run_is_refused_by_name(name, keys, tensors, cause):
-    weights = altered(fused(read_gguf(tiny(name).gguf())), keys, tensors)
+    weights = altered(fused_qkv(read_gguf(tiny(name).gguf())), keys, tensors)
     with pytest.raises(Error, match=cause):
         arch.trace(weights)
     assert arch.unfused(weights).metadata == weights.metadata
@@ -123,7 +98,7 @@ def test_the_blocks_that_ggml_keeps_activations_in_are_refused():
 
 def in_newest_types():
     """A fused model with random blocks of each type, and the same values in F32."""
-    weights = fused(read_gguf(tiny("qwen3", hidden_size=128, intermediate_size=128).gguf()))
+    weights = fused_qkv(read_gguf(tiny("qwen3", hidden_size=128, intermediate_size=128).gguf()))
     types = {"embd": Q1_0, "qkv": NVFP4, "output": Q2_0, "gate": Q1_0, "up": F8_E4M3}
     random, blocks, plain = np.random.default_rng(0), {}, {}
     for name, tensor in weights.tensors.items():

@@ -122,7 +122,11 @@ def trace(weights: Weights) -> Graph:
     tracer = Tracer(tensors, storage.factors(stored), products_of(weights))
     with _refusing_nonsense(weights.source, "convert the model again"):
         tokens = Value(0)  # a stand-in: the embedding reads the batch
-        return tracer.finish(architecture.parts().forward(tracer, tokens))
+        graph = tracer.finish(architecture.parts().forward(tracer, tokens))
+    if unused := sorted(tracer.unused_products):
+        cause = f"the adapter has a LoRA of {listed(unused)}, which nothing multiplies by"
+        raise Error(cause, "convert the adapter again", file=weights.source)
+    return graph
 
 
 def as_llama_cpp_reads(weights: Weights) -> Weights:

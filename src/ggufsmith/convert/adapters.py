@@ -16,7 +16,8 @@ from ggufsmith.convert.output import Output
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
 from ggufsmith.errors import Error, held_notices, listed, warn
-from ggufsmith.files import StrPath, refusing_os_errors
+from ggufsmith.files import StrPath, name_as_text, refusing_os_errors
+from ggufsmith.quant.fingerprint import fingerprint_keys
 from ggufsmith.quant.mixes import Mix, TypeChoice, mix_named
 from ggufsmith.text.keys import PHI3_NAME
 
@@ -52,7 +53,7 @@ def convert_adapter(
 
 
 def with_adapter(
-    base: Weights, name: str, lora: StrPath | None, requantize: bool = False
+    base: Weights, name: str, lora: StrPath | None, requantize: bool = False, rename: bool = True
 ) -> tuple[Weights, str]:
     """Merged, with the name for its files. Only with `requantize` may the base be quantized."""
     refuse_adapter(base)
@@ -67,12 +68,12 @@ def with_adapter(
             file=base.source,
         )
     metadata = {k: x for k, x in base.metadata.items() if not k.startswith(_OF_THE_BASE)}
-    # llama.cpp chooses a tokenizer's rule by the name, so that part of it stays the base's.
-    names = scalar(base, "general.name", str), PHI3_NAME.sub(r"\1 3", changes.name)
-    metadata["general.name"] = " + ".join(filter(None, names))
+    if rename:  # llama.cpp chooses a tokenizer's rule by the name, so the base's part stays
+        names = scalar(base, "general.name", str), PHI3_NAME.sub(r"\1 3", changes.name)
+        metadata["general.name"] = name_as_text(" + ".join(filter(None, names)))
     weights = Weights(base.source, metadata, merged_tensors(base, changes))
     _warn_of_new_obstacle(base, weights)
-    return weights, changes.name
+    return weights, changes.name if rename else name
 
 
 def _is_rounded(tensor: Tensor) -> bool:
@@ -117,4 +118,4 @@ def _planned(weights: Weights, mix: Mix, path: Path) -> Output:
         name: TypeChoice(F16 if tensor.width % mix.base.block_weights else mix.base, mix.base)
         for name, tensor in weights.tensors.items()
     }
-    return Output(path, weights, mix, choices)
+    return Output(path, weights, mix, choices, keys=fingerprint_keys(weights, blank=True))

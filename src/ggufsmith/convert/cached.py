@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ggufsmith.checkpoint.adapter.applying import adapted
+from ggufsmith.checkpoint.adapter.opening import locate_lora
 from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE as ADAPTER_CONFIG
 from ggufsmith.checkpoint.folder import open_settings
 from ggufsmith.checkpoint.gguf_files import find_gguf
@@ -26,6 +27,7 @@ def runnable_weights(
     model: StrPath, progress: Progress | None = None, lora: StrPath | None = None
 ) -> Weights:
     """Messages then name `model` as the user did, not a file in the cache."""
+    lora = None if lora is None else locate_lora(lora)  # so that a typo costs no conversion
     return adapted(replace(read_gguf(runnable_file(model, progress)), source=str(model)), lora)
 
 

@@ -6,7 +6,7 @@ from ggufsmith.container import Tensor
 
 
 class LowRank(NamedTuple):
-    """The matrix gains up @ down, in F32, with any scale in one of them. A stack has two stacks."""
+    """The matrix gains up @ down, in F32, with any scale in `up`. A stack has two stacks."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]; of a table, a row for each of its own

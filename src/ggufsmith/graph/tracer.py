@@ -28,6 +28,7 @@ class Tracer:
         """`factors`, by a matrix's name, multiply its product after the bias. `products`, by a
         tensor's name, are an adapter's, and are added last."""
         self.tensors, self._factors, self._products = tensors, factors, products
+        self.unused_products = set(products)
         self.scope = ""  # what names start with, such as "blk.0."
         self._ops: list[ops.Op] = []
         self._taps: dict[str, Value] = {}
@@ -46,7 +47,7 @@ class Tracer:
     def embed(self, name: str, by: ops.Lookup = "token") -> Value:
         table = self.tensors[f"{self.scope}{name}.weight"]
         x = self.record(ops.Embed(Value(table.width), table, by))
-        if (product := self._products.get(f"{self.scope}{name}.weight")) is None:
+        if (product := self._product(self.scope + name)) is None:
             return x
         low = self.record(ops.Embed(Value(product.rank), product.up, by))
         up = Tensor.of(table.name, product.down.stored().view(np.float32).T)
@@ -59,11 +60,11 @@ class Tracer:
             weight = replace(weight, shape=(1, weight.width))
         product = self.record(ops.Linear(Value(weight.rows), x, weight, self.find(f"{name}.bias")))
         product = self.scale(product, self._factors.get(self.scope + name, 1))
-        return self._adapted(product, x, self._products.get(f"{self.scope}{name}.weight"))
+        return self._adapted(product, x, self._product(self.scope + name))
 
     def linear_rows(self, x: Value, name: str, first: int, count: int) -> Value:
         """By some rows of a matrix that all layers share, so `name` is outside the scope."""
-        weight, product = self.tensors[f"{name}.weight"], self._products.get(f"{name}.weight")
+        weight, product = self.tensors[f"{name}.weight"], self._product(name)
         y = self._times(x, weight.row_range(first, count))
         return self._adapted(y, x, product.row_range(first, count) if product else None)
 
@@ -126,7 +127,7 @@ class Tracer:
         extras = [*(self.find(f"{name}.bias") for name in names), self.find(f"{names[2]}.scale")]
         out = Value(down.shape[-2])
         for name in names:
-            extras += self._products.get(f"{self.scope}{name}.weight", (None, None))
+            extras += self._product(self.scope + name) or (None, None)
         return self.record(
             ops.Experts(out, x, scores, chosen, normalized, function, gate, up, down, *extras)
         )
@@ -157,6 +158,10 @@ class Tracer:
     def record(self, op: ops.Op) -> Value:
         self._ops.append(op)
         return op.out
+
+    def _product(self, name: str) -> LowRank | None:
+        self.unused_products.discard(f"{name}.weight")
+        return self._products.get(f"{name}.weight")
 
     def _times(self, x: Value, weight: Tensor) -> Value:
         return self.record(ops.Linear(Value(weight.rows), x, weight, None))

@@ -9,13 +9,17 @@ import pytest
 from hypothesis import HealthCheck, event, given, reject, settings
 from hypothesis import strategies as st
 
+from ggufsmith import arch
 from ggufsmith.checkpoint.adapter import settings as fields
 from ggufsmith.checkpoint.folder import open_checkpoint
+from ggufsmith.container import read_gguf
 from ggufsmith.convert import convert
 from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.reference import Reference
-from support.adapters import distance, reloaded, trained
+from support import peers
+from support.adapters import distance, logits_with, reloaded, trained
 from support.measures import mean_kl
+from support.running import MOST_KL
 from support.tiny import IDS, tiny, transformers_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -105,6 +109,21 @@ def test_it_is_pefts_function_or_is_refused_by_name(case):
             assert distance(model, path) < 1e-5
             (merging,) = Reference(open_checkpoint(base.folder, lora=folder)).checks()
             assert merging.passed
+            assert_beside_or_refused(base, folder, transformers_logits(model, IDS))
+
+
+def assert_beside_or_refused(base, folder, wanted):
+    """With a GGUF base: as it is, and as an adapter GGUF in llama.cpp."""
+    try:
+        assert mean_kl(wanted, logits_with(base.gguf(), folder)) < 1e-5
+        event("runs beside")
+        (file,) = convert(folder, folder, adapter_only=True)
+        stored = read_gguf(base.gguf())
+        if not arch.from_weights(stored).stock_obstacle(stored.tensors):
+            assert mean_kl(wanted, peers.stock_logits(base.gguf(), IDS, lora=file)) <= MOST_KL
+            event("runs in llama.cpp")
+    except Error as error:
+        assert error.way_out.startswith("merge it into the checkpoint")
 
 
 def test_every_field_of_pefts_config_has_been_placed():

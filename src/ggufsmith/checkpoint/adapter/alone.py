@@ -40,7 +40,8 @@ def open_alone(
         raise Error("is a whole model, and no adapter", way_out, file=source)
     _refuse_own_config(checkpoint, folder)
     for message in messages:
-        warn(message)
+        if not message.startswith(str(folder / "config.json")):  # which says that it is used
+            warn(message)
     architecture, adapter = arch.from_config(checkpoint.config, layout), read_adapter(folder)
     shapes = {name: t.shape for name, t in expected_tensors(architecture, checkpoint).items()}
     is_tied = OUTPUT not in shapes and not architecture.pooling

@@ -1,6 +1,7 @@
 """Gives a model's `Weights` an adapter: beside them, to run, or merged, to write."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from ggufsmith import arch
@@ -67,14 +68,16 @@ def _tied_if_alike(base: Weights, tensors: dict[str, Tensor]) -> dict[str, Tenso
 
 def _refuse_scaled(name: str, base: Weights) -> None:
     scale = base.tensors.get(name.removesuffix(".weight") + ".scale")
-    if scale and (scale.shape == (1,) or "_exps" in name) and not _is_share(scale, base):
+    if scale and not _is_in_table(scale, base):
         way_out = "use a file that `ggufsmith convert` wrote"
         raise Error(f"has a {scale.name}, which the adapter lacks", way_out, file=base.source)
 
 
-def _is_share(scale: Tensor, base: Weights) -> bool:
-    """Gemma 4's experts have scales that are part of the model, and not of its rounding."""
-    return "ffn_down_exps" in scale.name and base.metadata.get("general.architecture") == "gemma4"
+def _is_in_table(scale: Tensor, base: Weights) -> bool:
+    """Then it is part of the model, as Gemma 4's are, and not of the way in which it is stored."""
+    with suppress(Error):
+        return any(row.name == scale.name for row in arch.from_weights(base).table())
+    return False
 
 
 def _fused(

@@ -33,7 +33,7 @@ class Changes:
         for name, found in own + [(name, each.shape) for name, each in self.products.items()]:
             if (shape := shapes.get(name)) is None:
                 misfits.append(f"that has no {name}")
-            elif found not in (shape, (1, *shape)):  # a vector may serve as one row
+            elif found != shape and not (len(shape) == 1 and found == (1, *shape)):  # as one row
                 misfits.append(f"its {name} is {list(found)}, not {list(shape)}")
         if misfits:
             cause = f"does not fit {base}: {listed(misfits, 2, '; ')}"

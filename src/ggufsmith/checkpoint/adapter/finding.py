@@ -1,10 +1,11 @@
 """Which folders are adapters, and where an adapter's base is."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from ggufsmith.checkpoint.adapter.saved import read_settings
 from ggufsmith.checkpoint.adapter.settings import CONFIG_FILE
-from ggufsmith.checkpoint.hub import locate, origin
+from ggufsmith.checkpoint.hub import cached_commit, locate, origin, snapshots_folder
 from ggufsmith.checkpoint.model_names import repo_id
 from ggufsmith.checkpoint.weight_files import adapter_files, model_files, names_in
 from ggufsmith.errors import Error, TransientError, error_line, listed, warn
@@ -23,15 +24,9 @@ def locate_base(adapter: Path) -> tuple[StrPath, str | None, Path]:
     """The base as the adapter names it, its revision, and its folder."""
     settings = read_settings(adapter)
     name = settings.get("base_model_name_or_path", str, "")
-    # The path is the training machine's, and the two folders are often copied side by side.
-    last = name.replace("\\", "/").rstrip("/").rpartition("/")[2]
-    nearby = [Path(name), adapter / name, adapter.absolute().parent / last]
     try:
-        if not name.isprintable() or not 0 < len(name) < 250:
-            raise Error("base_model_name_or_path is not set")
-        for path in nearby[: 1 if repo_id(name) and "/" in name else 3]:
-            if (path / "config.json").exists() and not is_adapter(path):
-                return path, None, path
+        if path := _base_folder(name, adapter):
+            return path, None, path
         revision = settings.optional("revision", str) if repo_id(name) else None
         return name, *_revision_or_main(name, revision, adapter)
     except (Error, OSError) as error:
@@ -41,6 +36,27 @@ def locate_base(adapter: Path) -> tuple[StrPath, str | None, Path]:
             f"name it yourself: ggufsmith convert BASE --lora {adapter}",
             file=adapter,
         ) from error
+
+
+def base_at_hand(adapter: Path) -> Path | None:
+    """Its base's folder, if that is here or in the Hugging Face cache. The Hub is not asked."""
+    name = read_settings(adapter).get("base_model_name_or_path", str, "")
+    with suppress(Error, OSError):
+        if path := _base_folder(name, adapter):
+            return path
+        if (repo := repo_id(name)) and (commit := cached_commit(repo)):
+            return snapshots_folder(repo) / commit
+    return None
+
+
+def _base_folder(name: str, adapter: Path) -> Path | None:
+    if not name.isprintable() or not 0 < len(name) < 250:
+        raise Error("base_model_name_or_path is not set")
+    # The path is the training machine's, and the two folders are often copied side by side.
+    last = name.replace("\\", "/").rstrip("/").rpartition("/")[2]
+    nearby = [Path(name), adapter / name, adapter.absolute().parent / last]
+    tried = nearby[: 1 if repo_id(name) and "/" in name else 3]
+    return next((p for p in tried if (p / "config.json").exists() and not is_adapter(p)), None)
 
 
 def _revision_or_main(name: str, revision: str | None, adapter: Path) -> tuple[str | None, Path]:

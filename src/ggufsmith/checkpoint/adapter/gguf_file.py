@@ -37,8 +37,9 @@ def adapter_keys(architecture: str, alpha: float) -> Metadata:
 def adapter_tensors(products: Mapping[str, LowRank], alpha: float) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, (down, up) in products.items():
+        up = scaled(up, up.width / alpha if alpha else 1)
         a, b = (up, transposed(down)) if name.endswith(EMBEDDING) else (down, up)
-        tensors |= {name + _A: a, name + _B: scaled(b, up.width / alpha if alpha else 1)}
+        tensors |= {name + _A: a, name + _B: b}
     return {name: replace(tensor, name=name) for name, tensor in tensors.items()}
 
 

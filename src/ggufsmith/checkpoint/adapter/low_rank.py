@@ -35,7 +35,7 @@ def peft_changes(
     _refuse_other_forms(adapter)
     folder, tied = adapter.settings.folder, embedding_of(architecture)[1]
     rows = {row.name: row for row in architecture.table() if row.name in shapes}
-    outline = _outline(rows, shapes, adapter)
+    outline = _outline(rows, shapes, adapter, architecture)
     if tied:
         outline.pop(HEAD, None)
         rows[OUTPUT] = replace(rows[OUTPUT], source=(HEAD, *rows[OUTPUT].sources[1:]))
@@ -76,7 +76,9 @@ def _unread(start: int, stop: int) -> Bytes:
     raise NotImplementedError("an outline has no weights")
 
 
-def _outline(rows: Mapping[str, Row], shapes: Shapes, adapter: Adapter) -> dict[str, Tensor]:
+def _outline(
+    rows: Mapping[str, Row], shapes: Shapes, adapter: Adapter, architecture: Architecture
+) -> dict[str, Tensor]:
     """Stand-ins for the checkpoint's tensors. A matrix with a LoRA takes its shape from that, and
     is held to the base's once it has been transformed."""
     claimed = {}
@@ -97,7 +99,8 @@ def _outline(rows: Mapping[str, Row], shapes: Shapes, adapter: Adapter) -> dict[
             return shape[0], 1, *shape[1:]
         return claimed.get(bare(source), shape)
 
-    outline: dict[str, Tensor] = {}
+    unread = filter(architecture.passes_over, claimed)  # such as BERT's pooler
+    outline = {name: Tensor(name, claimed[name], F32, _unread) for name in unread}
     for row in rows.values():
         for source in row.sources:
             outline.setdefault(source, Tensor(source, saved_shape(row, source), F32, _unread))
@@ -138,10 +141,13 @@ def _product(row: Row, merge: Merge) -> LowRank | None:
 
 def _plain(factors: Factors) -> LowRank:
     """For a matrix of [outputs, inputs], a stack of those, or a table."""
-    down, up = scaled(factors.down, 1), scaled(factors.up, factors.scale)
     if factors.of_table:  # whose rows are looked up at every step
-        down, up = (Tensor.of(t.name, np.ascontiguousarray(floats(t).T)) for t in (up, down))
-    elif count := factors.experts:  # in PEFT's `up`, their columns take turns
+        down, up = (
+            Tensor.of(t.name, np.ascontiguousarray(floats(t).T)) for t in (factors.up, factors.down)
+        )
+        return LowRank(down, scaled(up, factors.scale))
+    down, up = scaled(factors.down, 1), scaled(factors.up, factors.scale)
+    if count := factors.experts:  # in PEFT's `up`, their columns take turns
         rank, turns = down.rows // count, up
 
         def own(index: int) -> Tensor:

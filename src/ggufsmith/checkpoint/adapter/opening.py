@@ -1,5 +1,6 @@
 """Opens what `--lora` names, a PEFT adapter or an adapter GGUF, for a base that is `Weights`."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from ggufsmith.arch.base import Architecture
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.storage import FUSED_MATRICES
 from ggufsmith.checkpoint.adapter.changes import EMBEDDING, OTHER_BASE, OUTPUT, Changes, Shapes
+from ggufsmith.checkpoint.adapter.finding import base_at_hand
 from ggufsmith.checkpoint.adapter.gguf_file import read_changes
 from ggufsmith.checkpoint.adapter.low_rank import needs_merging, peft_changes
 from ggufsmith.checkpoint.adapter.saved import read_adapter
@@ -22,9 +24,16 @@ from ggufsmith.checkpoint.model_names import model_name
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.checkpoint.tokenizer.source import read_chat_templates
 from ggufsmith.container import Weights, read_gguf, scalar, whole_path
-from ggufsmith.errors import Error, listed, notices, warn
+from ggufsmith.errors import Error, notices, warn
 from ggufsmith.files import StrPath, read_json
 from ggufsmith.text.keys import CHAT_TEMPLATE
+
+
+def locate_lora(lora: StrPath) -> Path:
+    """An adapter GGUF, or a PEFT adapter's folder."""
+    if not os.fspath(lora):
+        raise Error("the adapter's name is empty", "name one, or leave out --lora")
+    return find_gguf(lora) or locate_adapter(lora)
 
 
 def open_changes(base: Weights, lora: StrPath) -> Changes:
@@ -33,13 +42,13 @@ def open_changes(base: Weights, lora: StrPath) -> Changes:
     shapes = {name: tensor.shape for name, tensor in arch.unfused(base).tensors.items()}
     if EMBEDDING in shapes and not _is_embedder(base):
         shapes.setdefault(OUTPUT, shapes[EMBEDDING])
-    if path := find_gguf(lora):
-        file = replace(read_gguf(path), source=str(lora))
+    if not (path := locate_lora(lora)).is_dir():
+        file = read_gguf(path)
         changes = _cut_apart(read_changes(file, whole_path(path).stem), shapes)
         _check_architecture(file, base)
         changes.check(shapes, base.source)
     else:
-        changes = _of_peft(base, locate_adapter(lora), shapes)
+        changes = _of_peft(base, path, shapes)
     return replace(changes, has_head=OUTPUT in shapes)
 
 
@@ -100,6 +109,7 @@ def _of_peft(base: Weights, folder: Path, shapes: Shapes) -> Changes:
     name = Checkpoint(str(folder), folder, adapter.settings, {}).name
     arch.trace(base)  # which refuses a base that does not fit its table
     architecture = replace(arch.from_weights(base), tied=OUTPUT not in base.tensors)
+    _check_family(architecture, folder, base.source)
     _check_rotation(architecture, folder)
     changes = peft_changes(adapter, name, architecture, shapes, base.source)
     changed = (*changes.products, *changes.wholes)
@@ -115,9 +125,10 @@ def _of_peft(base: Weights, folder: Path, shapes: Shapes) -> Changes:
         with notices():  # they were given above
             changes = peft_changes(adapter, name, architecture, shapes, base.source)
     elif unknown:
+        what = "whether its head is tied" if unknown == ["tied"] else "its scale of attention"
         warn(
             f"{folder}: cannot open its base's config.json, and {base.source} does not record "
-            f"{listed(unknown)}; assuming that of the published models"
+            f"{what}; taking that to be as in most published models"
         )
     warn_of_own_template(folder, scalar(base, CHAT_TEMPLATE, str))
     return changes
@@ -129,12 +140,25 @@ def _as_saved(base: Weights, adapter: Path, like: Architecture) -> Architecture 
     for source in [*([named.place] if named else []), adapter]:
         with suppress(Error), notices():
             saved = arch.from_config(open_settings(source).config, "native")
-            if isinstance(like, type(saved)) and (saved.layers, saved.width) == (
-                like.layers,
-                like.width,
-            ):
+            has_size = (saved.layers, saved.width) == (like.layers, like.width)
+            if has_size and isinstance(like, type(saved)):
                 return saved
     return None
+
+
+def _check_family(architecture: Architecture, folder: Path, base: str) -> None:
+    """Many families have the same modules, and some have the same shapes too."""
+    own = None
+    with suppress(Error), notices():
+        if found := base_at_hand(folder):
+            own = arch.from_config(open_settings(found).config, "native")
+    if own and architecture.name not in (own.name, own.stock_form().name):
+        raise Error(
+            f"was trained on a model of the architecture {own.name}, and {base} has "
+            f"{architecture.stands_for or architecture.name}",
+            f"{OTHER_BASE}, or correct its base_model_name_or_path",
+            file=folder,
+        )
 
 
 def _check_rotation(architecture: Architecture, folder: Path) -> None:
