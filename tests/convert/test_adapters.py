@@ -73,6 +73,8 @@ def test_a_plan_writes_nothing_and_no_file_is_overwritten(tuned, tmp_path):
         ["-t", "Q4_K_M"],
         ["--size", "1MB"],
         ["--tensor-type", "attn_q=F16"],
+        ["--fit", "1GB"],
+        ["--stream"],
         ["--imatrix", "x"],
         ["--calibrate", "self"],
         ["--split-max-size", "1MB"],
@@ -186,10 +188,12 @@ def test_every_way_to_merge_gives_one_model(tuned, tmp_path):
     model, folder = tuned
     (file,) = convert(folder, tmp_path, adapter_only=True)
     merged = [
-        *convert(tiny().folder, tmp_path / "a.gguf", lora=file),
+        *convert(tiny().folder, tmp_path / "a.gguf", lora=file, name="mine"),
         *quantize(tiny().gguf(), tmp_path / "b.gguf", lora=folder),
     ]
     assert all(distance(model, path) <= 1e-6 for path in merged)
+    names = [read_gguf(path).metadata["general.name"] for path in merged]
+    assert names == ["mine", "llama + tuned"]
     (small,) = quantize(tiny().gguf(), tmp_path, lora=file, type="Q8_0")
     assert small.name == "tuned-Q8_0.gguf"
     assert verify(small, folder, context=16).proved

@@ -55,6 +55,8 @@ def convert(
     """
     targets = Targets.of(options)
     check_layout(layout)
+    if adapter_only and stream:
+        raise Error("an adapter alone takes no --stream", "leave that out: no weights are fetched")
     if adapter_only:
         return convert_adapter(source, output, revision, layout, lora, name, options)
     if repo_id(source) or (lora and repo_id(lora)):
@@ -68,10 +70,10 @@ def convert(
             )
             checkpoint = replace(checkpoint, given_name=name)
             weights, stem = with_adapter(
-                _checked(checkpoint, layout), checkpoint.name, adapter_file
+                _checked(checkpoint, layout), checkpoint.name, adapter_file, rename=not name
             )
             weights = replace(weights, feed=by_ranges.window if by_ranges else None)
-            write = _prepare(weights, name or stem, output, targets, options)
+            write = _prepare(weights, stem, output, targets, options)
         return write()
 
     return streaming(attempt, options.get("dry_run", False)) if stream else attempt()
