@@ -176,6 +176,8 @@ def test_a_model_is_no_adapter_and_an_adapter_is_no_model(tuned, tmp_path):
         "convert", tiny().folder, "--lora", file, "--adapter-only"
     )
     assert "is no adapter" in refusal("run", base, "a", "--lora", base)
+    inside = tuned[1] / "adapter_model.safetensors"
+    assert f"name its folder, {tuned[1]}" in refusal("run", base, "a", "--lora", inside)
     for command in (["run", "a"], ["quantize", "-t", "Q8_0"], ["perplexity", "--text", __file__]):
         assert "this file with --lora" in refusal(command[0], file, *command[1:])
     assert "verify needs a whole model" in refusal("verify", file, "--against", tuned[1])

@@ -33,7 +33,10 @@ def locate_lora(lora: StrPath) -> Path:
     """An adapter GGUF, or a PEFT adapter's folder."""
     if not os.fspath(lora):
         raise Error("the adapter's name is empty", "name one, or leave out --lora")
-    return find_gguf(lora) or locate_adapter(lora)
+    path = find_gguf(lora)
+    if path and path.suffix in (".safetensors", ".bin", ".json"):
+        raise Error("is one file of an adapter", f"name its folder, {path.parent}", file=lora)
+    return path or locate_adapter(lora)
 
 
 def open_changes(base: Weights, lora: StrPath) -> Changes:
