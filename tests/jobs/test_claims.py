@@ -32,7 +32,7 @@ def when_planned(patch, action):
 
         return convert(*arguments, on_plan=planned, **options)
 
-    patch.setattr("ggufsmith.jobs.work.convert", converting)
+    patch.setattr("ggufsmith.jobs.source.convert", converting)
 
 
 def is_kept(path, *job, **settings):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ggufsmith.checkpoint.hub import Origin, has_weights, locate
-from ggufsmith.jobs.downloads import borrowed
+from ggufsmith.jobs.downloads import Download, borrowed
 from support.batches import Here, job_file, run_here
 from support.command import succeed
 from support.mock_hub import mock_hub
@@ -44,11 +44,9 @@ def test_a_gguf_file_is_a_source_by_any_of_its_names(tmp_path, hub):
     hub.repos["org/r"] = {"m-F32.gguf": tiny().gguf().read_bytes()}
     (tmp_path / "here").mkdir()
     (local := tmp_path / "here" / "m-F32.gguf").write_bytes(hub.repos["org/r"]["m-F32.gguf"])
-    adapted = {"source": "org/r", "lora": "org/opt"}
-    sources = "org/r:F32", "hf.co/org/r/blob/main/m-F32.gguf", "here:F32", "org/llama:F16", adapted
+    sources = "org/r:F32", "hf.co/org/r/blob/main/m-F32.gguf", "here:F32", "org/llama:F16"
     results = run_here(path := job_file(tmp_path, *sources, types="Q8_0"))
     assert 'source = "org/llama" and types = "F16"' in results["llama"].outcome.error
-    assert "only into a checkpoint" in results["opt"].outcome.error
     files = ("r/r-Q8_0.gguf", "m-F32/m-Q8_0.gguf", "here/here-Q8_0.gguf")
     assert len({(tmp_path / "out" / file).read_bytes() for file in files}) == 1
     assert hub.downloads == ["m-F32.gguf"]
@@ -89,7 +87,7 @@ def test_a_broken_download_is_tried_again_and_a_missing_repo_is_not(tmp_path, hu
 
 
 def test_whoever_ends_last_drops_a_shared_download(hub):
-    download = Origin("org/llama", hub.commit("org/llama"))
+    download = Download(Origin("org/llama", hub.commit("org/llama")))
     with borrowed(download, last=False):
         with borrowed(download, last=True):
             locate("org/llama")

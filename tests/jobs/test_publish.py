@@ -2,14 +2,20 @@
 
 import hashlib
 import json
+import re
+import shlex
 from xml.etree import ElementTree
 
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from ggufsmith.container import read_gguf
+from ggufsmith.evaluate.footprint import footprint
+from ggufsmith.jobs.card import card
 from support.batches import job_file, run_here
 from support.command import succeed
+from support.embedders import embedder
 from support.tiny import PROSE, tiny
 
 
@@ -69,6 +75,35 @@ def test_a_folders_licence_gets_a_form_that_the_hub_takes(tmp_path, llama, writt
     run_here(job_file(tmp_path, llama))
     data = ModelCard.load(tmp_path / "out" / "llama" / "README.md").data
     assert (data.license, data.license_name) == fields
+
+
+def test_the_card_leads_with_the_best_file_for_each_amount_of_memory(tmp_path):
+    model = tiny("llama", max_position_embeddings=8192)
+    run_here(job_file(tmp_path, model.folder, types="Q8_0,Q4_0,Q5_0", evaluation_text=PROSE))
+    folder = tmp_path / "out" / "llama"
+    manifest = json.loads((folder / "manifest.json").read_text())
+    text = ModelCard.load(folder / "README.md").text
+    titles = ["Which file to pick", "Files", "Running", "About this model"]
+    assert re.findall("^## (.*)", text, re.MULTILINE) == titles
+    assert "| Memory for 4,096 tokens | Memory for 8,192 tokens |" in text
+    picks = re.findall(r"^\| (\d+) MB \| (\d+) MB \| \[(.*)\]", text, re.MULTILINE)
+    assert [name for *_, name in picks] == [f"llama-Q{bits}_0.gguf" for bits in (4, 5, 8)]
+    for *stated, name in picks:
+        for megabytes, context in zip(stated, (4096, 8192), strict=True):
+            needed = footprint(read_gguf(folder / name), context).total
+            assert needed <= int(megabytes) * 10**6 < needed + 10**6
+    manifest["outputs"][1]["quality"]["kl"] = 9
+    picked, _, rest = card(manifest, None).partition("## Files")
+    assert ("Q5_0" in picked, "Q5_0" in rest) == (False, True)
+
+
+def test_an_embedders_card_embeds(tmp_path, monkeypatch):
+    run_here(job_file(tmp_path, embedder(tmp_path / "bert"), types="F16"))
+    monkeypatch.chdir(tmp_path / "out" / "bert")
+    found = ModelCard.load("README.md")
+    assert found.data.pipeline_tag == "feature-extraction"
+    (command,) = re.findall("^ggufsmith (embed .*)", found.text, re.MULTILINE)
+    assert json.loads(succeed(*shlex.split(command)))
 
 
 def test_a_file_that_llama_cpp_cannot_load_says_so(tmp_path):

@@ -1,18 +1,24 @@
 """Uploads, to a stand-in Hub on loopback."""
 
 import hashlib
+import io
 import json
+import re
+import shlex
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
+from huggingface_hub import ModelCard
 
 from ggufsmith import Error
+from ggufsmith.convert import convert
 from ggufsmith.jobs import work
 from ggufsmith.jobs.state import HashedFile
 from support.batches import Here, job_file, run_here
 from support.command import attempt, refusal, succeed
-from support.tiny import PROSE
+from support.tiny import FIXTURES, PROSE, tiny
 from support.writable_hub import TOKEN, writable_hub
 
 REPO, Q4, Q8 = "me/llama-GGUF", "llama-Q4_0.gguf", "llama-Q8_0.gguf"
@@ -69,6 +75,8 @@ def test_the_repo_follows_the_folder_and_only_changes_are_sent(run, hub, folder,
     assert (there(hub), hub.private) == (held(folder), set())
     before = list(hub.writes)
     assert (run(engine := Here()).status, engine.started, hub.writes) == ("up to date", [], before)
+    (folder / "README.md").write_text("My words", "utf-16")
+    assert "README.md: is not UTF-8" in run().outcome.error
     (folder / "README.md").write_text("My words")
     assert run().outcome.uploaded == ["README.md"]
     put(hub, LICENSE=b"theirs")
@@ -300,3 +308,34 @@ def test_another_models_source_is_not_dropped(tmp_path, llama, run, folder):
 def test_faults_in_the_job_file(tmp_path, hub, settings, message):
     assert message in refusal("batch", job_file(tmp_path, "org/a", "org/b", **settings))
     assert hub.requests == []
+
+
+def test_the_job_in_the_docs_goes_from_two_repos_to_two_uploaded_folders(
+    tmp_path, hub, monkeypatch
+):
+    """As it is written, with workers of its own. Then as a downloader, with the card's command."""
+    page = (FIXTURES.parent / "docs" / "uploading.md").read_text().replace("OWNER", "me")
+    models = {"SmolLM2-135M-Instruct": tiny("qwen2"), "gpt2": tiny("gpt2")}
+    for repo, model in zip(re.findall(r'source = "(.*)"', page), models.values(), strict=True):
+        hub.add(repo, model.folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    Path("publish.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    shutil.copy(PROSE, "text.txt")
+    dry_run, real_run = (line.split() for line in re.findall(r"^\$ ggufsmith (.*)", page, re.M))
+    assert ("to upload" in succeed(*dry_run), hub.writes) == (True, [])
+    assert "me/gpt2-GGUF: 6 files uploaded" in succeed(*real_run)
+    assert (list(tmp_path.rglob("*.gguf")), list(tmp_path.rglob("*.safetensors"))) == ([], [])
+    writes = list(hub.writes)
+    assert (succeed(*real_run).count("up to date"), hub.writes) == (2, writes)
+    assert hub.private == {f"me/{name}-GGUF" for name in models}
+    for name, source in zip(models, list(hub.repos), strict=False):
+        files = convert(source, tmp_path / name, type="Q4_K_M,Q8_0")
+        pages = held(tmp_path / "out" / name)
+        assert pages.keys() == {"quality.svg", *PAGES}
+        assert there(hub, f"me/{name}-GGUF") == pages | {f.name: f.read_bytes() for f in files}
+        card = ModelCard(pages["README.md"].decode())
+        assert (card.data.base_model, card.data.base_model_relation) == (source, "quantized")
+        (command,) = re.findall(r"^ggufsmith (.*)", card.text, re.M)
+        succeed(*shlex.split(command), "-n", 2)
+        assert files[0].name in hub.downloads

@@ -42,6 +42,7 @@ def writable_hub(home):
         for name in ("HUGGINGFACE_CO_STAGING", "HUGGING_FACE_HUB_TOKEN"):
             patch.delenv(name, raising=False)
         patch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
         patch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
         yield hub
 

@@ -79,7 +79,10 @@ def _print_forecast(forecast: dict[str, Any]) -> None:
         ]
     )
     peak, download = forecast["peak_disk_bytes"], human_bytes(forecast["download_bytes"])
-    print(f"Peak disk use: {human_bytes(peak)} more than now, with {download} to download")
+    fetched = f"{download} to download"
+    if streamed := forecast["streamed_bytes"]:
+        fetched += f" and {human_bytes(streamed)} to stream"
+    print(f"Peak disk use: {human_bytes(peak)} more than now, with {fetched}")
     for upload in forecast["uploads"]:
         private = ", private" * upload["private"]
         print(f"{upload['repo']}{private}: {human_bytes(upload['size'])} to upload")

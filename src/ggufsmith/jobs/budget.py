@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from ggufsmith.checkpoint.hub import Origin
 from ggufsmith.errors import Error
+from ggufsmith.jobs.downloads import Download
 from ggufsmith.jobs.spec import BatchSpec
 from ggufsmith.jobs.survey import Survey
 from ggufsmith.outputs import free_space
@@ -20,7 +20,7 @@ class Budget:
         self._most_disk = batch.disk or free_space(batch.output)
         self._memory = self._dropping = 0  # of the running jobs: bytes, and how many drop outputs
         self._outputs: dict[Path, int] = {}  # by folder
-        self._downloads: dict[Origin | None, int] = {}
+        self._downloads: dict[Download | None, int] = {}
         self._users = Counter(survey.order.download for survey in surveys if not survey.finished)
 
     @property

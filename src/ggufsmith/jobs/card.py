@@ -64,7 +64,8 @@ def _front_matter(manifest: dict[str, Any]) -> dict[str, Any]:
     fields = {key: text for key, text in stated.items() if forms[key].fullmatch(text)}
     fields |= {key: fields[key].lower() for key in fields.keys() - {"license_link"}}
     licence = fields.get("license")
-    is_from_hub = manifest["revision"] and stated["license"] == manifest["license"]
+    is_from_hub = manifest["source_is_repo"] and not manifest["source_file"]  # from its card
+    is_from_hub = is_from_hub and stated["license"] == manifest["license"]
     if licence and not (is_from_hub or _HUB_LICENCES.fullmatch(licence)):
         fields |= {"license": "other", "license_name": fields.get("license_name", licence)}
     if "license_name" in fields:
@@ -92,15 +93,15 @@ def _choice(manifest: dict[str, Any]) -> list[str]:
             worth.append(output)
     titles = [f"Memory for {need['context']:,} tokens" for need in outputs[0]["memory"]]
     rows = [[*(_at_least(need["bytes"]) for need in o["memory"]), _link(o)] for o in worth]
-    advice = "Take the last file that fits in your free memory. " * (len(worth) > 1)
-    advice += "The memory is ggufsmith's estimate of its peak on a CPU, with that much text in the "
+    advice = "The memory is ggufsmith's estimate of its peak on a CPU, with that much text in the "
     advice += "context; other runtimes differ."
     if fit := manifest["fit"]:
         advice += f" A `fit-` file runs in the memory that it names with {fit['context']:,} tokens"
         advice += "." if fit["cache_type"] == "f16" else f" and a `{fit['cache_type']}` KV cache."
     if len(worth) < len(outputs):
         advice += " Files that need more than one of these and measure worse are left out."
-    return ["## Which file to pick", _table([*titles, "File"], rows), advice]
+    lead = ["Take the last file that fits in your free memory."] * (len(worth) > 1)
+    return ["## Which file to pick", *lead, _table([*titles, "File"], rows), advice]
 
 
 def _at_least(count: int) -> str:
@@ -108,9 +109,9 @@ def _at_least(count: int) -> str:
     return human_bytes(round_up(count, 10 ** max(0, len(str(count)) - 3)))
 
 
-def _link(output: dict[str, Any]) -> str:
+def _link(output: dict[str, Any], text: str = "") -> str:
     name, count = output["files"][0]["name"], len(output["files"])
-    return f"[{_text(name)}]({quote(name)})" + f" and {count - 1} more" * (count > 1)
+    return f"[{_text(text or name)}]({quote(name)})" + f", in {count} parts" * (count > 1)
 
 
 def _table(titles: list[str], rows: list[list[str]]) -> str:
@@ -134,6 +135,8 @@ def _facts(manifest: dict[str, Any]) -> list[str]:
         f"{size_label(manifest['parameters'])} parameters"
         + (f" and a context of {manifest['context']:,} tokens" if manifest["context"] else ""),
     ]
+    if manifest["source_file"] not in (None, manifest["source"]):
+        facts.append(f"Quantized from: {_text(manifest['source_file'])}")
     if text := manifest["calibration_text"]:
         facts.append(
             f"Calibrated on: {'text that the model wrote' if text == SELF else _text(text)}"
@@ -144,12 +147,16 @@ def _facts(manifest: dict[str, Any]) -> list[str]:
 
 
 def _file_table(manifest: dict[str, Any]) -> str:
-    titles = ["File", "Size", "Bits a weight"]
+    titles = ["Type", "Size", "Bits a weight"]
     titles += ["Mean KL", "Same top token", "Perplexity"] * bool(manifest["evaluation_text"])
     rows = []
     for output in manifest["outputs"]:
         rows.append(
-            [_link(output), human_bytes(output["size"]), f"{output['bits_per_weight']:.2f}"]
+            [
+                _link(output, output["type"]),
+                human_bytes(output["size"]),
+                f"{output['bits_per_weight']:.2f}",
+            ]
         )
         if q := output["quality"]:
             rows[-1] += [
@@ -194,9 +201,9 @@ def _commands(manifest: dict[str, Any], for_ollama: str | None) -> list[str]:
     if for_ollama:  # `ollama run hf.co/...` would pass over the Modelfile, and guess a template
         name = re.sub("[^a-z0-9.]+", "-", manifest["name"].lower())[:80].strip("-.") or "model"
         text = ["A cat sleeps."] * bool(manifest["embedder"])
-        fetch = [["hf", "download", repo, for_ollama, "Modelfile", "--local-dir", "."]] * bool(repo)
-        create = ["ollama", "create", name, "-f", "Modelfile"]
-        commands["Ollama"] = [*fetch, create, ["ollama", "run", name, *text]]
+        fetch = [["hf", "download", repo, for_ollama, "Modelfile", "--local-dir", name]]
+        create = ["ollama", "create", name, "-f", f"{name}/Modelfile" if repo else "Modelfile"]
+        commands["Ollama"] = [*fetch * bool(repo), create, ["ollama", "run", name, *text]]
     if runtimes["ggufsmith"]["runs"]:
         verb, *text = ["chat"] if manifest["has_chat_template"] else ["run", "Once upon a time"]
         verb, *text = ["embed", "A cat sleeps."] if manifest["embedder"] else [verb, *text]

@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 from ggufsmith.errors import Error, import_extra, listed
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.jobs.hub_settings import hub_folders, hub_settings
+from ggufsmith.jobs.names import SIDE_FOLDER
 from ggufsmith.jobs.spec import Job
-from ggufsmith.jobs.state import FOLDER
 from ggufsmith.jobs.survey import Survey
 from ggufsmith.jobs.work import Outcome, work
 
@@ -88,7 +88,7 @@ class RayCluster:
                 "no node of this cluster has a CPU", "add a worker node", file=self._address
             )
         inputs = sorted({name for job in jobs for name in job.local_inputs if Path(name).exists()})
-        folders = sorted({Path(job.output, FOLDER) for job in jobs})
+        folders = sorted({Path(job.output, SIDE_FOLDER) for job in jobs})
         with ExitStack() as stack:
             probes = [stack.enter_context(_probe(folder)) for folder in folders]
             asked = [self._ask(node, probes, inputs) for node in nodes]

@@ -73,15 +73,15 @@ class HubRepo:
         """Changes nothing. For a new repo, it can go only by what the Hub says of the token."""
         with self._trouble():
             account = _account(self._api.endpoint, self._api.token)
-            can_ask = "write" in inspect.signature(self._api.auth_check).parameters  # not in 1.0
             if fault := _fault_of(account, self.name, exists):
                 raise Error(*fault, file=self.name)
-            if exists and can_ask:
-                self._api.auth_check(self.name, write=True)
+            if exists:
+                self._ask_for_right()
 
     def create(self, private: bool) -> None:
         with self._trouble():  # None leaves it to an organisation whose repos start private
             self._api.create_repo(self.name, private=private or None, exist_ok=True)
+            self._ask_for_right()
 
     def addition(self, path: Path, data: bytes | None = None) -> tuple[Any, str]:
         """For `send` and `commit`; and its SHA-256, as the client reads it now."""
@@ -107,6 +107,10 @@ class HubRepo:
             self._api.create_commit(
                 self.name, operations, commit_message=message, parent_commit=parent
             )
+
+    def _ask_for_right(self) -> None:
+        if "write" in inspect.signature(self._api.auth_check).parameters:  # not in the client's 1.0
+            self._api.auth_check(self.name, write=True)
 
     @contextmanager
     def _trouble(self) -> Iterator[None]:

@@ -19,14 +19,14 @@ _LONG_CONTEXT = 32768
 _REPO = re.compile(r"(?:https://huggingface\.co/)?((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})", re.ASCII)
 
 
-def read_outputs(job: Job, state: State, recipe: str) -> Description:
+def read_outputs(job: Job, state: State, recipe: str, source_file: str) -> Description:
     """Opens each output that is here, and notes in the state what the pages say of it. For one that
-    was dropped after its upload, the earlier notes serve."""
+    was dropped after its upload, the earlier notes serve. `source_file` names a GGUF source."""
     description = None
     for made in (state.outputs[label] for label in job.labels):
         if all(file.intact(job.folder) for file in made.files):
             weights = read_gguf(job.folder / made.files[0].name)
-            description = description or _description(job, weights, recipe)
+            description = description or _description(job, weights, recipe, source_file)
             longest = description.facts["context"] or 0  # unknown for a model that we cannot run
             if embedder := description.facts["embedder"]:
                 longest = embedder["max_tokens"]
@@ -67,7 +67,7 @@ def manifest_of(job: Job, state: State, facts: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _description(job: Job, weights: Weights, recipe: str) -> Description:
+def _description(job: Job, weights: Weights, recipe: str, source_file: str) -> Description:
     """The keys of a GGUF source are passed on, and may hold anything."""
 
     def text(key: str) -> str | None:
@@ -78,19 +78,23 @@ def _description(job: Job, weights: Weights, recipe: str) -> Description:
 
     found, languages = describe(weights), weights.metadata.get("general.languages")
     source, revision = repo("general.source.huggingface.repository"), None
+    named = model_name(job.source)
+    named_repo = named.repo if named else None
     if source:
         revision = text("ggufsmith.source.revision")
-    elif (named := model_name(job.source)) and named.repo and not job.lora:
-        source, revision = named.repo, job.revision or None
+    elif named_repo and not job.lora:
+        source, revision = named_repo, job.revision or None
     # Other converters name a fine-tune's base under this key too, but not its commit.
     is_merged = text("general.base_model.0.version") and text("general.base_model.0.name") is None
     base = repo("general.base_model.0.repo_url") if is_merged else None
+    base = base or (named_repo if job.lora else None)
     runs = found["runtimes"]["ggufsmith"]["runs"]
     generates = runs and not found["embedder"]
     facts = {
         "source": source,
         "source_is_repo": bool(source),
         "revision": revision,
+        "source_file": name_as_text(source_file) or None,
         "adapter_base": base,
         "adapter_base_is_repo": bool(base),
         "license": text("general.license"),

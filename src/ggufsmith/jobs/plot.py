@@ -115,6 +115,9 @@ def _placed(
     boxes: list[_Box] = []
     for name, place in zip(names, places, strict=True):
         best, least = None, math.inf
+        others = [
+            _Box(x - 2, y - 2, x + 2, y + 2) for x, y in places if math.dist((x, y), place) > 3
+        ]
         for distance, box in _spots(place, _LETTER * len(name) + 4, area):
             if distance >= least:
                 break
@@ -123,6 +126,7 @@ def _placed(
             end = box.nearest(place)
             faults = sum(box.is_crossed(*line) for line in lines)
             faults += sum(other.is_crossed(place, end) for other in boxes)
+            faults += any(dot.is_crossed(place, end) for dot in others)
             faults += any(math.dist(box.nearest(p), p) < 9 for p in places if p != place)
             if distance + 40 * faults < least:
                 best, least = box, distance + 40 * faults

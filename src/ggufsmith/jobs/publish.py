@@ -10,19 +10,20 @@ from ggufsmith.files import read_json, refusing_os_errors
 from ggufsmith.inputs import check_inputs_unchanged, untracked
 from ggufsmith.jobs.card import PLOT, card, usual_output
 from ggufsmith.jobs.manifest import FORMAT, manifest_of, read_outputs
+from ggufsmith.jobs.names import MANIFEST
 from ggufsmith.jobs.plot import plot
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import State, file_digest, side_file
 from ggufsmith.outputs import atomic_write, refuse_to_overwrite
 
-MANIFEST, CARD, MODELFILE = "manifest.json", "README.md", "Modelfile"
+CARD, MODELFILE = "README.md", "Modelfile"
 PAGES = (MANIFEST, CARD, MODELFILE, PLOT)
 _EDITABLE = (CARD, MODELFILE)
 
 
-def publish(job: Job, state: State, recipe: str) -> None:
+def publish(job: Job, state: State, recipe: str, source_file: str) -> None:
     """The pages hold no time and no local path, so the same job always gives the same bytes."""
-    description = read_outputs(job, state, recipe)
+    description = read_outputs(job, state, recipe, source_file)
     manifest, for_ollama = manifest_of(job, state, description.facts), None
     pages = {MANIFEST: json.dumps(manifest, indent=2) + "\n"}
     if job.evaluation_text:

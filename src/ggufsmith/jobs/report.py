@@ -8,8 +8,9 @@ from ggufsmith.files import json_text, read_json
 from ggufsmith.inputs import untracked
 from ggufsmith.jobs.budget import rehearse
 from ggufsmith.jobs.local import default_workers
+from ggufsmith.jobs.names import REPORT
 from ggufsmith.jobs.runner import JobRun
-from ggufsmith.jobs.spec import REPORT, BatchSpec
+from ggufsmith.jobs.spec import BatchSpec
 from ggufsmith.outputs import atomic_write, refuse_to_overwrite
 
 FORMAT, VERSION = "ggufsmith batch report", 1
@@ -60,6 +61,7 @@ def forecast(batch: BatchSpec, runs: list[JobRun]) -> dict[str, Any]:
     return {
         "outputs": outputs,
         "download_bytes": sum({s.order.download: s.download_bytes for s in surveys}.values()),
+        "streamed_bytes": sum(found.streamed_bytes for found in surveys),
         "uploads": [
             {"repo": job.upload, "private": job.private, "size": s.amounts["Uploading"]}
             for s in surveys

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.model_names import model_name, repo_id
-from ggufsmith.container import whole_path
 from ggufsmith.convert.options import ConvertOptions
 from ggufsmith.errors import Error, Problems
 from ggufsmith.files import StrPath, check_path, expanded_path, read_text, real_path
+from ggufsmith.jobs.names import default_name, is_name
 from ggufsmith.machine import MOST_THREADS
 from ggufsmith.quant.mixes import mix_named, tensor_type_named
 from ggufsmith.quantities import byte_count
@@ -24,8 +25,6 @@ from ggufsmith.runtime.backends import cache_type_named
 
 LOSSLESS = "lossless"  # the label of the one output of a job that names no type and no size
 FIT = "fit-"  # before a budget, in the label of the output that must run in it
-REPORT = "report.json"
-_NAME = re.compile(r"[^\W_][\w.+()@= -]{0,150}")
 # The Hub's rules for an owner and for a repo.
 _REPO_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_REPO_PART}/{_REPO_PART}", re.ASCII)
@@ -75,6 +74,7 @@ class JobSettings(BaseModel):
     threads: Annotated[int, Field(ge=1, le=MOST_THREADS)] | None = None
     evaluation_text: str = ""
     evaluation_chunks: Count = 16
+    stream: bool = False
     drop_downloads: bool = False
     force: bool = False
     upload: str = ""
@@ -164,10 +164,21 @@ def read_batch(jobs: StrPath | Mapping[str, Any], force: bool = False) -> BatchS
     if not file.model:
         raise Error("it names no model", 'add a [[model]] table with source = "..."', file=path)
 
-    problems, models, repos = Problems(), dict[str, Job](), dict[str, Job]()
-    for number, own in enumerate(file.model):
+    def completed(number: int, is_shared: bool = False) -> Job:
+        own = file.model[number]
+        return _completed(
+            file, own, home, _Places(path, text, number, own.model_fields_set), is_shared
+        )
+
+    problems, found = Problems(), dict[int, Job]()
+    for number in range(len(file.model)):
         with problems:
-            job = _completed(file, own, home, _Places(path, text, number, own.model_fields_set))
+            found[number] = completed(number)
+    users = Counter(str(job.folder).casefold() for job in found.values())
+    models, repos = dict[str, Job](), dict[str, Job]()
+    for number, job in found.items():
+        with problems:
+            job = completed(number, True) if users[str(job.folder).casefold()] > 1 else job
             job = job.model_copy(update={"force": job.force or force})
             if models.setdefault(str(job.folder).casefold(), job) is not job:
                 cause = f"model {number + 1} is called {job.name}, as an earlier one is"
@@ -219,7 +230,7 @@ class _Places:
         return _place(self.path, self.text, None if at_top else self.model, key)
 
 
-def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
+def _completed(file: _JobFile, own: Job, home: Path, places: _Places, is_shared: bool) -> Job:
     values = file.model_dump(include=set(JobSettings.model_fields))
     if own.types or own.size or own.fit:  # any of them replaces all
         values |= {"types": [], "size": [], "fit": []}
@@ -234,8 +245,10 @@ def _completed(file: _JobFile, own: Job, home: Path, places: _Places) -> Job:
         except Error as error:
             raise Error(error.cause, error.way_out, file=places.of(key)) from error
     values["output"] = values["output"] or str(home)
-    values["name"] = values["name"] or _default_name(values["lora"] or values["source"])
-    if not _NAME.fullmatch(values["name"]) or values["name"] == REPORT:
+    values["name"] = values["name"] or default_name(
+        values["lora"] or values["source"], Path(values["output"]), is_shared
+    )
+    if not is_name(values["name"]):
         cause = f"{values['name']!r:.60} cannot name a model's folder"
         way_out = 'give the model a name = "..." of letters, digits, dots and dashes'
         raise Error(cause, way_out, file=places.of("name"))
@@ -263,13 +276,6 @@ def _repo_to_upload_to(values: dict[str, Any]) -> str:
     return repo
 
 
-def _default_name(source: str) -> str:
-    name = model_name(source)
-    if name and not name.file:
-        return Path(name.place).name
-    return whole_path(Path(name.file if name else source)).name.removesuffix(".gguf")
-
-
 def _checked(key: str, value: Any, home: Path) -> Any:
     match key:
         case "types":
@@ -284,7 +290,7 @@ def _checked(key: str, value: Any, home: Path) -> Any:
             return str(byte_count(value, key))
         case "name":
             check_path(value)
-        case "source" if (name := model_name(value, home)) and name.place != value:
+        case "source" | "lora" if (name := model_name(value, home)) and name.place != value:
             whole = value if name.tag or name.file else str(name.place)  # without :latest
             return whole if name.repo else str(_path(home, whole))
         case "source" | "lora" if not os.path.lexists(_path(home, value)) and repo_id(value):

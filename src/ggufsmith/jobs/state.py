@@ -12,11 +12,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ggufsmith.errors import Error
 from ggufsmith.files import refusing_os_errors
+from ggufsmith.jobs.names import SIDE_FOLDER
 from ggufsmith.jobs.spec import Job
 from ggufsmith.outputs import atomic_write
 
 VERSION = 1
-FOLDER = ".ggufsmith"
 
 
 class HashedFile(BaseModel):
@@ -91,7 +91,7 @@ class State(BaseModel):
 
 
 def side_file(job: Job, suffix: str) -> Path:
-    return Path(job.output, FOLDER, f"{job.name}.{suffix}")
+    return Path(job.output, SIDE_FOLDER, f"{job.name}.{suffix}")
 
 
 def read_state(job: Job) -> State | None:

@@ -1,25 +1,23 @@
-"""Finds what a job still has to do, and what that will take. Fetches no checkpoint's weights."""
+"""Finds what a job still has to do, and what that will take. Fetches no model's weights."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ggufsmith.calibrate import OWN_TEXT, SELF
 from ggufsmith.calibrate.calibration import calibration_memory
 from ggufsmith.calibrate.texts import DEFAULT_TOKENS
-from ggufsmith.checkpoint.folder import Checkpoint, open_checkpoint, open_settings
-from ggufsmith.checkpoint.hub import Origin, file_sizes, has_weights, origin
-from ggufsmith.checkpoint.view import as_outline, as_weights
-from ggufsmith.container import Weights, read_gguf
+from ggufsmith.container import Weights, whole_path
 from ggufsmith.convert.options import Targets
 from ggufsmith.convert.plan import plan, plan_calibration
-from ggufsmith.convert.staleness import CONVERTER_VERSION, listing
+from ggufsmith.convert.staleness import CONVERTER_VERSION
 from ggufsmith.errors import Error, listed, notices
 from ggufsmith.evaluate.footprint import USUAL_CONTEXT
 from ggufsmith.evaluate.perplexity import base_memory
 from ggufsmith.files import read_text, real_path, refusing_os_errors
-from ggufsmith.jobs.gguf_source import file_origin, file_state, source_file
+from ggufsmith.jobs.downloads import Download
 from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place
+from ggufsmith.jobs.source import JobSource, weight_bytes
 from ggufsmith.jobs.spec import FIT, Job
 from ggufsmith.jobs.state import OutputRecord, State, digest, file_digest, read_state
 from ggufsmith.jobs.upload import Upload
@@ -35,7 +33,8 @@ class WorkOrder:
     job: Job  # with a repo's revision pinned to a commit
     recipe: str
     evaluation: str  # empty without an evaluation text
-    download: Origin | None  # the repo that has its weights
+    download: Download | None
+    source_file: str  # the name of a GGUF source
 
     def recipe_of(self, label: str) -> str:
         """The run that a `fit` allows for changes no other output."""
@@ -85,6 +84,7 @@ class Survey:
     replaced_bytes: int = 0  # of the files that those will take the place of
     scratch_bytes: int = 0
     download_bytes: int = 0
+    streamed_bytes: int = 0  # of the weights that are read where they lie on the Hub
     memory: int = WORKER_BYTES
     amounts: dict[str, int] = field(default_factory=dict)  # of work, by phase, for `TimeLeft`
 
@@ -95,8 +95,8 @@ def survey(job: Job) -> Survey:
         recorded, upload = state.model_copy(deep=True), Upload(job, state) if job.upload else None
         if upload:
             upload.check_right_to_write()
-        settings = _settings(job)
-        order = _order(job, settings)
+        source = JobSource.of(job)
+        order = _order(source)
         stale = order.stale(state, upload)
         kept = [state.outputs[label] for label in job.labels if label not in stale]
         unsent = sum(made.size for made in kept if upload and not upload.has(made))
@@ -110,7 +110,8 @@ def survey(job: Job) -> Survey:
             # Where a file had to be hashed again, a worker records that it need not be next time.
             finished = finished and state == recorded
             return Survey(order, state, finished, droppable, amounts={"Uploading": unsent})
-        weights, download_bytes = _outline(order, settings)
+        weights, lacking = source.outline()
+        download_bytes = 0 if job.stream else lacking
         outputs, calibration = [], None
         if stale:
             options = job.options(stale)
@@ -119,13 +120,14 @@ def survey(job: Job) -> Survey:
         evaluating = tokens = 0
         if job.evaluation_text:  # too short a text fails here, before the work
             chunks = read_chunks(weights, job.evaluation_text, most=job.evaluation_chunks)
-            evaluating, tokens = base_memory(weights, chunks.size), chunks.size
+            tokens = chunks.size
+            evaluating = base_memory(weights, tokens) + source.held_bytes(weights)
     planned = {
         path: shard.size
         for output in outputs
         for path, shard in zip(output.paths, output.layout.shards, strict=True)
     }
-    _protect_other_files(job, settings, list(planned))
+    _protect_other_files(job, source.folders, list(planned))
     if upload:
         upload.check_names(stale, planned)
     sizes = [*(o.size for o in outputs), *(made.size for made in state.outputs.values())]
@@ -139,6 +141,7 @@ def survey(job: Job) -> Survey:
         replaced_bytes=sum(path.stat().st_size for path in planned if path.is_file()),
         scratch_bytes=calibration.scratch_bytes(sum(planned.values())) if calibration else 0,
         download_bytes=download_bytes,
+        streamed_bytes=lacking - download_bytes,
         memory=_memory(job, weights, evaluating and evaluating + max(sizes)),
         amounts={"Reading": download_bytes, "Hashing": sum(planned.values())}
         | ({"Uploading": unsent + sum(planned.values())} if upload else {})
@@ -166,26 +169,14 @@ def refreshed(order: WorkOrder) -> WorkOrder:
     if not job.local_inputs:
         return order
     with notices():
-        return _order(job, _settings(job))
+        return _order(JobSource.of(job))
 
 
-def _settings(job: Job) -> Checkpoint | Path:
-    return source_file(job) or open_settings(job.source, job.revision or None, job.lora or None)
-
-
-def _folders(settings: Checkpoint | Path) -> list[Path]:
-    if isinstance(settings, Path):
-        return [settings.parent]
-    return [folder for folder in (settings.folder, settings.adapter) if folder]
-
-
-def _order(job: Job, settings: Checkpoint | Path) -> WorkOrder:
-    folders = _folders(settings)
+def _order(source: JobSource) -> WorkOrder:
+    job = source.job
     recipe = digest(
         CONVERTER_VERSION,
-        file_state(settings)
-        if isinstance(settings, Path)
-        else [origin(folder) or listing(folder) for folder in folders],
+        source.version(),
         [job.name, job.layout, job.tensor_types, job.split_max_size],
         job.imatrix and [Path(job.imatrix).name, file_digest(Path(job.imatrix))],
         job.calibrate
@@ -194,55 +185,27 @@ def _order(job: Job, settings: Checkpoint | Path) -> WorkOrder:
     )
     evaluation = job.evaluation_text
     evaluation = evaluation and digest(_text_digest(evaluation), job.evaluation_chunks)
-    if isinstance(settings, Path):
-        if not Path(job.source).is_absolute() and (fetched := file_origin(settings)):
-            job = job.model_copy(update={"revision": fetched.commit})
-        return WorkOrder(job, recipe, evaluation, None)
-    for found in filter(None, map(origin, folders)):
-        if found.repo == job.source:
-            job = job.model_copy(update={"revision": found.commit})
-    return WorkOrder(job, recipe, evaluation, origin(settings.folder))
+    file = whole_path(source.base).name if isinstance(source.base, Path) else ""
+    return WorkOrder(job, recipe, evaluation, source.download, file)
 
 
 def _text_digest(text: str) -> str:
     return text if text == SELF else digest(Path(text).name, read_text(text))
 
 
-def _outline(order: WorkOrder, settings: Checkpoint | Path) -> tuple[Weights, int]:
-    """The model's shapes, from its headers if they are here, and the bytes left to download."""
-    job = order.job
-    if order.download and isinstance(settings, Checkpoint) and not has_weights(settings.folder):
-        outline = as_outline(replace(settings, given_name=job.name), job.layout)
-        sizes = file_sizes(*order.download)
-        lacking = sum(size for name, size in sizes.items() if not (settings.folder / name).exists())
-        return outline, lacking or _weight_bytes(outline)  # a mirror may give no sizes
-    return open_source(job), 0
-
-
-def open_source(job: Job) -> Weights:
-    if path := source_file(job):
-        return read_gguf(path)
-    checkpoint = open_checkpoint(job.source, job.revision or None, job.lora or None)
-    return as_weights(replace(checkpoint, given_name=job.name), job.layout)
-
-
-def _weight_bytes(weights: Weights) -> int:
-    return sum(tensor.nbytes for tensor in weights.tensors.values())
-
-
 def _memory(job: Job, weights: Weights, evaluating: int) -> int:
     writes_text = job.calibrate == SELF or (job.calibrate and job.effort == "high")
     phases = [
         calibration_memory(weights, job.calibration_tokens, job.effort) if job.calibrate else 0,
-        _weight_bytes(weights) if writes_text else 0,
+        weight_bytes(weights) if writes_text else 0,
         evaluating,
     ]
     return WORKER_BYTES + max(phases)
 
 
-def _protect_other_files(job: Job, settings: Checkpoint | Path, planned: list[Path]) -> None:
+def _protect_other_files(job: Job, sources: list[Path], planned: list[Path]) -> None:
     with refusing_os_errors(job.folder, "write"):
-        if real_path(job.folder) in map(real_path, _folders(settings)):
+        if real_path(job.folder) in map(real_path, sources):
             raise Error(
                 "this is the model's source", "choose another output or name", file=job.folder
             )

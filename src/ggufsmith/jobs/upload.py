@@ -51,7 +51,6 @@ class Upload:
         if not self._there.commit:
             self._repo.create(self._job.private or self._record.private)
             self._look()
-            self._repo.check_right_to_write(exists=True)
 
     def has(self, made: OutputRecord) -> bool:
         return all(self._has(file.name, file.sha256) for file in made.files)
@@ -119,6 +118,8 @@ class Upload:
                 continue
             with refusing_os_errors(path, "read"):
                 data = path.read_bytes()
+            if data.decode(errors="replace").encode() != data:
+                raise Error("is not UTF-8, which the Hub needs", "save it as that", file=path)
             additions[name] = self._repo.addition(path, data)[0], hashlib.sha256(data).hexdigest()
         deletions = self._superseded()
         return self._commit(additions, deletions, "Describe the files")

@@ -4,26 +4,22 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 from ggufsmith import arch
-from ggufsmith.container import read_gguf
-from ggufsmith.convert import convert
-from ggufsmith.convert.api import quantize_file
-from ggufsmith.convert.options import ConvertOptions
+from ggufsmith.container import Weights, read_gguf
 from ggufsmith.convert.output import Output
 from ggufsmith.errors import Error, TransientError, notices, warn
 from ggufsmith.evaluate.perplexity import Baseline, score
 from ggufsmith.files import refusing_os_errors
 from ggufsmith.inputs import allow_replacing, input_at, is_replaceable, tracking_inputs
 from ggufsmith.jobs.downloads import borrowed
-from ggufsmith.jobs.gguf_source import source_file
 from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place, publish
+from ggufsmith.jobs.source import JobSource
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import (
     HashedFile,
@@ -36,7 +32,7 @@ from ggufsmith.jobs.state import (
     side_file,
     write_state,
 )
-from ggufsmith.jobs.survey import WorkOrder, open_source, refreshed
+from ggufsmith.jobs.survey import WorkOrder, refreshed
 from ggufsmith.jobs.upload import Upload
 from ggufsmith.outputs import NameTakenError
 from ggufsmith.progress import Progress
@@ -128,7 +124,7 @@ def _fill_folder(
         _measure(order, unmeasured, state, threads, progress)
     changed = state.published != order.publication or not pages_in_place(job, state)
     if changed or unmeasured:
-        publish(job, state, order.recipe)
+        publish(job, state, order.recipe, order.source_file)
     state.published = order.publication
     write_state(job, state)
     return Outcome([state.outputs[label] for label in job.labels], stale, changed)
@@ -137,16 +133,16 @@ def _fill_folder(
 def _convert(
     order: WorkOrder, labels: list[str], state: State, threads: int, progress: Progress
 ) -> None:
-    job, planned = order.job, list[Output]()
+    job, planned = order.job, dict[str, Output]()
     for label in state.outputs.keys() & labels:
         _set_aside_changed(job, state.outputs[label])
         state.outputs[label].recipe = ""  # until it is whole again
     state.published, claimed = "", _present(job, state.claimed)
 
     def claim(output: Output) -> None:
-        planned.append(output)
+        planned[output.mix.name] = output  # a garbled stream is planned again
         if len(planned) == len(labels):  # nothing is written before the last is known
-            names = {path.name for each in planned for path in each.paths}
+            names = {path.name for each in planned.values() for path in each.paths}
             state.claimed = sorted(names.union(state.claimed))
             write_state(job, state)
 
@@ -154,7 +150,7 @@ def _convert(
     options = job.options(labels)
     options |= {"force": job.force, "threads": threads, "progress": progress, "on_plan": claim}
     try:
-        paths = _write(job, options)
+        paths = JobSource.of(job).write(options)
     except BaseException as error:  # a name that stayed claimed would give away the next file there
         parts = (error, *error.parts) if isinstance(error, Error) else ()
         was_taken = any(isinstance(part, NameTakenError) for part in parts)
@@ -165,7 +161,7 @@ def _convert(
     progress("Hashing", 0, 1)
     with ThreadPoolExecutor(threads) as pool:
         files = dict(zip(paths, pool.map(HashedFile.of, paths), strict=True))
-    for label, output in zip(labels, planned, strict=True):  # both are types, sizes, and then fits
+    for label, output in zip(labels, planned.values(), strict=True):  # types, sizes, then fits
         for file in state.outputs[label].files if label in state.outputs else ():
             path = job.folder / file.name
             if path not in files and is_replaceable(path) and not input_at(path):  # split otherwise
@@ -175,22 +171,6 @@ def _convert(
         state.outputs[label] = OutputRecord(recipe=recipe, type=output.mix.name, files=own)
     state.claimed = _present(job, state.claimed)
     write_state(job, state)
-
-
-def _write(job: Job, options: ConvertOptions) -> list[Path]:
-    if path := source_file(job):
-        if job.drop_downloads and not Path(job.source).is_absolute():
-            warn(f"{job.source}: drop_downloads deletes only checkpoints, so {path} stays")
-        return quantize_file(path, job.name, f"{job.folder}/", options)
-    return convert(
-        job.source,
-        f"{job.folder}/",
-        revision=job.revision or None,
-        layout=job.layout,
-        lora=job.lora or None,
-        name=job.name,
-        **options,
-    )
 
 
 def _present(job: Job, names: Iterable[str]) -> list[str]:
@@ -212,23 +192,36 @@ def _measure(
     order: WorkOrder, labels: list[str], state: State, threads: int, progress: Progress
 ) -> None:
     job = order.job
-    source = open_source(job)
     placement = Placement(job.backend or None, threads, job.device or None)
-    chunks = read_chunks(source, job.evaluation_text, most=job.evaluation_chunks)
-    base = Baseline.of(source, chunks, placement, progress)
-    for number, label in enumerate(labels):
-        made = state.outputs[label]
-        weights = read_gguf(job.folder / made.files[0].name)
-        watch = partial(_as_part, progress, f"Scoring: {made.type}", number, len(labels))
-        try:
-            found = score(weights.source, arch.trace(weights), chunks, base, placement, watch)
-        except Error as error:
-            if error.file == weights.source:  # a later job with no evaluation must not upload it
-                made.fault = error.cause
-                write_state(job, state)
-            raise
-        made.quality, made.fault = Quality(recipe=order.evaluation, figures=found.figures()), ""
+    source = JobSource.of(job)
+    is_streamed = source.is_streamed
+
+    def keep(figures: Mapping[str, dict[str, int | float]]) -> None:
+        for label, own in figures.items():
+            made = state.outputs[label]
+            made.quality, made.fault = Quality(recipe=order.evaluation, figures=own), ""
         write_state(job, state)
+
+    def scores(original: Weights) -> dict[str, dict[str, int | float]]:
+        chunks = read_chunks(original, job.evaluation_text, most=job.evaluation_chunks)
+        base, figures = Baseline.of(original, chunks, placement, progress), {}
+        for number, label in enumerate(labels):
+            made = state.outputs[label]
+            weights = read_gguf(job.folder / made.files[0].name)
+            watch = partial(_as_part, progress, f"Scoring: {made.type}", number, len(labels))
+            try:
+                found = score(weights.source, arch.trace(weights), chunks, base, placement, watch)
+            except Error as error:
+                if error.file == weights.source:  # a job with no evaluation must not upload it
+                    made.fault = error.cause
+                    write_state(job, state)
+                raise
+            figures[label] = found.figures()
+            if not is_streamed:  # whose bytes are not yet known to be right
+                keep(figures)
+        return figures
+
+    keep(source.read(scores, progress))
 
 
 def _as_part(progress: Progress, phase: str, part: int, parts: int, done: int, total: int) -> None:
