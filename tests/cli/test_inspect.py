@@ -82,7 +82,10 @@ def test_the_memory_is_what_fit_allowed_for(tmp_path):
         ({keys.PRE: "novel"}, "the pre-tokenizer 'novel' is not supported"),
         ({keys.MERGES: None}, "the key tokenizer.ggml.merges is missing"),
         ({keys.CHAT_TEMPLATE: "{% if %}"}, "its chat template failed"),
-        ({keys.CHAT_TEMPLATE: "{{ messages[-1].content }}<|gone|>"}, "the chat template ends a turn with .*gone"),
+        (
+            {keys.CHAT_TEMPLATE: "{{ messages[-1].content }}<|gone|>"},
+            "the chat template ends a turn with .*gone",
+        ),
     ],
 )
 def test_what_is_wrong_is_listed_once(changes, words, tmp_path):

@@ -26,17 +26,18 @@ from ggufsmith.checkpoint.adapter.saved import (
 from ggufsmith.checkpoint.card import is_reranker, warn_of_other_purpose
 from ggufsmith.checkpoint.elements import same_values
 from ggufsmith.checkpoint.experts import in_stacks
-from ggufsmith.checkpoint.hub import has_weights, locate, locate_adapter, origin
+from ggufsmith.checkpoint.hub import has_weights, locate, locate_adapter
 from ggufsmith.checkpoint.model_names import repo_id
 from ggufsmith.checkpoint.modules import default_embedder, read_embedder, reranker_refusal
 from ggufsmith.checkpoint.names import HEAD, bare, by_bare_name, embedding_of, unwrapped
 from ggufsmith.checkpoint.packed import check_quantization, decoded, with_quantization
 from ggufsmith.checkpoint.remote.streaming import WeightStream
+from ggufsmith.checkpoint.runs import folder_name
 from ggufsmith.checkpoint.tokenizer.source import read_source
 from ggufsmith.checkpoint.weight_files import names_in, other_form, read_model_files
 from ggufsmith.container import ByteSource, Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
-from ggufsmith.files import StrPath, read_json, real_path
+from ggufsmith.files import StrPath, read_json
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"}
 _TOKENIZER_SETTINGS = {"tokenizer_config.json", "added_tokens.json", "chat_template.jinja"}
@@ -58,11 +59,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        if self.given_name:
-            return self.given_name
-        folder = self.adapter or self.folder
-        found = origin(folder)
-        return found.repo.rpartition("/")[2] if found else _last_name(folder)
+        return self.given_name or folder_name(self.adapter or self.folder)
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -265,8 +262,3 @@ def _are_alike(embedding: Tensor, head: Tensor, stream: WeightStream | None) -> 
     if stream and stream.for_plan and embedding.shape == head.shape and 0 not in head.shape:
         embedding, head = (tensor.row_range(head.rows // 2, 1) for tensor in (embedding, head))
     return same_values(embedding, head)
-
-
-def _last_name(folder: Path) -> str:
-    """A link keeps its own name; `.` and `..` have their folder's."""
-    return (folder if folder.name not in ("", "..") else real_path(folder)).name
