@@ -143,14 +143,15 @@ def test_offline(hub, tmp_path, monkeypatch):
 
 def test_slow_encoders_hold_back_the_fetching(hub, tmp_path, monkeypatch):
     """Which is what bounds the memory."""
-    leads, read = [], SlidingWindow.read
+    leads, read, reached = [], SlidingWindow.read, 0
 
     def watched(self, file, offset, count):
-        leads.append(hub.served[WEIGHTS] - max(reached := [*seen, offset + count]))
-        seen[:] = [max(reached)] if offset < max(seen) + 2 * CHUNK else seen
+        nonlocal reached
+        if offset < reached + 2 * CHUNK:  # or it is a detour
+            reached = max(reached, offset + count)
+        leads.append(hub.served[WEIGHTS] - reached)
         return read(self, file, offset, count)
 
-    seen = [0]
     monkeypatch.setattr(SlidingWindow, "read", watched)
     monkeypatch.setattr("ggufsmith.checkpoint.remote.window.AHEAD", 3)
     contents(tmp_path, stream=True)

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from email.utils import formatdate
+from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -208,6 +209,25 @@ def test_a_listing_with_no_hashes(hub, tmp_path, monkeypatch, caplog, linked):
         hub.cdn = cdn if linked else None
         assert_as_downloaded(hub, tmp_path)
     assert ("has no hash of model.safetensors" in caplog.text) != linked
+
+
+def test_ranges_go_through_the_proxy_of_the_environment(hub, tmp_path, monkeypatch):
+    logins, answer = [], mock_hub._CdnHandler.do_GET
+
+    def as_proxy(self):
+        logins.append(self.headers["Proxy-Authorization"])
+        self.path = urlsplit(self.path).path
+        answer(self)
+
+    monkeypatch.setattr(mock_hub._CdnHandler, "do_GET", as_proxy)
+    monkeypatch.setattr("urllib.request.proxy_bypass", lambda host: False)
+    convert(REPO, tmp_path, stream=True, dry_run=True)  # the Hub's client has its settings now
+    with mock_hub.mock_cdn(hub) as cdn:
+        monkeypatch.setenv("http_proxy", f"http://a:b%40@127.0.0.1:{cdn.server_port}")
+        contents(tmp_path, stream=True)
+        assert set(logins) == {"Basic YTpiQA=="}
+        monkeypatch.setenv("http_proxy", f"socks5://127.0.0.1:{cdn.server_port}")
+        assert_refused(tmp_path, "through a socks5 proxy")
 
 
 def test_a_branch_that_moves_meanwhile(hub, tmp_path):
