@@ -83,6 +83,14 @@ def test_a_context_beyond_the_budget_is_refused():
         load(cache_bytes=70 * TOKEN_BYTES, context=71)
 
 
+def test_a_context_that_is_asked_for_may_take_all_the_free_memory(monkeypatch):
+    monkeypatch.setattr("ggufsmith.runtime.model.available_memory", lambda: 100 * TOKEN_BYTES)
+    with load() as usual, load(context=100) as asked:
+        assert (usual.context, asked.context) == (50, 100)
+    with pytest.raises(Error, match="over the budget"):
+        load(context=101)
+
+
 def test_sessions_keep_their_share_of_the_budget_until_they_go():
     with load(cache_bytes=70 * TOKEN_BYTES) as model:
         session = model.session()

@@ -82,10 +82,10 @@ class Model(Closable):
                 small = opened.enter_context(open_backend(small_graph, placement))
             backend = opened.enter_context(open_backend(graph, placement))
 
-            self.cache_bytes = int(cache_bytes or 0) or available_memory() // 2
             # The two share the budget as a sequence of the whole context would.
             small_bytes = small.cache_bytes(longest) if small else 0
             needed = backend.cache_bytes(longest) + small_bytes
+            self.cache_bytes = int(cache_bytes or 0) or _usual_budget(needed if context else 0)
             small_budget = self.cache_bytes * small_bytes // max(1, needed)
             budget = (self.cache_bytes - small_budget) // max(1, backend.position_bytes)
             fitting = bisect(range(1, longest + 1), budget, key=partial(charge, backend))
@@ -363,6 +363,15 @@ def _rng(seed: int | None, completion: int) -> random.Random:
     if seed is None:
         return random.Random()
     return random.Random(f"{checked('the seed', seed, int, -math.inf)}/{completion}")
+
+
+def _usual_budget(wanted: int) -> int:
+    """Half of the free memory; or more of it, for a context that was asked for.
+
+    A fiftieth over, since a draft's share and a ring's charge are rounded.
+    """
+    free = available_memory()
+    return max(free // 2, min(free, wanted + wanted // 50))
 
 
 def _longest_sequence(weights: Weights, graph: Graph, asked: int | None) -> tuple[int, str]:
