@@ -17,7 +17,7 @@ from ggufsmith.checkpoint.gguf_choice import (
 from ggufsmith.checkpoint.model_names import ModelName, model_name
 from ggufsmith.checkpoint.remote.headers import read_remote_gguf
 from ggufsmith.checkpoint.weight_files import names_in
-from ggufsmith.container import Weights, read_gguf
+from ggufsmith.container import Weights
 from ggufsmith.errors import Error, error_line, listed, warn
 from ggufsmith.files import StrPath, refusing_os_errors
 
@@ -52,11 +52,6 @@ def require_gguf(model: StrPath, revision: str | None = None) -> Path:
         way_out = f"make one with `ggufsmith convert {name.place} -t {name.tag or 'TYPE'}`"
         raise Error("is a checkpoint, and this needs a GGUF file", way_out, file=model)
     return Path(model)
-
-
-def open_header(model: StrPath, revision: str | None = None) -> Weights:
-    """As `read_gguf(require_gguf(model))`, but a model that is only on the Hub stays there."""
-    return remote_header(model, revision) or read_gguf(require_gguf(model, revision))
 
 
 def remote_header(model: StrPath, revision: str | None = None) -> Weights | None:

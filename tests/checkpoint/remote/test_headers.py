@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ggufsmith.checkpoint.gguf_files import find_gguf, open_header, remote_header
+from ggufsmith.checkpoint.gguf_files import find_gguf, remote_header
 from ggufsmith.container import read_gguf
 from ggufsmith.convert import quantize
 from ggufsmith.errors import Error
@@ -24,7 +24,7 @@ def published(hub, tmp_path):
 @pytest.mark.parametrize("type", ["F32", "F16"])
 def test_only_headers_are_fetched(hub, tmp_path, published, type):
     hub.fault = faults(429, 503)
-    remote, local = open_header(f"{FILES}:{type}"), read_gguf(published[type][0])
+    remote, local = remote_header(f"{FILES}:{type}"), read_gguf(published[type][0])
     assert len(hub.served) == len(published[type])
     assert max(hub.served.values()) <= (1 << 16) + 200
     assert not hub.downloads
@@ -38,7 +38,7 @@ def test_only_headers_are_fetched(hub, tmp_path, published, type):
 def test_a_file_that_is_here_is_read_here(hub, published):
     path = find_gguf(f"{FILES}/m-F32.gguf")
     hub.served.clear()
-    assert open_header(f"{FILES}:F32").source == open_header(path).source == str(path)
+    assert remote_header(f"{FILES}:F32") is remote_header(path) is None
     assert not hub.served
 
 
@@ -48,12 +48,11 @@ def test_what_is_no_gguf_model(hub, published):
     del files[min(files)]
     files["m-F32.gguf"] = files["m-F32.gguf"][:-999]
     for name, cause in {
-        REPO: "is a checkpoint",
         f"{FILES}:Q8_0": "has no Q8_0",
         f"{FILES}:F16": "lacks the shard",
         f"{FILES}:F32": f"{FILES}/m-F32.gguf: the file is cut short",
         "owner/other/m.gguf": "no such file",
     }.items():
         with pytest.raises(Error, match=cause):
-            open_header(name)
+            remote_header(name)
     assert not hub.downloads
