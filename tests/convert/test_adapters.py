@@ -216,3 +216,26 @@ def test_an_adapter_file_merges_into_an_unknown_architecture(tuned, tmp_path):
     lora = altered_file(tmp_path / "lora.gguf", file, named)
     (merged,) = quantize(base, tmp_path / "merged.gguf", lora=lora)
     assert distance(tuned[0], altered_file(tmp_path / "back.gguf", merged, back)) <= 1e-6
+
+
+@pytest.mark.parametrize("base", ["owner/base", "owner/base-GGUF"])
+@pytest.mark.parametrize("lora", ["owner/tuned", "owner/tuned-GGUF"])
+def test_every_merge_names_both_sources_and_both_licences(tuned, tmp_path, base, lora):
+    with mock_hub(tmp_path / "cache") as hub:
+        for repo, folder, card in (
+            ("owner/base", tiny().folder, "license: apache-2.0"),
+            ("owner/tuned", tuned[1], "license: other\nlicense_name: ours"),
+        ):
+            hub.add(repo, folder)
+            hub.repos[repo]["README.md"] = f"---\n{card}\n---\n".encode()
+        (file,) = convert("owner/base", tmp_path / "base-F32.gguf")
+        hub.repos["owner/base-GGUF"] = {file.name: file.read_bytes()}
+        (file,) = convert("owner/base", tmp_path, lora="owner/tuned", adapter_only=True)
+        hub.repos["owner/tuned-GGUF"] = {file.name: file.read_bytes()}
+        merge = quantize if base.endswith("GGUF") else convert
+        (merged,) = merge(base, tmp_path / "merged.gguf", lora=lora, type="F16")
+    keys = read_gguf(merged).metadata
+    assert keys["general.license"] == "other AND apache-2.0"
+    assert keys["general.license.name"] == "ours AND apache-2.0"
+    assert keys["general.source.huggingface.repository"] == "owner/tuned"
+    assert keys["general.base_model.0.repo_url"] == "https://huggingface.co/owner/base"

@@ -17,6 +17,7 @@ _OTHER_PURPOSES = {
         ("an embedding model", "pooling; for that, save it with sentence-transformers"),
     ),
 }
+_NOTHING = ("", "~", "null", "none", "false")  # a card's values all come as text
 
 
 def is_reranker(folder: Path) -> bool:
@@ -49,3 +50,11 @@ def card_fields(folder: Path) -> dict[str, Any]:
     except (Error, yaml.YAMLError, RecursionError):
         return {}
     return fields if isinstance(fields, dict) else {}
+
+
+def texts_of(value: Any) -> list[str]:
+    """A card's field may hold one text, or a list."""
+    items = value if isinstance(value, list) else [value]
+    texts = (item for item in items if isinstance(item, str) and item.lower() not in _NOTHING)
+    # YAML can spell half a surrogate pair, which UTF-8 cannot.
+    return [text.encode(errors="replace").decode() for text in texts]

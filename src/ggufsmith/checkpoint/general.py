@@ -3,16 +3,15 @@
 import math
 import re
 from collections.abc import Mapping
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.schema import conformed
-from ggufsmith.checkpoint.card import card_fields
+from ggufsmith.checkpoint.card import card_fields, texts_of
 from ggufsmith.checkpoint.folder import Checkpoint
-from ggufsmith.checkpoint.hub import origin
+from ggufsmith.checkpoint.provenance import provenance
 from ggufsmith.checkpoint.tokenizer.source import read_chat_templates, read_source
 from ggufsmith.container import Metadata, Tensor
 from ggufsmith.errors import Error, notices, warn
@@ -29,7 +28,6 @@ from ggufsmith.text.keys import (
 
 # Model card field -> key.
 _CARD_LISTS = {"tags": "general.tags", "language": "general.languages"}
-_NOTHING = ("", "~", "null", "none", "false")  # a card's values all come as text
 
 
 def general_keys(
@@ -41,20 +39,11 @@ def general_keys(
         "general.name": _name(checkpoint, tokens),
         "general.size_label": size_label(parameters),
     }
-    if found := origin(checkpoint.adapter or checkpoint.folder):
-        metadata["general.source.huggingface.repository"] = found.repo
-        metadata["ggufsmith.source.revision"] = found.commit
-    if checkpoint.adapter and (found := origin(checkpoint.folder)):
-        metadata["general.base_model.count"] = 1
-        metadata["general.base_model.0.repo_url"] = f"https://huggingface.co/{found.repo}"
-        metadata["general.base_model.0.version"] = found.commit
+    metadata |= provenance(checkpoint.folder, checkpoint.adapter)
     card = card_fields(checkpoint.folder)
-    metadata |= _licence_keys(
-        [card_fields(checkpoint.adapter), card] if checkpoint.adapter else [card]
-    )
     for field, key in _CARD_LISTS.items():
         given = card.get(field)  # people also write a list on one line, without its brackets
-        if texts := _texts(re.split(r"\s*,\s*", given) if isinstance(given, str) else given):
+        if texts := texts_of(re.split(r"\s*,\s*", given) if isinstance(given, str) else given):
             metadata[key] = texts
     return metadata
 
@@ -112,23 +101,6 @@ def size_label(parameters: int) -> str:
     return f"{count:.{int(count < 10)}f}{unit}"
 
 
-def _licence_keys(cards: list[dict[str, Any]]) -> Metadata:
-    """A merged model is under the licences of both its adapter and its base."""
-    ids, names, links = (
-        [_texts(card.get(field)) for card in cards]
-        for field in ("license", "license_name", "license_link")
-    )
-    found = {
-        "general.license": ids,
-        "general.license.name": [
-            name or id for name, id in zip(names, ids, strict=True) if any(names)
-        ],
-        "general.license.link": [next(filter(None, links), [])],
-    }
-    joined = {key: " AND ".join(dict.fromkeys(chain(*texts))) for key, texts in found.items()}
-    return {key: text for key, text in joined.items() if text}
-
-
 def _name(checkpoint: Checkpoint, tokens: list[str]) -> str:
     """llama.cpp applies Phi-3's tokenizer rule by the name, which must say so only if it holds."""
     name = name_as_text(checkpoint.name)
@@ -151,10 +123,3 @@ def _strips_as_phi3(checkpoint: Checkpoint) -> bool:
     markers = [t for t in source.added.by_id.values() if t.content not in PHI3_UNSTRIPPED]
     markers = [token for token in markers if token.content in template] or markers
     return 2 * sum(Flag.RSTRIP in token.flags for token in markers) > len(markers)
-
-
-def _texts(value: Any) -> list[str]:
-    items = value if isinstance(value, list) else [value]
-    texts = (item for item in items if isinstance(item, str) and item.lower() not in _NOTHING)
-    # YAML can spell half a surrogate pair, which UTF-8 cannot.
-    return [text.encode(errors="replace").decode() for text in texts]

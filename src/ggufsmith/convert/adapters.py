@@ -9,6 +9,7 @@ from ggufsmith.arch.adapted import refuse_adapter
 from ggufsmith.checkpoint.adapter.alone import open_alone
 from ggufsmith.checkpoint.adapter.applying import merged_tensors
 from ggufsmith.checkpoint.adapter.opening import open_changes
+from ggufsmith.checkpoint.provenance import of_merge
 from ggufsmith.container import F16, FLOAT_TYPES, Tensor, Weights, scalar
 from ggufsmith.container.types import MXFP4, Q8_0
 from ggufsmith.convert.options import ConvertOptions, Targets
@@ -24,7 +25,6 @@ from ggufsmith.text.keys import PHI3_NAME
 _TYPES = {type.name for type in (*FLOAT_TYPES, Q8_0)}
 _OPTIONS = ("type", "dry_run", "force", "threads", "progress", "on_plan")
 _SPELLED = {"tensor_types": "tensor-type"}
-_OF_THE_BASE = ("general.source.", "ggufsmith.source.")  # keys that a merge makes untrue
 
 
 def convert_adapter(
@@ -67,7 +67,7 @@ def with_adapter(
             "--allow-requantize",
             file=base.source,
         )
-    metadata = {k: x for k, x in base.metadata.items() if not k.startswith(_OF_THE_BASE)}
+    metadata = of_merge(base.metadata, changes.keys)
     if rename:  # llama.cpp chooses a tokenizer's rule by the name, so the base's part stays
         names = scalar(base, "general.name", str), PHI3_NAME.sub(r"\1 3", changes.name)
         metadata["general.name"] = name_as_text(" + ".join(filter(None, names)))

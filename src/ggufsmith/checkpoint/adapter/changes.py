@@ -1,11 +1,11 @@
 """What an adapter does to a model, in the terms of the model's GGUF file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ggufsmith.container import Tensor
+from ggufsmith.container import Metadata, Tensor
 from ggufsmith.errors import Error, listed
 from ggufsmith.graph import LowRank
 from ggufsmith.quant.codec import floats
@@ -25,6 +25,7 @@ class Changes:
     products: Mapping[str, LowRank]
     wholes: Mapping[str, Tensor]  # these replace the base's, before a product is added
     has_head: bool = True  # the base does; an embedder has none
+    keys: Metadata = field(default_factory=dict)  # its own, which give its origin and licence
 
     def check(self, shapes: Shapes, base: str) -> None:
         """That all of it fits the tensors of `base`, and is finite."""

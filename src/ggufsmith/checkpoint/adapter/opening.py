@@ -21,6 +21,7 @@ from ggufsmith.checkpoint.folder import Checkpoint, open_settings
 from ggufsmith.checkpoint.gguf_files import find_gguf
 from ggufsmith.checkpoint.hub import locate_adapter
 from ggufsmith.checkpoint.model_names import model_name
+from ggufsmith.checkpoint.provenance import provenance
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.checkpoint.tokenizer.source import read_chat_templates
 from ggufsmith.container import Weights, read_gguf, scalar, whole_path
@@ -50,9 +51,10 @@ def open_changes(base: Weights, lora: StrPath) -> Changes:
         changes = _cut_apart(read_changes(file, whole_path(path).stem), shapes)
         _check_architecture(file, base)
         changes.check(shapes, base.source)
+        keys = file.metadata
     else:
-        changes = _of_peft(base, path, shapes)
-    return replace(changes, has_head=OUTPUT in shapes)
+        changes, keys = _of_peft(base, path, shapes), provenance(path)
+    return replace(changes, has_head=OUTPUT in shapes, keys=keys)
 
 
 def own_template(folder: Path) -> str | None:
