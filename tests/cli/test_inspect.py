@@ -15,7 +15,7 @@ from support import trained
 from support.command import attempt, refusal, succeed
 from support.mock_hub import mock_hub
 from support.running import altered_file
-from support.tiny import NAMES, tiny
+from support.tiny import FIXTURES, NAMES, tiny
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
@@ -82,6 +82,7 @@ def test_the_memory_is_what_fit_allowed_for(tmp_path):
         ({keys.PRE: "novel"}, "the pre-tokenizer 'novel' is not supported"),
         ({keys.MERGES: None}, "the key tokenizer.ggml.merges is missing"),
         ({keys.CHAT_TEMPLATE: "{% if %}"}, "its chat template failed"),
+        ({keys.CHAT_TEMPLATE: "{{ '' }}"}, "its chat template leaves out the user's message"),
         (
             {keys.CHAT_TEMPLATE: "{{ messages[-1].content }}<|gone|>"},
             "the chat template ends a turn with .*gone",
@@ -117,6 +118,37 @@ def test_an_adapter_is_called_one(tmp_path):
     shown = succeed("inspect", path)
     assert shown.startswith("LoRA adapter") and "this file with --lora" in shown
     assert report(path)["problems"] == []
+    assert "is an adapter" in refusal("inspect", path, "--modelfile")
+    odd = altered_file(tmp_path / "b.gguf", path, {"adapter.type": "control"})
+    assert "which is not implemented" in succeed("inspect", odd)
+
+
+def test_what_is_no_model_is_not_called_a_broken_one(tmp_path):
+    projector = altered_file(tmp_path / "a.gguf", tiny().gguf(), {"general.architecture": "clip"})
+    for path, kind in {
+        FIXTURES / "stored" / "imatrix.gguf": "importance matrix",
+        FIXTURES / "stored" / "v1.session": "saved session",
+        projector: "projector",
+    }.items():
+        shown = succeed("inspect", path)
+        assert shown.startswith(kind) and "problems" not in shown and "None" not in shown
+
+
+def test_a_file_with_no_tokenizer_is_not_said_to_run(tmp_path):
+    path = altered_file(tmp_path / "a.gguf", tiny().gguf(), {keys.MODEL: "t5"})
+    assert refusal("run", path, "Hi")
+    assert [each["runs"] for each in report(path)["runtimes"].values()] == [False, None]
+
+
+def test_a_template_may_insist_on_a_system_message(tmp_path):
+    template = "{{ raise_exception('no') if messages | length < 2 else messages[1].content }}"
+    path = altered_file(tmp_path / "a.gguf", tiny().gguf(), {keys.CHAT_TEMPLATE: template})
+    assert (report(path)["problems"], report(path)["tokenizer"]["chat"]["example"]) == ([], "Hi")
+
+
+def test_the_memory_is_for_no_more_than_the_model_takes():
+    found = report(tiny().gguf(), "--context", 10**6)
+    assert [memory["context"] for memory in found["memory"]] == [found["context"]]
 
 
 def test_of_a_file_on_the_hub_only_the_header_is_read(tmp_path):

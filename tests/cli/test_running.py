@@ -205,6 +205,6 @@ def test_a_new_template_in_its_subfolder_is_a_change(tmp_path):
 
 
 def test_a_files_text_need_not_fit_the_locale():
-    command = [sys.executable, "-m", "ggufsmith", "inspect", tiny("gpt2").gguf()]
+    command = [sys.executable, "-m", "ggufsmith", "inspect", "--keys", tiny("gpt2").gguf()]
     shown = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
     assert rb"\u0120" in shown

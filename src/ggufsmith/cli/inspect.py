@@ -70,11 +70,12 @@ def _print_wrapped(rows: list[tuple[str, str]]) -> None:
 
 
 def _print_modelfile(model: Path) -> None:
+    from ggufsmith.arch.adapted import refuse_adapter
     from ggufsmith.container import read_gguf, set_paths
     from ggufsmith.evaluate.describe import describe
     from ggufsmith.text.modelfile import modelfile
 
-    weights = read_gguf(model)
+    refuse_adapter(weights := read_gguf(model))
     if len(set_paths(model)) > 1:
         raise Error("Ollama takes no shards", "join them with `ggufsmith upgrade`", file=model)
     if (in_llama_cpp := describe(weights)["runtimes"]["llama.cpp"])["runs"] is False:

@@ -31,7 +31,10 @@ def loading_options(
     ] = None,
     cache_bytes: Annotated[
         str | None,
-        Option(metavar="SIZE", help="The KV cache's budget; by default, half the free memory."),
+        Option(
+            metavar="SIZE",
+            help="The KV cache's budget: half the free memory, or more if --context needs it.",
+        ),
     ] = None,
     **placement: Any,
 ) -> None:

@@ -11,14 +11,24 @@ Rows = Iterator[tuple[str, str]]
 
 _ANSWERS = {True: ("yes", ", but it "), False: ("no", ": "), None: ("unknown", ": ")}
 _MOST_PROBLEMS = 5
+_NO_MODELS = {  # by kind: what to call it, and how to use it
+    "adapter": ("LoRA adapter", "name its base as the model, and this file with --lora"),
+    "imatrix": ("importance matrix", "give it to convert or quantize with --imatrix"),
+    "projector": ("projector", "give it to llama.cpp with --mmproj; ggufsmith runs only text"),
+    "session": ("saved session", "give its path to model.session(), in Python"),
+}
 
 
 def summary(report: Report) -> Rows:
     """Each row's label and text. A label that is empty continues the row above."""
     yield from _identity(report)
-    yield from _size(report)
-    if report["is_adapter"]:
-        yield "to use it", "name its base as the model, and this file with --lora"
+    if (kind := report["kind"]) in ("imatrix", "session"):  # whose tensors are no weights
+        yield "tensors", human_bytes(report["tensor_bytes"])
+    else:
+        yield from _size(report)
+    if kind in _NO_MODELS:
+        yield "to use it", _NO_MODELS[kind][1]
+        yield from _problems(report["problems"])
         return
     yield from _vectors(report["embedder"]) if report["embedder"] else _cache(report)
     sizes = [f"{human_bytes(x['total'])} with {x['context']:,} tokens" for x in report["memory"]]
@@ -31,11 +41,7 @@ def summary(report: Report) -> Rows:
         answer, joint = _ANSWERS[verdict["runs"]]
         yield f"runs in {runtime}", answer + (joint + verdict["note"] if verdict["note"] else "")
     none = "none in its header" if report["runtimes"]["ggufsmith"]["runs"] else "no others"
-    first, *others = report["problems"][:_MOST_PROBLEMS] or [none]
-    yield "problems", first
-    yield from (("", other) for other in others)
-    if len(report["problems"]) > _MOST_PROBLEMS:
-        yield "", "and more, which --json lists"
+    yield from _problems(report["problems"] or [none])
 
 
 def shortened(text: str, most: int = 120) -> str:
@@ -43,14 +49,20 @@ def shortened(text: str, most: int = 120) -> str:
     return text if len(text) <= most else f"{text[: most // 3]} ... {text[5 - most * 2 // 3 :]}"
 
 
+def _problems(problems: list[str]) -> Rows:
+    yield from (("" if i else "problems", x) for i, x in enumerate(problems[:_MOST_PROBLEMS]))
+    if len(problems) > _MOST_PROBLEMS:
+        yield "", "and more, which --json lists"
+
+
 def _identity(report: Report) -> Rows:
     borrowed = report["stored_as"] != report["architecture"]
     architecture = f"{report['architecture']}" + f", stored as {report['stored_as']}" * borrowed
     rows = {
-        "LoRA adapter" if report["is_adapter"] else "model": report["name"] or "unnamed",
+        _NO_MODELS.get(report["kind"], ["model"])[0]: report["name"] or "unnamed",
         "source": report["source"],
         "licence": report["license"],
-        "architecture": architecture,
+        "architecture": report["architecture"] is not None and architecture,
         "layout": report["layout"],
     }
     yield from ((label, shortened(text)) for label, text in rows.items() if text)

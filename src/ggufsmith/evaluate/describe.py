@@ -10,8 +10,9 @@ import numpy as np
 from ggufsmith import arch
 from ggufsmith.arch.base import TRUE_ARCHITECTURE
 from ggufsmith.container import Weights
-from ggufsmith.errors import Error, error_line
+from ggufsmith.errors import Error, error_line, notices
 from ggufsmith.graph import Graph, ops
+from ggufsmith.text.tokenizer import Tokenizer
 
 _MOST_ITEMS = 128  # a per-layer array is shown whole, a vocabulary is not
 
@@ -40,14 +41,18 @@ def describe(weights: Weights) -> dict[str, Any]:
     }
 
 
+def longest_context(description: dict[str, Any]) -> int:
+    """0 for a model that we cannot run."""
+    embedder = description["embedder"]
+    return int(embedder["max_tokens"] if embedder else description["context"] or 0)
+
+
 def _running(weights: Weights, parameters: int) -> dict[str, Any]:
     """The layout, the context, what a token uses, the F16 KV cache, and what runs the file."""
     try:
         architecture, graph = arch.from_weights(weights), arch.trace(weights).selecting_outputs()
         embedder = arch.embedder_of(weights)
     except Error as error:
-        reason = error_line(error.cause, error.way_out)
-        unknown = _runtime(None, "ggufsmith can tell only for files that it runs itself")
         return {
             "layout": None,
             "context": None,
@@ -56,13 +61,22 @@ def _running(weights: Weights, parameters: int) -> dict[str, Any]:
             "recurrent_state_bytes": None,
             "cache_bytes": None,
             "embedder": None,
-            "runtimes": {"ggufsmith": _runtime(False, reason), "llama.cpp": unknown},
+            "runtimes": _refused(error_line(error.cause, error.way_out)),
         }
     obstacle = architecture.stock_obstacle(weights.tensors)
     described = embedder and asdict(embedder) | {
         "width": architecture.width,
         "max_tokens": embedder.limit(architecture.context),
     }
+    runtimes = {
+        "ggufsmith": _runtime(True, None),
+        "llama.cpp": _runtime(not obstacle, obstacle or architecture.stock_caveat()),
+    }
+    try:
+        with notices():
+            Tokenizer(weights)
+    except Error:
+        runtimes = _refused("it cannot read the file's tokenizer")
     kept = graph if graph.is_causal else Graph((), ())  # from one step to the next
     return {
         "layout": "native" if obstacle else "stock",
@@ -72,10 +86,7 @@ def _running(weights: Weights, parameters: int) -> dict[str, Any]:
         "recurrent_state_bytes": kept.state_bytes(0),
         "cache_bytes": kept.state_bytes(architecture.context),
         "embedder": described,
-        "runtimes": {
-            "ggufsmith": _runtime(True, None),
-            "llama.cpp": _runtime(not obstacle, obstacle or architecture.stock_caveat()),
-        },
+        "runtimes": runtimes,
     }
 
 
@@ -87,6 +98,11 @@ def _unchosen(graph: Graph) -> int:
         if isinstance(op, ops.Experts)
         for tensor in op.tensors().values()
     )
+
+
+def _refused(reason: str) -> dict[str, Any]:
+    unknown = _runtime(None, "ggufsmith can tell only for files that it runs itself")
+    return {"ggufsmith": _runtime(False, reason), "llama.cpp": unknown}
 
 
 def _runtime(runs: bool | None, note: str | None) -> dict[str, Any]:

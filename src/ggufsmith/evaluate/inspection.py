@@ -4,9 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from ggufsmith.arch.adapted import ADAPTER
+from ggufsmith.checkpoint.adapter.gguf_file import read_changes
 from ggufsmith.container import TensorType, Weights
 from ggufsmith.errors import Error, error_line, notices, printable, warn
-from ggufsmith.evaluate.describe import describe
+from ggufsmith.evaluate.describe import describe, longest_context
 from ggufsmith.evaluate.footprint import USUAL_CONTEXT, footprint
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
 from ggufsmith.text.keys import ADDED_TYPES
@@ -15,6 +16,12 @@ from ggufsmith.text.stops import turn_end_id
 from ggufsmith.text.table import TokenTable
 from ggufsmith.text.tokenizer import Tokenizer
 
+_KINDS: dict[str | None, str] = {  # by general.type
+    ADAPTER: ADAPTER,
+    "imatrix": "imatrix",
+    "mmproj": "projector",
+    "ggufsmith-session": "session",
+}
 _TEXT_KEYS = {  # of several, the first that the file has
     "name": ["general.name"],
     "source": ["general.base_model.0.repo_url", "general.source.huggingface.repository"],
@@ -28,14 +35,16 @@ def inspection(weights: Weights, context: int | None, cache_type: TensorType) ->
     with notices() as warnings:
         report = describe(weights)
         report |= {field: _text(weights, keys) for field, keys in _TEXT_KEYS.items()}
-        report["is_adapter"] = _text(weights, ["general.type"]) == ADAPTER
+        report["kind"] = kind = _kind(weights)
         report["memory"] = [
             {"context": tokens, "cache_type": cache_type.name.lower(), "total": needs.total}
             | needs._asdict()
             for tokens in _contexts(report, context)
             for needs in [footprint(weights, tokens, cache_type)]
         ]
-        report["tokenizer"] = None if report["is_adapter"] else _tokenizer(weights, report)
+        report["tokenizer"] = _tokenizer(weights, report) if kind == "model" else None
+        if kind == ADAPTER:
+            _check_adapter(weights)
     lines = (line.removeprefix(printable(weights.source)) for line in warnings)
     return report | {"problems": list(dict.fromkeys(line.lstrip(": ") for line in lines))}
 
@@ -44,11 +53,23 @@ def _text(weights: Weights, keys: list[str]) -> str | None:
     return next((x for x in map(weights.metadata.get, keys) if isinstance(x, str) and x), None)
 
 
+def _kind(weights: Weights) -> str:
+    if _text(weights, ["general.architecture"]) == "clip":  # older ones have no other sign
+        return "projector"
+    return _KINDS.get(_text(weights, ["general.type"]), "model")
+
+
+def _check_adapter(weights: Weights) -> None:
+    try:
+        read_changes(weights, "")
+    except Error as error:
+        warn(str(error))
+
+
 def _contexts(report: dict[str, Any], asked: int | None) -> list[int]:
-    longest = report["embedder"]["max_tokens"] if report["embedder"] else report["context"]
-    if not longest:
+    if not (longest := longest_context(report)):
         return []
-    return [asked] if asked else sorted({min(USUAL_CONTEXT, longest), longest})
+    return [min(asked, longest)] if asked else sorted({min(USUAL_CONTEXT, longest), longest})
 
 
 def _tokenizer(weights: Weights, report: dict[str, Any]) -> dict[str, Any] | None:
@@ -72,9 +93,20 @@ def _tokenizer(weights: Weights, report: dict[str, Any]) -> dict[str, Any] | Non
     }
 
 
+def _example(tokenizer: Tokenizer) -> str:
+    chat = [{"role": "user", "content": "Hi"}]
+    try:
+        example = tokenizer.render_chat(chat)
+    except Error:  # some insist on a system message
+        example = tokenizer.render_chat([{"role": "system", "content": "Be brief."}, *chat])
+    if "Hi" not in example:
+        raise Error("its chat template leaves out the user's message")
+    return example
+
+
 def _chat(tokenizer: Tokenizer, table: TokenTable) -> dict[str, Any] | None:
     try:
-        example = tokenizer.render_chat([{"role": "user", "content": "Hi"}])
+        example = _example(tokenizer)
     except Error as error:
         warn(error_line(error.cause, "`ggufsmith upgrade --chat-template` replaces it"))
         return None
