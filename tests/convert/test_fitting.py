@@ -109,3 +109,11 @@ def test_an_architecture_that_we_cannot_run_takes_a_size_instead(tmp_path):
     path = altered_file(tmp_path / "a.gguf", tiny().gguf(), {"general.architecture": "falcon"})
     assert re.search("falcon.*--size", refusal("quantize", path, "--fit", "1GB"))
     assert quantize(path, tmp_path, size="1GB")
+
+
+def test_a_refusal_offers_only_what_would_help(tmp_path):
+    command = "quantize", tiny().gguf("Q8_0"), "-o", tmp_path / "a.gguf", "--fit"
+    budget, more = re.search(r"with --fit (\w+).*add (\S+) too", refusal(*command, "1MB")).groups()
+    succeed(*command, budget, more)
+    pinned = "convert", tiny().folder, "--fit", "1MB", "--tensor-type", "*=F32", "--dry-run"
+    assert "--calibrate" not in refusal(*pinned)

@@ -29,10 +29,11 @@ class MemoryLimit(SizeLimit):
 
     def for_model(self, weights: Weights) -> Self:
         try:
-            trained = arch.from_weights(weights).context
+            trained, embedder = arch.from_weights(weights).context, arch.embedder_of(weights)
         except Error as error:
             cause = f"--fit knows only the memory of what ggufsmith runs, and it {error.cause}"
             raise Error(cause, "give the file a --size instead", file=weights.source) from error
+        trained = embedder.limit(trained) if embedder else trained
         if self.context > trained:
             warn(f"{weights.source}: --fit allows for the {trained:,} tokens it was trained on")
         return replace(self, context=min(self.context or USUAL_CONTEXT, trained))

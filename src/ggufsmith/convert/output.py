@@ -13,7 +13,7 @@ from ggufsmith.container import F32, FileLayout, Metadata, Tensor, TensorType, W
 from ggufsmith.container.types import IQ2_S, MXFP4
 from ggufsmith.errors import Error
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
-from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, mix_named
+from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, mix_named, quantizable
 
 QUANTIZATION_VERSION = 2
 _UNKNOWN_FILE_TYPE = 1024  # llama.cpp's "guessed"
@@ -97,7 +97,9 @@ class Output:
     def or_calibrate(self) -> str:
         """The end of a way out, unless the smallest types are allowed already."""
         guided = self.importance or CALIBRATION_TEXT in self.keys
-        return "" if guided else ", or add --calibrate, which can use smaller types"
+        free = (t for t in self.weights.tensors.values() if t.name not in self.pinned)
+        could_help = not guided and any(map(quantizable, free))
+        return ", or add --calibrate, which can use smaller types" * could_help
 
     def fitted(self, losses: Losses) -> "Output":
         """With the types that lose the least within its limit, if it has one."""

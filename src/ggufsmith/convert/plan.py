@@ -1,6 +1,5 @@
 """Decides each output's path, keys and tensor types, before any weight is read."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,12 +14,19 @@ from ggufsmith.convert.output import Output, lossless_types
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import StrPath, name_as_text, refusing_os_errors
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT, fingerprint_keys
-from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, overridden, quantizable
+from ggufsmith.quant.mixes import (
+    MIXES,
+    Mix,
+    TypeChoice,
+    choose_types,
+    overridden,
+    quantizable,
+    without_type,
+)
 
 if TYPE_CHECKING:
     from ggufsmith.calibrate.calibration import Calibration
 
-_TYPE_SUFFIX = re.compile(f"(?<=.)[-._](MXFP4|{'|'.join(m.name for m in MIXES)})$", re.IGNORECASE)
 _NEED_GUIDANCE = {mix.name for mix in MIXES if mix.needs_importance}
 
 
@@ -41,7 +47,7 @@ def plan(
         mix, choices = lossless_types(weights)
         recipes += [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
 
-    target, stem = Path(output or "."), _TYPE_SUFFIX.sub("", name).replace("/", "-")
+    target, stem = Path(output or "."), without_type(name).replace("/", "-")
     with refusing_os_errors(target, "write"):
         is_folder = target.is_dir() or len(recipes) > 1 or str(output).endswith("/")
     if is_folder and target.is_file():
@@ -54,7 +60,7 @@ def plan(
         if mix.name in sizes:
             limit = sizes[mix.name].for_model(weights)
             planned = replace(planned, limit=limit, pinned=frozenset(pinned))
-            planned = planned.fitted(guess_losses(weights, codebooks=guided))
+            planned = _fitted(planned, guided, options)
             limit.review(planned)
         if mix.experts and not any(len(t.shape) == 3 for t in weights.tensors.values()):
             cause = f"{mix.name} is for a mixture's experts, and this model has none"
@@ -105,6 +111,18 @@ def _importance(
         "quantize.imatrix.file": name_as_text(Path(path).name),
         "quantize.imatrix.entries_count": len(importance),
     }
+
+
+def _fitted(planned: Output, guided: bool, options: ConvertOptions) -> Output:
+    """A refusal names all that it would take, so that its way out leads to no second one."""
+    try:
+        return planned.fitted(guess_losses(planned.weights, codebooks=guided))
+    except Error as error:
+        free = (t for t in planned.weights.tensors.values() if t.name not in planned.pinned)
+        if options.get("allow_requantize") or not any(t.type.quantized for t in free):
+            raise
+        way_out = f"{error.way_out}; it is quantized already, so add --allow-requantize too"
+        raise Error(error.cause, way_out, file=error.file) from error
 
 
 def _kept(weights: Weights, mix: Mix, options: ConvertOptions) -> dict[str, TypeChoice]:

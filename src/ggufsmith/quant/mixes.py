@@ -205,6 +205,12 @@ _ATTN_V = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight$")
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
+def without_type(name: str) -> str:
+    """A file's name may end in that of its mix."""
+    types = "|".join(mix.name for mix in MIXES)
+    return re.sub(f"(?<=.)[-._](MXFP4|{types})$", "", name, flags=re.IGNORECASE)
+
+
 def mix_named(name: str) -> Mix:
     if mix := _BY_NAME.get(name.strip().upper()):
         return mix
