@@ -47,7 +47,7 @@ def test_a_gguf_file_is_a_source_by_any_of_its_names(tmp_path, hub):
     sources = "org/r:F32", "hf.co/org/r/blob/main/m-F32.gguf", "here:F32", "org/llama:F16"
     results = run_here(path := job_file(tmp_path, *sources, types="Q8_0"))
     assert 'source = "org/llama" and types = "F16"' in results["llama"].outcome.error
-    files = ("r/r-Q8_0.gguf", "m-F32/m-Q8_0.gguf", "here/here-Q8_0.gguf")
+    files = ("r/r-Q8_0.gguf", "m/m-Q8_0.gguf", "here/here-Q8_0.gguf")
     assert len({(tmp_path / "out" / file).read_bytes() for file in files}) == 1
     assert hub.downloads == ["m-F32.gguf"]
     local.touch()

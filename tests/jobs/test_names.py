@@ -1,4 +1,4 @@
-"""The names that a trainer's folders get."""
+"""The names that a trainer's folders and GGUF files get."""
 
 import shutil
 
@@ -40,3 +40,12 @@ def test_work_under_the_folders_own_name_is_not_done_again(tmp_path):
     shutil.rmtree(out)
     path = job_file(tmp_path, source, {"source": tiny().folder, "name": "final"})
     assert run_here(path).keys() == run_here(path).keys() == {"run", "final"}
+
+
+def test_gguf_files_are_named_after_their_model_unless_that_cannot_be(tmp_path):
+    sources = "org/a-GGUF", "org/b-gguf:F16", "org/x/c-F16.gguf", "d.BF16.gguf", "d.F16.gguf"
+    assert names(tmp_path, *sources) == ["a", "b", "c", "d.BF16", "d.F16"]
+    source = shutil.copy(tiny().gguf(), tmp_path / "e-F32.gguf")
+    assert names(tmp_path, source) == ["e"]
+    run_here(job_file(tmp_path, {"source": source, "name": "e-F32"}))
+    assert names(tmp_path, source) == ["e-F32"]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shlex
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -128,3 +129,12 @@ def test_an_edited_card_is_never_lost(tmp_path, llama):
     assert "llama-F16.gguf" in card.read_text()
     assert [kept.read_text() for kept in tmp_path.glob("out/.ggufsmith/*.md")] == ["My words"]
     assert any("leaves out llama-Q4_0.gguf" in warning for warning in warnings)
+
+
+def test_the_commands_for_a_fit_file_keep_it_within_its_memory(tmp_path, llama, monkeypatch):
+    run_here(job_file(tmp_path, llama, types=[], fit="1GB", context=64, cache_type="q8_0"))
+    monkeypatch.chdir(tmp_path / "out" / "llama")
+    text = ModelCard.load("README.md").text
+    assert "llama-server -m llama-fit-1GB.gguf -c 64 -ctk q8_0 -ctv q8_0\n" in text
+    assert "ggufsmith chat llama-fit-1GB.gguf --context 64 --cache-type q8_0\n" in text
+    assert "PARAMETER num_ctx 64\n" in Path("Modelfile").read_text()

@@ -45,7 +45,7 @@ def test_streamed_it_gives_the_same_folder_and_keeps_no_weights(
     settings = {"evaluation_text": PROSE, "size": "200kB"}
     path = job_file(tmp_path / "streamed", "org/llama", stream=True, **settings)
     forecast = json.loads(succeed("batch", path, "--dry-run", "--json"))
-    assert (forecast["download_bytes"], hub.served[WEIGHTS]) == (0, 0)
+    assert forecast["download_bytes"] == 0 and hub.served[WEIGHTS] < 1 << 17  # its header
     assert forecast["streamed_bytes"] == len(hub.repos["org/llama"][WEIGHTS])
     outcome = run_here(path)["llama"].outcome
     assert (outcome.error, WEIGHTS in hub.downloads, cached(tmp_path)) == (None, False, [])
@@ -112,3 +112,29 @@ def test_a_file_of_any_architecture_with_odd_keys_gets_a_card(tmp_path):
     assert not any(
         words in card.text for words in ("None", "Which file", "example", "ggufsmith run")
     )
+
+
+def test_the_plan_has_the_sizes_that_are_written(tmp_path, hub, llama):
+    config = json.loads(hub.repos["org/llama"]["config.json"])
+    config |= {"dtype": "bfloat16", "tie_word_embeddings": True}  # neither of which is true
+    hub.repos["org/llama"]["config.json"] = json.dumps(config).encode()
+    trained(tiny(), peft := tmp_path / "peft")
+    (file,) = convert(peft, tmp_path / f"{'long' * 20}.gguf", adapter_only=True, name="long" * 20)
+    merged = {"source": llama, "lora": file, "name": "m"}
+    path = job_file(tmp_path, "org/llama", merged, types=[], stream=True)
+    forecast = json.loads(succeed("batch", path, "--dry-run", "--json"))
+    run_here(path)
+    written = {str(file): file.stat().st_size for file in tmp_path.glob("out/*/*.gguf")}
+    assert {output["path"]: output["size"] for output in forecast["outputs"]} == written
+
+
+def test_a_quantized_source_needs_leave(tmp_path):
+    source = {"source": tiny().gguf("Q8_0"), "name": "m", "types": "Q4_0"}
+    assert "already Q8_0" in run_here(job_file(tmp_path, source))["m"].outcome.error
+    assert run_here(job_file(tmp_path, source, allow_requantize=True))["m"].status == "done"
+
+
+def test_a_file_whose_tokenizer_we_cannot_read_gets_a_card(tmp_path):
+    source = altered_file(tmp_path / "odd.gguf", tiny().gguf(), {"tokenizer.ggml.model": "t5"})
+    assert run_here(job_file(tmp_path, source, types="Q8_0"))["odd"].outcome.error is None
+    assert "Runs in ggufsmith: no" in (tmp_path / "out" / "odd" / "README.md").read_text()

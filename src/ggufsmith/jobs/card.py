@@ -11,6 +11,7 @@ import yaml
 from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.general import size_label
 from ggufsmith.errors import printable
+from ggufsmith.jobs.spec import FIT
 from ggufsmith.quant.mixes import MIXES
 from ggufsmith.quantities import human_bytes, round_up
 
@@ -50,6 +51,11 @@ def usual_output(outputs: list[dict[str, Any]]) -> dict[str, Any]:
     """The one that the commands and the Modelfile name."""
     usual = [output for output in outputs if output["type"] == _USUAL_TYPE]
     return min(usual or outputs, key=lambda output: abs(output["bits_per_weight"] - _USUAL_BITS))
+
+
+def fit_of(output: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any] | None:
+    """The run that it was made for, if any."""
+    return manifest["fit"] if output["type"].startswith(FIT) else None
 
 
 def _text(value: object) -> str:
@@ -97,7 +103,8 @@ def _choice(manifest: dict[str, Any]) -> list[str]:
     advice += "context; other runtimes differ."
     if fit := manifest["fit"]:
         advice += f" A `fit-` file runs in the memory that it names with {fit['context']:,} tokens"
-        advice += "." if fit["cache_type"] == "f16" else f" and a `{fit['cache_type']}` KV cache."
+        advice += f" and a `{fit['cache_type']}` KV cache" * (fit["cache_type"] != "f16")
+        advice += f", which in llama.cpp is `{shlex.join(_fit_options(fit)[1])}`."
     if len(worth) < len(outputs):
         advice += " Files that need more than one of these and measure worse are left out."
     lead = ["Take the last file that fits in your free memory."] * (len(worth) > 1)
@@ -194,10 +201,11 @@ def _commands(manifest: dict[str, Any], for_ollama: str | None) -> list[str]:
         theirs = ["-hf", ours]
     elif repo:
         ours, theirs = f"{repo}/{file}", ["--hf-repo", repo, "--hf-file", file]
+    own_options, their_options = _fit_options(fit_of(output, manifest))
     commands: dict[str, list[list[str]]] = {}
     if runtimes["llama.cpp"]["runs"] is not False:
         embeds = ["--embeddings"] * bool(manifest["embedder"])
-        commands["llama.cpp"] = [["llama-server", *theirs, *embeds]]
+        commands["llama.cpp"] = [["llama-server", *theirs, *their_options, *embeds]]
     if for_ollama:  # `ollama run hf.co/...` would pass over the Modelfile, and guess a template
         name = re.sub("[^a-z0-9.]+", "-", manifest["name"].lower())[:80].strip("-.") or "model"
         text = ["A cat sleeps."] * bool(manifest["embedder"])
@@ -207,11 +215,23 @@ def _commands(manifest: dict[str, Any], for_ollama: str | None) -> list[str]:
     if runtimes["ggufsmith"]["runs"]:
         verb, *text = ["chat"] if manifest["has_chat_template"] else ["run", "Once upon a time"]
         verb, *text = ["embed", "A cat sleeps."] if manifest["embedder"] else [verb, *text]
-        commands["ggufsmith"] = [["ggufsmith", verb, ours, *text]]
+        commands["ggufsmith"] = [["ggufsmith", verb, ours, *text, *own_options]]
     return [
         "\n".join([f"With {runtime}:", "", "```sh", *map(shlex.join, lines), "```"])
         for runtime, lines in commands.items()
     ]
+
+
+def _fit_options(fit: dict[str, Any] | None) -> tuple[list[str], list[str]]:
+    """Ours and llama.cpp's. Without them, both allow for the whole trained context."""
+    if not fit:
+        return [], []
+    context, type = str(fit["context"]), fit["cache_type"]
+    is_other = type != "f16"
+    return (
+        ["--context", context] + ["--cache-type", type] * is_other,
+        ["-c", context] + ["-ctk", type, "-ctv", type] * is_other,
+    )
 
 
 def _is_tag(output: dict[str, Any], manifest: dict[str, Any]) -> bool:

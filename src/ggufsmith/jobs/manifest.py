@@ -6,7 +6,7 @@ from typing import Any
 
 from ggufsmith.checkpoint.model_names import model_name
 from ggufsmith.container import Weights, read_gguf
-from ggufsmith.evaluate.describe import describe
+from ggufsmith.evaluate.describe import describe, longest_context
 from ggufsmith.evaluate.footprint import USUAL_CONTEXT, footprint
 from ggufsmith.files import name_as_text
 from ggufsmith.jobs.spec import Job
@@ -27,9 +27,7 @@ def read_outputs(job: Job, state: State, recipe: str, source_file: str) -> Descr
         if all(file.intact(job.folder) for file in made.files):
             weights = read_gguf(job.folder / made.files[0].name)
             description = description or _description(job, weights, recipe, source_file)
-            longest = description.facts["context"] or 0  # unknown for a model that we cannot run
-            if embedder := description.facts["embedder"]:
-                longest = embedder["max_tokens"]
+            longest = longest_context(description.facts)
             contexts = sorted({min(longest, USUAL_CONTEXT), min(longest, _LONG_CONTEXT)} - {0})
             made.memory = {context: footprint(weights, context).total for context in contexts}
     state.description = description or state.description
@@ -48,7 +46,7 @@ def manifest_of(job: Job, state: State, facts: dict[str, Any]) -> dict[str, Any]
             "memory": [{"context": c, "bytes": size} for c, size in (made.memory or {}).items()],
         }
 
-    context = min(job.context or USUAL_CONTEXT, facts["context"] or 0)
+    context = min(job.context or USUAL_CONTEXT, longest_context(facts))
     fit = {"context": context, "cache_type": job.cache_type or "f16"}
     outputs = (entry(state.outputs[label]) for label in job.labels)
     return {

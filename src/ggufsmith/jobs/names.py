@@ -12,9 +12,11 @@ from ggufsmith.container import whole_path
 from ggufsmith.errors import Error
 from ggufsmith.files import name_as_text, read_json
 from ggufsmith.inputs import untracked
+from ggufsmith.quant.mixes import without_type
 
 REPORT, SIDE_FOLDER = "report.json", ".ggufsmith"  # in the output
 MANIFEST = "manifest.json"  # in a model's folder
+_GGUF_SUFFIX = re.compile(r"(?<=.)[-._]GGUF$", re.IGNORECASE)
 _NAME = re.compile(r"[^\W_][\w.+()@= -]{0,150}")
 
 
@@ -23,19 +25,28 @@ def is_name(name: str) -> bool:
 
 
 def default_name(source: str, output: Path, is_shared: bool) -> str:
-    """A trainer's folder is named after its run, as by `convert`. But the name says where a job's
-    work is, and ggufsmith 0.1 went by the folder's own.
+    """A trainer's folder is named after its run, as by `convert`, and GGUF files after their model.
+    But the name says where a job's work is, and stored state may go by the source's own.
 
     `is_shared` says that another model of the batch would have the same name.
     """
     named = model_name(source)
     if not named or named.file:
-        return whole_path(Path(named.file if named else source)).name.removesuffix(".gguf")
+        file = whole_path(Path(named.file if named else source))
+        return _of_the_model(file.name.removesuffix(".gguf"), output, is_shared)
     folder = Path(named.place)
+    if named.tag or _GGUF_SUFFIX.search(folder.name):
+        return _of_the_model(folder.name, output, is_shared)
     if named.repo or origin(folder) or not is_name(by_run := folder_name(folder)):
         return folder.name
     earlier, later = (_signs_of_work(folder, output, name) for name in (folder.name, by_run))
     return folder.name if earlier > later or (is_shared and not later) else by_run
+
+
+def _of_the_model(own: str, output: Path, is_shared: bool) -> str:
+    """Without the -GGUF or the type that it ends in."""
+    is_in_use = os.path.lexists(output / SIDE_FOLDER / f"{own}.json")
+    return own if is_shared or is_in_use else without_type(_GGUF_SUFFIX.sub("", own))
 
 
 def _signs_of_work(source: Path, output: Path, name: str) -> int:

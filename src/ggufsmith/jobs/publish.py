@@ -8,7 +8,7 @@ from typing import Any
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.files import read_json, refusing_os_errors
 from ggufsmith.inputs import check_inputs_unchanged, untracked
-from ggufsmith.jobs.card import PLOT, card, usual_output
+from ggufsmith.jobs.card import PLOT, card, fit_of, usual_output
 from ggufsmith.jobs.manifest import FORMAT, manifest_of, read_outputs
 from ggufsmith.jobs.names import MANIFEST
 from ggufsmith.jobs.plot import plot
@@ -30,8 +30,11 @@ def publish(job: Job, state: State, recipe: str, source_file: str) -> None:
         points = [(o["type"], o["size"], o["quality"]["kl"]) for o in manifest["outputs"]]
         pages[PLOT] = plot(points)
     if whole := _for_ollama(manifest):
-        for_ollama = usual_output(whole)["files"][0]["name"]
+        usual = usual_output(whole)
+        for_ollama = usual["files"][0]["name"]
         pages[MODELFILE] = f"FROM ./{for_ollama}\n{description.ollama_settings}"
+        if fit := fit_of(usual, manifest):
+            pages[MODELFILE] += f"PARAMETER num_ctx {fit['context']}\n"
     pages[CARD] = card(manifest, for_ollama)
     check_inputs_unchanged()
     for name in pages:  # before any is written

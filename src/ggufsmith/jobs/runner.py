@@ -119,7 +119,8 @@ class _Scheduler:
                 _sleep_until(self._waiting[0][0].not_before)
             while self._waiting and self._may_start(*self._waiting[0]):
                 self._start(*self._waiting.popleft())
-            for future in wait(self._running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done:
+            done, _ = wait(self._running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
+            for future in [each for each in self._running if each in done]:  # as they started
                 self._collect(future)
             self._report_progress()
 

@@ -109,18 +109,17 @@ class JobSource:
                 raise Error("stream reads only checkpoints", way_out, file=job.source)
             listed = kept_listing(download.origin.commit) or ask_for_listing(*download.origin)[1]
             files = {name: listed[name] for name in download.files}
-            weights = read_remote_gguf(download.origin, files)
+            weights = self._adapted(read_remote_gguf(download.origin, files))
             sizes = {name: file.size for name, file in files.items()}
         else:
             if job.stream and job.calibrate:
                 cause = "calibrate reads the weights many times, and stream keeps none of them"
                 way_out = "replace stream with drop_downloads = true, or calibrate with imatrix"
                 raise Error(cause, way_out, file=job.source)
-            weights = as_outline(replace(base, given_name=job.name), job.layout)
-            sizes = file_sizes(*download.origin)
+            weights, sizes = self._on_the_hub(base), file_sizes(*download.origin)
         lacking = sum(size for name, size in sizes.items() if not (download.folder / name).exists())
         # A mirror may give no sizes.
-        return self._adapted(weights), lacking or weight_bytes(weights)
+        return weights, lacking or weight_bytes(weights)
 
     def write(self, options: ConvertOptions) -> list[Path]:
         job, lora = self.job, self.job.lora or None
@@ -163,6 +162,18 @@ class JobSource:
         download = self.download
         return bool(self.job.stream and download and not download.is_here())
 
+    def _on_the_hub(self, settings: Checkpoint) -> Weights:
+        """A config may be wrong about the tensors' type, or about a tied head. So the headers are
+        read where an upload's sizes or a merge depend on them, if the server gives ranges."""
+        job = self.job
+        if job.stream or job.upload or self.adapter:
+            try:
+                return streaming(self._open, for_plan=True)
+            except Error:
+                if job.stream:
+                    raise
+        return self._adapted(as_outline(replace(settings, given_name=job.name), job.layout))
+
     def _open(self, stream: WeightStream | None = None) -> Weights:
         job, revision = self.job, self.job.revision or None
         if isinstance(self.base, Path):
@@ -172,7 +183,10 @@ class JobSource:
         return self._adapted(as_weights(replace(checkpoint, given_name=job.name), job.layout))
 
     def _adapted(self, weights: Weights) -> Weights:
-        return with_adapter(weights, self.job.name, self.job.lora if self.adapter else None)[0]
+        """As `write` will have them: a checkpoint has the job's name, and a file its own."""
+        job, rename = self.job, isinstance(self.base, Path)
+        lora = job.lora if self.adapter else None
+        return with_adapter(weights, job.name, lora, job.allow_requantize, rename)[0]
 
 
 def weight_bytes(weights: Weights) -> int:

@@ -65,6 +65,7 @@ class JobSettings(BaseModel):
     calibration_tokens: Count | None = None
     effort: Literal["normal", "high"] = "normal"
     strict: bool = False
+    allow_requantize: bool = False
     split_max_size: Size = ""
     layout: Literal["stock", "native"] = "stock"
     lora: str = ""
@@ -122,6 +123,7 @@ class Job(JobSettings):
             "calibration_tokens": self.calibration_tokens,
             "effort": self.effort if self.calibrate else None,
             "strict": self.strict,
+            "allow_requantize": self.allow_requantize,
             "split_max_size": self.split_max_size or None,
             "backend": self.backend or None,
             "device": self.device or None,

@@ -177,7 +177,8 @@ def _order(source: JobSource) -> WorkOrder:
     recipe = digest(
         CONVERTER_VERSION,
         source.version(),
-        [job.name, job.layout, job.tensor_types, job.split_max_size],
+        [job.name, job.layout, job.tensor_types, job.split_max_size]
+        + ["requantized"] * job.allow_requantize,  # which stored recipes do not name
         job.imatrix and [Path(job.imatrix).name, file_digest(Path(job.imatrix))],
         job.calibrate
         and [_text_digest(job.calibrate), job.calibration_tokens, job.backend, job.device]
