@@ -250,7 +250,8 @@ def test_ctrl_c_does_not_wait_for_a_stalled_request(hub, tmp_path, monkeypatch, 
 
     def stall(name, start):
         if start == at:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.05)  # until the main thread waits
+            signal.raise_signal(signal.SIGINT)  # in this thread, so that it wakes no other
             released.wait(120)
             released.set()
 

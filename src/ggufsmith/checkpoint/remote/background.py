@@ -3,11 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import TypeVar
 
 from ggufsmith.checkpoint.remote.ranges import CONNECTIONS
+from ggufsmith.checkpoint.remote.retries import SECONDS_A_WAIT
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -32,6 +33,12 @@ def in_parallel(work: Callable[[Item], Outcome], items: Iterable[Item]) -> list[
     outcomes = []
     for item in items:
         if len(running) == CONNECTIONS:
-            outcomes.append(running.popleft().result())
+            outcomes.append(_outcome(running.popleft()))
         running.append(in_background(partial(work, item)))
-    return outcomes + [future.result() for future in running]
+    return outcomes + list(map(_outcome, running))
+
+
+def _outcome(future: Future[Outcome]) -> Outcome:
+    while not future.done():
+        wait([future], SECONDS_A_WAIT)
+    return future.result()

@@ -16,6 +16,8 @@ Answer = TypeVar("Answer")
 TRIES = 13  # in a row with nothing gained, whose pauses come to five minutes
 # Seconds.
 FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60
+# A Ctrl-C that comes just before a wait, or in another thread, does not end that wait.
+SECONDS_A_WAIT = 0.1
 _WORTH_A_WARNING = 10
 _LONGEST_LIMIT = 900  # the Hub counts requests over five minutes
 
@@ -78,8 +80,11 @@ class Retrier:
             warn(f"{limit.file}: {limit.cause}; going on in {seconds:.0f} seconds")
 
     def _pause(self, seconds: float) -> None:
-        if self.stopped.wait(seconds):
-            raise StoppedError
+        until = time.monotonic() + seconds
+        while not self.stopped.wait(min(until - time.monotonic(), SECONDS_A_WAIT)):
+            if time.monotonic() >= until:
+                return
+        raise StoppedError
 
 
 def seconds_asked(headers: Mapping[str, str]) -> float:

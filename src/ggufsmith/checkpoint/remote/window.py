@@ -21,7 +21,7 @@ from ggufsmith.checkpoint.digests import RepoFile, new_hash
 from ggufsmith.checkpoint.remote.background import in_background, in_parallel
 from ggufsmith.checkpoint.remote.copies import Copies, GarbledError, checksum
 from ggufsmith.checkpoint.remote.ranges import CONNECTIONS, RemoteFile
-from ggufsmith.checkpoint.remote.retries import StoppedError
+from ggufsmith.checkpoint.remote.retries import SECONDS_A_WAIT, StoppedError
 from ggufsmith.container import Bytes
 from ggufsmith.progress import Progress
 
@@ -122,7 +122,7 @@ class SlidingWindow:
         first = self._checked
         while True:
             with self._changed:
-                if self._wait(lambda: self._checked == len(self._chunks), 0.1):
+                if self._wait(lambda: self._checked == len(self._chunks), briefly=True):
                     return
             sizes = [chunk.stop - chunk.start for chunk in self._chunks[first:]]
             progress("Checking", sum(sizes[: self._checked - first]), sum(sizes))
@@ -273,8 +273,10 @@ class SlidingWindow:
             self._failure = self._failure or error
             self._changed.notify_all()
 
-    def _wait(self, is_ready: Callable[[], bool], seconds: float | None = None) -> bool:
-        self._changed.wait_for(lambda: self._failure or is_ready(), seconds)
+    def _wait(self, is_ready: Callable[[], bool], briefly: bool = False) -> bool:
+        while not self._changed.wait_for(lambda: self._failure or is_ready(), SECONDS_A_WAIT):
+            if briefly:
+                break
         if self._failure:
             raise self._failure
         return is_ready()
