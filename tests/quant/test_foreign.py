@@ -4,6 +4,7 @@ import json
 import sys
 
 import numpy as np
+import pytest
 
 from ggufsmith.container.types import NEWEST_TYPES, Q4_0, type_with_id
 from ggufsmith.quant.codec import decode
@@ -49,3 +50,16 @@ def test_every_type_that_ggml_decodes_is_known_and_the_newest_are_decoded_alike(
             np.testing.assert_array_equal(decode(stored, type).ravel(), wanted, type.name)
         if type in LEVELS:
             np.testing.assert_array_equal(decode(as_q4_0(stored, type), Q4_0).ravel(), wanted)
+
+
+@pytest.mark.parametrize("type", LEVELS, ids=str)
+def test_every_scale_widens_exactly_and_an_ordinary_one_uses_the_whole_range(type):
+    scales = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    scales = scales[np.isfinite(scales)]
+    stored = np.full((len(scales), type.block_bytes), 0b11100100, np.uint8)  # every number
+    stored[:, :2] = scales[:, None].view(np.uint8)
+    wide = as_q4_0(stored, type)
+    np.testing.assert_array_equal(decode(wide, Q4_0), decode(stored, type))
+    ordinary = abs(scales) > 1e-3
+    new = wide[:, :2].copy().view(np.float16).ravel()
+    np.testing.assert_array_equal(4 * abs(new[ordinary]), abs(scales[ordinary]))

@@ -35,12 +35,21 @@ def decode_foreign(stored: Bytes, type: TensorType) -> Floats:
 
 
 def as_q4_0(stored: Bytes, type: TensorType) -> Bytes:
-    """Rows of a type in LEVELS as Q4_0, which holds the same scale and numbers exactly."""
+    """Rows of a type in LEVELS as Q4_0, which holds the same weights exactly.
+
+    CUDA's error in a product is in proportion to the scale, so each block whose scale can be
+    divided exactly has its numbers spread over Q4_0's range, from -8 to 7.
+    """
     blocks = stored.reshape(-1, type.block_bytes)
     parts = type.block_weights // Q4_0.block_weights
-    codes = (LEVELS[type][blocks[:, 2:]] + 8).view(np.uint8).reshape(-1, parts, 2, 16)
+    scales = blocks[:, :2].copy().view(np.float16)
+    with np.errstate(invalid="ignore"):  # a damaged scale may be NaN
+        factors = np.where(scales / -4 * -4 == scales, np.int8(-4), np.int8(1))
+        scales /= factors
+    numbers = LEVELS[type][blocks[:, 2:]] * factors[:, :, None]
+    codes = (numbers + 8).view(np.uint8).reshape(-1, parts, 2, 16)
     out = np.empty((len(blocks), parts, Q4_0.block_bytes), np.uint8)
-    out[..., :2] = blocks[:, None, :2]
+    out[..., :2] = scales.view(np.uint8)[:, None]
     out[..., 2:] = codes[:, :, 0] | codes[:, :, 1] << 4
     return out.reshape(len(stored), stored.shape[1] // type.block_bytes * parts * Q4_0.block_bytes)
 

@@ -168,11 +168,18 @@ def assert_as_exact_as_the_cpu_back_end(target, type):
     assert (kl := mean_kl(truth, logits)) < factor * ours + rounding, (kl, ours)
 
 
+def random_blocks(random, type, rows, width):
+    """Without the bit that this clears, no byte is a NaN or a part of one."""
+    stored = random.integers(0, 256, (rows, type.row_bytes(width)), np.uint8) & 0xBF
+    if type == types.NVFP4:  # its scales have no sign: the CPU ignores that bit, and CUDA does not
+        stored.reshape(-1, type.block_bytes)[:, :4] &= 0x7F
+    return stored
+
+
 @pytest.mark.parametrize("type", types.NEWEST_TYPES, ids=str)
 def test_a_type_is_multiplied_as_it_is_or_widened_for_an_older_ggml(target, type):
     random = np.random.default_rng(0)
-    # Without this bit, no byte is a NaN or a part of one.
-    stored = random.integers(0, 256, (32, type.row_bytes(256)), np.uint8) & 0xBF
+    stored = random_blocks(random, type, 32, 256)
     weight = Tensor("weight", (32, 256), type, lambda start, stop: stored[start:stop])
     x, product = ops.Value(256), ops.Value(32)
     graph = Graph((ops.Input(x), ops.Linear(product, x, weight, None)), (product,))
@@ -192,7 +199,7 @@ def test_a_type_at_the_sizes_that_choose_a_gpu_kernel(one_target, name):
     if type in types.NATIVE_TYPES:
         stored = encode(random.standard_normal((256, 1024), np.float32), type)
     else:
-        stored = random.integers(0, 256, (256, type.row_bytes(1024)), np.uint8) & 0xBF
+        stored = random_blocks(random, type, 256, 1024)
     weight = Tensor("weight", (256, 1024), type, lambda start, stop: stored[start:stop])
     x, product = ops.Value(1024), ops.Value(256)
     graph = Graph((ops.Input(x), ops.Linear(product, x, weight, None)), (product,))
