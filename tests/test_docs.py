@@ -37,6 +37,7 @@ def props(tmp_path_factory):
     folder = tmp_path_factory.mktemp("props")
     chat_model = tiny("qwen2", **LONG)
     chat_model.copy(folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    chat_model.copy(folder / "ibm-granite" / "granite-3.1-1b-a400m-instruct")
     embedder(folder / MINILM)
     tiny("gpt2").copy(folder / "openai-community" / "gpt2")
     shutil.copy(chat_model.gguf(), folder / "model.gguf")
@@ -70,6 +71,7 @@ def start_server(arguments, stack):
 def test_examples(page, props, tmp_path, monkeypatch):
     text, names, port = page.read_text(), {}, "8000"
     monkeypatch.chdir(shutil.copytree(props, tmp_path / "here"))
+    monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     text = re.sub(r"--size \d+MB", "--size 200kB", text)  # which binds the stand-ins too
     with ExitStack() as stack:
@@ -77,6 +79,8 @@ def test_examples(page, props, tmp_path, monkeypatch):
             if language == "toml":
                 Path("jobs.toml").write_text(code)
             elif language == "python" and not code.startswith("class "):  # tests/arch checks that
+                if saved_as := re.match(r"# (\w+\.py)\n", code):  # a later block may import it
+                    Path(saved_as[1]).write_text(code)
                 exec(code.replace(":8000", f":{port}"), names)
             for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
                 program, *arguments = shlex.split(line, comments=True) or [""]
@@ -95,7 +99,8 @@ def test_examples(page, props, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_files_exist(page):
     text = page.read_text()
-    for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+    prose = re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.MULTILINE)
+    for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
