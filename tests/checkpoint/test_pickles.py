@@ -41,6 +41,7 @@ def test_every_kind_of_view_has_its_values(tmp_path, zipped):
         "mask": torch.ones(1, 1, 4, 4).tril().bool(),
         "scalar": torch.tensor(-1e4),
         "ids": torch.arange(5),
+        "in an untyped storage": torch.arange(6).to(torch.uint16),
     }
     tensors = read_pickled(
         save(saved | {"note": "0", "none": torch.zeros(0)}, tmp_path / "a.bin", zipped)
@@ -103,8 +104,25 @@ def test_a_file_that_was_zipped_again_is_never_misread(tmp_path, method):
     ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    with pytest.raises(Error, match=r"zipped again|not where torch"):
-        read_pickled(tmp_path / "b.bin")
+    if method == zipfile.ZIP_DEFLATED:
+        with pytest.raises(Error, match="zipped again"):
+            read_pickled(tmp_path / "b.bin")
+    else:
+        read = read_pickled(tmp_path / "b.bin")
+        assert all(np.array_equal(numbers(read[name]), saved[name]) for name in saved)
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [(b"K\x4d", "size is not the one announced"), (b"K\x0b", "runs past its storage")],
+    ids=["the storage's count", "the tensor's width"],
+)
+def test_a_size_that_is_untrue_is_refused(tmp_path, zipped, said, cause):
+    path = save({"a": torch.ones(7, 11), "b": torch.ones(64)}, tmp_path / "a.bin", zipped)
+    path.write_bytes(path.read_bytes().replace(said, b"K\x50", 1))
+    with pytest.raises(Error, match=cause):
+        read_pickled(path)
 
 
 def test_without_torch_the_extra_is_named(tmp_path, monkeypatch):

@@ -7,13 +7,12 @@ read from the file like any others, so memory stays flat in the zip format and i
 import io
 import math
 import pickle
-import pickletools
 import struct
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,12 +20,14 @@ from ggufsmith.checkpoint.elements import TORCH_TYPES
 from ggufsmith.container import Bytes, ByteSource, SourceFile, Tensor, remembering
 from ggufsmith.errors import Error, import_extra
 
-# What was saved, and a function from one of its storages to where that starts in the file.
-Loaded = tuple[Any, Callable[[Any], int]]
+# What was saved, and the bytes of the file that each of its storages has, by key.
+Loaded = tuple[Any, dict[str, range]]
 
 _ENVELOPES = ("state_dict", "model_state_dict", "model", "module")  # of training scripts
 _DOWNLOAD_IT = "leave out --stream"
 _MOST_PICKLE_BYTES = 1 << 25
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_OTHER_SIZE = "a tensor's size is not the one announced"
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a local header: the lengths of the name and the extra field
 
 
@@ -36,13 +37,13 @@ def read_pickled(source: Path | ByteSource) -> dict[str, Tensor]:
     if file.is_remote and not is_zip:
         raise Error("its format, from before torch 1.6, has no index", _DOWNLOAD_IT, file=path)
     torch = import_extra("torch", extra="torch", purpose=f"{path}: reading it")
-    load = _load_zip if is_zip else _load_old
+    load, parser = _load_zip if is_zip else _load_old, _PickleParser(torch)
     try:
         with warnings.catch_warnings(action="ignore"):
-            saved, offset_of = load(torch, file)
+            saved, places = load(parser, file)
         saved = next((saved[k] for k in _ENVELOPES if isinstance(saved.get(k), Mapping)), saved)
         return {
-            str(name): _tensor(file, str(name), value, offset_of(value.untyped_storage()))
+            str(name): _tensor(file, str(name), value, places[parser.key_of(value)])
             for name, value in saved.items()
             if isinstance(value, torch.Tensor)
         }
@@ -61,8 +62,38 @@ def read_pickled(source: Path | ByteSource) -> dict[str, Tensor]:
         ) from error
 
 
+class _PickleParser:
+    """The unpickler of `torch.load(weights_only=True)`, with storages that hold no data.
+
+    `torch.load` itself will not do: up to 2.10 it reads every storage, and tells no offsets.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._torch, self._unpickler = torch, torch._weights_only_unpickler.Unpickler
+        self._keys: dict[Any, str] = {}
+        self.sizes: dict[str, tuple[int, int]] = {}  # of each storage, in elements and in bytes
+
+    def parse(self, stream: BinaryIO) -> Any:
+        unpickler = self._unpickler(stream, encoding="utf-8")
+        unpickler.persistent_load = self._storage
+        return unpickler.load()
+
+    def key_of(self, tensor: Any) -> str:
+        return self._keys[tensor.untyped_storage()]
+
+    def _storage(self, reference: tuple[Any, ...]) -> Any:
+        torch, (_, kind, key, _, count, *view) = self._torch, reference
+        if any(view):
+            raise ValueError("it has a view of a storage, from before torch 0.4")
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        storage = torch.UntypedStorage(int(count) * dtype.itemsize, device="meta")
+        self.sizes.setdefault(key, (count, storage.nbytes()))
+        self._keys[storage] = key
+        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 class _Seekable(io.RawIOBase):
-    """What zipfile and torch take in the place of a path."""
+    """What zipfile takes in the place of a path."""
 
     def __init__(self, file: ByteSource) -> None:
         self._file, self._position = file, 0
@@ -87,67 +118,58 @@ class _Seekable(io.RawIOBase):
         return count
 
 
-def _load_zip(torch: Any, file: ByteSource) -> Loaded:
+def _load_zip(parser: _PickleParser, file: ByteSource) -> Loaded:
     records = {}
     with zipfile.ZipFile(_Seekable(file)) as archive:
         for entry in archive.infolist():
             if entry.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("it was zipped again after torch saved it")
-            if entry.filename.endswith("/byteorder") and archive.read(entry) != b"little":
-                raise ValueError("it is not little-endian")
-            if "/data/" not in entry.filename and entry.file_size > _MOST_PICKLE_BYTES:
-                raise ValueError(f"{entry.filename} is too long")
             lengths = _ZIP_ENTRY.unpack(file.read(entry.header_offset, _ZIP_ENTRY.size).tobytes())
-            records[entry.header_offset + _ZIP_ENTRY.size + sum(lengths)] = entry.file_size
+            start = entry.header_offset + _ZIP_ENTRY.size + sum(lengths)
+            records[entry.filename.partition("/")[2]] = range(start, start + entry.file_size)
 
-    def offset_of(storage: Any) -> int:
-        offset = int(storage._checkpoint_offset)
-        if records.get(offset) != storage.nbytes():  # torch predicts it without looking
-            raise ValueError("a tensor is not where torch would have put it")
-        return offset
+    def content(name: str) -> bytes:
+        if len(records[name]) > _MOST_PICKLE_BYTES:
+            raise ValueError(f"{name} is too long")
+        return file.read(records[name].start, len(records[name])).tobytes()
 
-    source = _Seekable(file) if file.is_remote else file.path
-    return torch.load(source, map_location="meta", weights_only=True), offset_of
+    if "byteorder" in records and content("byteorder") != b"little":
+        raise ValueError("it is not little-endian")
+    saved = parser.parse(io.BytesIO(content("data.pkl")))
+    places = {key: records[f"data/{key}"] for key in parser.sizes}
+    if any(len(places[key]) != size for key, (_, size) in parser.sizes.items()):
+        raise ValueError(_OTHER_SIZE)
+    return saved, places
 
 
-def _load_old(torch: Any, file: ByteSource) -> Loaded:
+def _load_old(parser: _PickleParser, file: ByteSource) -> Loaded:
     """Five pickles: three of preamble, the object, and its storages' keys. Then each storage."""
-    storages = []  # never touched, so never resident; in the order that the object names them
-
-    def note(storage: Any, location: str) -> Any:
-        storages.append(storage)
-        return storage
-
-    with torch.serialization.skip_data():
-        saved = torch.load(file.path, map_location=note, weights_only=True)
     with file.path.open("rb") as stream:
-        *_, named, keys = (
-            [text for _, text, _ in pickletools.genops(stream) if isinstance(text, str)]
-            for _ in range(5)
-        )
+        if parser.parse(stream) != _OLD_MAGIC:
+            raise ValueError("torch.save did not write it")
+        *_, saved, keys = (parser.parse(stream) for _ in range(4))
         position = stream.tell()
-    by_key = dict(zip(dict.fromkeys(filter(set(keys).__contains__, named)), storages, strict=True))
-    offsets = {}
+    places = {}
     for key in keys:
-        count, size = int.from_bytes(file.read(position, 8), "little"), by_key[key].nbytes()
-        if size not in (count, 2 * count, 4 * count, 8 * count):
-            raise ValueError("a tensor's size is not the one announced")
-        offsets[by_key[key].data_ptr()] = position + 8
-        position += 8 + size
-    return saved, lambda storage: offsets[storage.data_ptr()]
+        count, size = parser.sizes[key]
+        if int.from_bytes(file.read(position, 8), "little") != count:
+            raise ValueError(_OTHER_SIZE)
+        places[key] = range(position + 8, position + 8 + size)
+        position = places[key].stop
+    return saved, places
 
 
-def _tensor(file: ByteSource, name: str, saved: Any, storage_start: int) -> Tensor:
+def _tensor(file: ByteSource, name: str, saved: Any, place: range) -> Tensor:
     type, shape = TORCH_TYPES[str(saved.dtype)], tuple(saved.shape) or (1,)
-    size, storage_bytes = type.block_bytes, saved.untyped_storage().nbytes()
+    size = type.block_bytes
     first, strides = saved.storage_offset() * size, [step * size for step in saved.stride()]
     reach = size + sum((n - 1) * step for n, step in zip(saved.shape, strides, strict=True))
-    if 0 not in shape and first + reach > storage_bytes:
+    if 0 not in shape and first + reach > len(place):
         raise ValueError(f"{name} runs past its storage")
     if saved.is_contiguous():
-        return file.tensor(name, shape, type, storage_start + first)
+        return file.tensor(name, shape, type, place.start + first)
     # A transposed or repeated view, which torch saves as it lies in memory.
-    storage = file.tensor(name, (reach,), TORCH_TYPES["torch.uint8"], storage_start + first)
+    storage = file.tensor(name, (reach,), TORCH_TYPES["torch.uint8"], place.start + first)
 
     def read(start: int, stop: int) -> Bytes:
         held = storage.mapped() if storage.mapped else _held(storage)
