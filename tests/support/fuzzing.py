@@ -1,11 +1,12 @@
 """What is fuzzed: each kind of untrusted file, with valid samples, a use, and ways to damage it.
 
 A use may succeed or raise `ggufsmith.Error`; anything else is a fault. The seeded test and the
-coverage-guided run share all this.
+coverage-guided run share all this. Tests that make their own cases take only `seeds`.
 """
 
 import json
 import math
+import os
 import re
 import struct
 import warnings
@@ -52,6 +53,12 @@ ODD_VALUES = (
 _JSON_VALUE = re.compile(
     rb'(?<=[ \[])(?:"[^"]*"(?!:)|[-\d.e]+|true|false|null|\[[^][]*\]|\{[^{}]*\})'
 )
+
+
+def seeds(count):
+    """One round of `count` cases; or for scripts/fuzz-seeded, the rounds that it asks for."""
+    first, rounds = map(int, os.environ.get("FUZZ_ROUNDS", "0 1").split())
+    return range(first * count, (first + rounds) * count)
 
 
 class Target(NamedTuple):

@@ -1,6 +1,7 @@
 """Text to ids, in transformers' order: added tokens, normalizing, normalized tokens, merging."""
 
 import bisect
+import functools
 import re
 import unicodedata
 from collections import defaultdict
@@ -64,6 +65,8 @@ class _Finder:
                 map(_is_word_character, text[max(start - 1, 0) : start] + text[end : end + 1])
             ):
                 continue
+            if Flag.LSTRIP in token.flags and end <= taken:
+                continue  # it is whitespace, which the token before it has swallowed
             before = text[taken:start]
             if before := before.rstrip(_WHITESPACE) if Flag.LSTRIP in token.flags else before:
                 yield before
@@ -74,11 +77,21 @@ class _Finder:
             yield text[taken:]
 
 
+# Python's tables of Unicode change with its version, so for these two the library's decide.
+@functools.lru_cache(1 << 12)
 def _is_word_character(character: str) -> bool:
-    category = unicodedata.category(character)
-    if category == "So":  # circled letters count, and they alone among symbols have a case
-        return character.islower() or character.isupper()
-    return category[0] in "LM" or category in ("Nd", "Nl", "Pc") or character in "\u200c\u200d"
+    from tokenizers.pre_tokenizers import Whitespace
+
+    return Whitespace().pre_tokenize_str("a" + character)[0][0] != "a"
+
+
+def _composed(text: str) -> str:
+    if unicodedata.is_normalized("NFC", text):  # then also by the library's tables, which are older
+        return text
+    from tokenizers.normalizers import NFC
+
+    # By lines, across which nothing composes: it keeps two offsets for every byte.
+    return "\n".join(map(NFC().normalize_str, text.split("\n")))
 
 
 class Encoder:
@@ -95,10 +108,10 @@ class Encoder:
             token = _Added(id, table.types.item(id) in SPECIAL_TYPES, flags)
             text = table.tokens[id].removeprefix(SPACE if self._words else "")
             text = text.replace(" ", SPACE) if Flag.RESPELLED in flags else text
-            if text and Flag.NORMALIZED in flags:
-                normalized[self._normalize(text)] = token
-            elif text:
+            if text and Flag.NORMALIZED not in flags:
                 raw[text] = token
+            elif sought := text and self._normalize(text):  # BERT's cleaning may leave nothing
+                normalized[sought] = token
             if token.special and len(text) > 1:
                 special[text] = token
         self._raw, self._normalized, self._special = map(_Finder, (raw, normalized, special))
@@ -127,7 +140,7 @@ class Encoder:
                 continue
             prefix = self._rules.space_prefix
             opens = prefix in ("missing", "first") and not continues
-            wanted = prefix == "missing" if index else opens
+            wanted = (prefix == "missing" or self._rules.late_prefix) if index else opens
             if wanted and not part.startswith((" ", self._space)):
                 part = " " + part
             ids += self._merger.encode(part.replace(mark, ""))
@@ -149,7 +162,7 @@ class Encoder:
         if self._words:
             return self._words.normalize(text)
         if self._rules.nfc:
-            text = unicodedata.normalize("NFC", text)
+            text = _composed(text)
         if self._rules.space_prefix == "always" and not continues:
             text = self._space + text
         return text.replace(" ", self._space) if self._rules.early_escape else text

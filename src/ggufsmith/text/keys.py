@@ -107,4 +107,5 @@ class Flag(IntFlag):
     SINGLE_WORD = 4  # it is not found inside a word
     NORMALIZED = 8  # it is looked for after normalizing, and is itself normalized
     RESPELLED = 16  # its spaces were U+2581 in the checkpoint
-    ADDED = 32  # it is cut out although its type is normal
+    ADDED = 32  # it is a piece that is cut out too, whatever its type
+    NO_PIECE = 64  # it is only ever cut out, though a character or a word may be spelled alike

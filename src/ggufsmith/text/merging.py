@@ -76,6 +76,11 @@ class Merger:
         for id in table.ids_of_type(*SPECIAL_TYPES, TokenType.UNUSED):
             if len(table.tokens[id]) > 1:
                 self._ids.pop(table.tokens[id], None)
+        for id in np.flatnonzero(table.flags & Flag.NO_PIECE.value).tolist():
+            self._ids.pop(table.tokens[id], None)
+        self._byte_ids: list[int | None] = [None] * 256
+        self._unknown = None if table.rules.unknown == "dropped" else table.named.get("unk_token")
+        self._rank: Rank = self._rank_by_list
         listed = table.merges if table.lists_merges else []
         self._listed_ranks = dict(zip(listed, range(len(listed)), strict=True))
         self._cached = functools.lru_cache(_CACHED_WORDS)(self._word_ids)
@@ -90,7 +95,25 @@ class Merger:
         raise NotImplementedError
 
     def _word_ids(self, word: str) -> list[int]:
-        raise NotImplementedError
+        if self._table.rules.whole_words and word in self._ids:
+            return [self._ids[word]]
+        if self._unknown is None and not all(map(self._ids.__contains__, word)):
+            word = "".join(c for c in word if c in self._ids or self._as_bytes(c))
+        ids: list[int] = []
+        for symbol in merge(word, self._rank):
+            if symbol in self._ids:
+                ids.append(self._ids[symbol])
+            elif as_bytes := self._as_bytes(symbol):
+                ids += as_bytes
+            elif self._unknown is not None:
+                is_fused = self._table.rules.unknown == "fused" and ids[-1:] == [self._unknown]
+                ids += [] if is_fused else [self._unknown]
+        return ids
+
+    def _as_bytes(self, symbol: str) -> list[int]:
+        """Empty unless each of them has a piece."""
+        ids = [id for byte in symbol.encode() if (id := self._byte_ids[byte]) is not None]
+        return ids if len(ids) == len(symbol.encode()) else []
 
     def _rank_by_list(self, left: str, right: str) -> int | None:
         return self._listed_ranks.get(f"{left} {right}") if left + right in self._ids else None
@@ -101,39 +124,42 @@ class ByteLevelMerger(Merger):
         super().__init__(table)
         self._split = SPLITS[table.rules.pre]
         self._cut = cutter(self._split.patterns)
-        # A byte that has no token is dropped, as it is by transformers and llama.cpp.
-        self._spelling = [symbol if symbol in self._ids else None for symbol in BYTE_ALPHABET]
 
     def _words(self, text: str) -> list[str]:
         return self._cut(text) if self._split.spans_spaces else _AFTER_WORD.split(text)
 
     def _word_ids(self, word: str) -> list[int]:
-        symbols: list[str] = []
+        ids: list[int] = []
         for part in [word] if self._split.spans_spaces else self._cut(word):
-            part = part.encode().decode("latin-1").translate(self._spelling)
-            whole = self._table.rules.whole_words and part in self._ids
-            symbols += [part] if whole else merge(part, self._rank_by_list)
-        return [self._ids[symbol] for symbol in symbols]
+            ids += super()._word_ids(part.encode().decode("latin-1").translate(BYTE_ALPHABET))
+        return ids
 
 
 class SentencePieceMerger(Merger):
     def __init__(self, table: TokenTable) -> None:
         super().__init__(table)
         for id in np.flatnonzero(table.flags & Flag.RESPELLED.value).tolist():
-            self._ids[table.tokens[id].replace(" ", SPACE)] = id
-        self._byte_ids = [self._ids.get(f"<0x{byte:02X}>") for byte in range(256)]
+            if not table.flags[id] & Flag.NO_PIECE.value:
+                self._ids[table.tokens[id].replace(" ", SPACE)] = id
+        if table.rules.byte_fallback:
+            self._byte_ids = [self._ids.get(f"<0x{byte:02X}>") for byte in range(256)]
 
-        self._rank: Rank = self._rank_by_list if table.lists_merges else self._rank_by_score
+        if not table.lists_merges:
+            self._rank = self._rank_by_score
         if table.merge_ids is not None:
             pairs = table.merge_ids.astype(np.int64)
             codes = pairs[0::2] << 32 | pairs[1::2]
-            order = np.argsort(codes)
+            order = np.argsort(codes, kind="stable")
             self._codes, self._ranks = codes[order].data, order.data
             self._rank = self._rank_by_merge
 
         # A word starts at each space, unless some piece has a space after that same character.
         inner = "" if table.rules.cut_at_spaces else "".join(self._before_inner_spaces())
         start = f"(?<![{re.escape(inner)}])(?={SPACE})" if inner else f"(?={SPACE})"
+        # A whole stretch may be a piece, and a dropped character hides what a space comes after.
+        drops = self._unknown is None and None in self._byte_ids
+        if not table.rules.cut_at_spaces and (table.rules.whole_words or drops):
+            start = "(?!)"
         by_line = table.rules.cut_at_newlines
         self._word_start = re.compile(f"{start}|{_LINE_EDGE}" if by_line else start)
 
@@ -145,19 +171,8 @@ class SentencePieceMerger(Merger):
         return self._word_start.split(text.replace(" ", SPACE))
 
     def _word_ids(self, word: str) -> list[int]:
-        ids: list[int] = []
-        unknown = self._table.named.get("unk_token")
         whole = self._table.rules.cut_at_newlines and word[:1] == "\n" and word in self._ids
-        for symbol in [word] if whole else merge(word, self._rank):
-            if symbol in self._ids:
-                ids.append(self._ids[symbol])
-                continue
-            as_bytes = [id for b in symbol.encode() if (id := self._byte_ids[b]) is not None]
-            if len(as_bytes) == len(symbol.encode()):
-                ids += as_bytes
-            elif unknown is not None and ids[-1:] != [unknown]:
-                ids.append(unknown)
-        return ids
+        return [self._ids[word]] if whole else super()._word_ids(word)
 
     def _rank_by_score(self, left: str, right: str) -> float | None:
         id = self._ids.get(left + right)
@@ -167,6 +182,6 @@ class SentencePieceMerger(Merger):
         if left + right not in self._ids:
             return None
         code = self._ids.get(left, -1) << 32 | self._ids.get(right, -1)
-        index = bisect.bisect_left(self._codes, code)
-        found = index < len(self._codes) and self._codes[index] == code
+        index = bisect.bisect_right(self._codes, code) - 1  # of a repeated merge, the last counts
+        found = index >= 0 and self._codes[index] == code
         return self._ranks[index] if found else None

@@ -14,17 +14,26 @@ SPACE_PREFIXES = (
     "missing",  # each that does not start with a space
     "always",
 )
+# What becomes of characters that no piece spells.
+UNKNOWNS = (
+    "dropped",  # before merging, so that their neighbours meet
+    "each",  # becomes the unknown token
+    "fused",  # a run of them becomes one
+)
 
 
 @dataclass(frozen=True)
 class Rules:
     pre: str = ""  # a key of SPLITS, or empty for SentencePiece
     space_prefix: str = "none"
+    late_prefix: bool = False  # besides "always": what follows a normalized token gets one too
     nfc: bool = False  # compose accents first
-    whole_words: bool = False  # byte-level: a word in the vocabulary is taken without merging
+    whole_words: bool = False  # a word in the vocabulary is taken without merging
     early_escape: bool = False  # spaces are U+2581 by the time that normalized tokens are sought
     cut_at_spaces: bool = False  # SentencePiece: no piece runs across a space
     cut_at_newlines: bool = False  # likewise, and a run of them that is a piece is taken whole
+    byte_fallback: bool = True  # SentencePiece: a character with no piece is spelled in bytes
+    unknown: str = "fused"
 
     @property
     def usually_has_bos(self) -> bool:
@@ -35,7 +44,7 @@ class Rules:
     def standard(cls, model: str, pre: str, add_space_prefix: bool) -> "Rules":
         """What llama.cpp makes of the standard keys."""
         if pre:
-            return cls(pre, whole_words=SPLITS[pre].whole_words)
+            return cls(pre, whole_words=SPLITS[pre].whole_words, unknown="dropped")
         if model == WORD_PIECE:
             return cls(space_prefix="first")  # which only decoding sees
         if model == GEMMA4:

@@ -10,7 +10,7 @@ from ggufsmith.container import Weights, scalar
 from ggufsmith.errors import Error, warn
 from ggufsmith.text import keys
 from ggufsmith.text.keys import Flag, TokenType
-from ggufsmith.text.rules import SPACE_PREFIXES, Rules
+from ggufsmith.text.rules import SPACE_PREFIXES, UNKNOWNS, Rules
 from ggufsmith.text.splits import ALIASES, SPLITS
 
 
@@ -99,8 +99,9 @@ class TokenTable:
             value = scalar(self._weights, keys.OWN + field.name, type(field.default))  # type: ignore[type-var]
             if value is not None:
                 rules = replace(rules, **{field.name: value})  # type: ignore[arg-type]
-        if rules.space_prefix not in SPACE_PREFIXES:
-            raise self._damaged(keys.OWN + "space_prefix", "has an unknown value")
+        for name, known in ("space_prefix", SPACE_PREFIXES), ("unknown", UNKNOWNS):
+            if getattr(rules, name) not in known:
+                raise self._damaged(keys.OWN + name, "has an unknown value")
         if rules.pre not in (SPLITS if self.byte_level else ("",)):
             raise self._unknown_split(rules.pre)
         return rules

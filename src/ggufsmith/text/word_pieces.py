@@ -3,14 +3,23 @@
 import functools
 import re
 
-from ggufsmith.text.keys import TokenType
+from ggufsmith.text.keys import Flag, TokenType
 from ggufsmith.text.rules import SPACE
 from ggufsmith.text.table import TokenTable
 
+GOES_ON = "##"  # before a piece that starts no word
+_KEPT = re.compile(f"(?:{GOES_ON})+{SPACE}.")  # without its mark, it would pass for another piece
 LONGEST_WORD = 100  # characters; a longer one is unknown
 _ASCII_WORDS = re.compile(r"[A-Za-z0-9]+|[!-~]")
 _ASCII_CLEANING = dict.fromkeys([*range(32), 127], None) | dict.fromkeys(b"\t\n\r", " ")
 _MOST_REMEMBERED = 1 << 15  # words
+
+
+def stored_piece(piece: str) -> str:
+    """GGUF marks the pieces that start a word, where BERT marks the others."""
+    if _KEPT.match(piece):
+        return piece
+    return piece.removeprefix(GOES_ON) if piece[:-1].startswith(GOES_ON) else SPACE + piece
 
 
 class WordPieces:
@@ -24,9 +33,17 @@ class WordPieces:
         self._endings: dict[str, int] = {}
         for id in table.ids_of_type(TokenType.NORMAL, TokenType.USER_DEFINED):
             token = table.tokens[id]
-            if token.startswith(SPACE) and token != SPACE:
+            if table.flags[id] & Flag.NO_PIECE.value:
+                continue
+            if table.flags[id] & Flag.ADDED.value:  # a piece too, and spelled as it is cut out
+                token = stored_piece(token.removeprefix(SPACE))
+            elif table.types[id] != TokenType.NORMAL and not token.startswith(SPACE):
+                continue
+            if _KEPT.match(token):
+                self._endings[token.removeprefix(GOES_ON)] = id
+            elif token.startswith(SPACE) and token != SPACE:
                 self._starts[token[1:]] = id
-            elif table.types[id] == TokenType.NORMAL:
+            else:
                 self._endings[token] = id
         self._ids = functools.lru_cache(_MOST_REMEMBERED)(self._spell)
 

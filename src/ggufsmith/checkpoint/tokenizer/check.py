@@ -132,11 +132,15 @@ def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[i
 
     tokens, steps = source.pieces.tokens, source.steps
     usable = _usable_pieces(source, texts)
-    vocab = {tokens[id]: id for id in np.flatnonzero(usable).tolist()}
     merges = source.merges[usable[source.merges].all(axis=1)].tolist()
-    added = source.added.by_id
-    vocab |= {token.content: id for id, token in added.items()}
-    unknown = added.get(source.added.named.get("unk_token", -1))
+    added, unknown_id = source.added.by_id, source.fallback.id
+    pieces = {tokens[id]: id for id in np.flatnonzero(usable).tolist()}
+    unknown = None
+    if unknown_id is not None:
+        unknown = added[unknown_id].content if unknown_id in added else tokens[unknown_id]
+        pieces[unknown] = unknown_id
+    # The library numbers added tokens on from its count of pieces, so it gets ids of its own.
+    vocab = dict(zip(pieces, itertools.count()))
     description = {
         "normalizer": {"type": "Sequence", "normalizers": steps.normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps.pre_tokenizers},
@@ -145,16 +149,16 @@ def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[i
             "vocab": vocab,
             "merges": [[tokens[left], tokens[right]] for left, right, _ in merges],
             "ignore_merges": steps.ignore_merges,
-            "byte_fallback": not steps.byte_level,
-            "unk_token": unknown.content if unknown and not steps.byte_level else None,
-            "fuse_unk": True,
+            "byte_fallback": source.fallback.to_bytes,
+            "unk_token": unknown,
+            "fuse_unk": source.fallback.fused,
         },
     }
     if steps.word_piece and unknown:
         description["model"] = {
             "type": "WordPiece",
             "vocab": vocab,
-            "unk_token": unknown.content,
+            "unk_token": unknown,
             "continuing_subword_prefix": "##",
             "max_input_chars_per_word": LONGEST_WORD,
         }
@@ -163,7 +167,10 @@ def _reference_ids(source: SourceTokenizer, texts: Sequence[str]) -> list[list[i
     except Exception as error:  # it raises nothing more specific
         raise ValueError(error) from error
     library.add_tokens([AddedToken(token.content, **token.options) for token in added.values()])
-    return [source.before + library.encode(text).ids + source.after for text in texts]
+    ids = pieces | {token.content: id for id, token in added.items()}
+    by_own_id = {library.token_to_id(token): id for token, id in ids.items()}
+    found = (map(by_own_id.__getitem__, library.encode(text).ids) for text in texts)
+    return [[*source.before, *middle, *source.after] for middle in found]
 
 
 def _usable_pieces(source: SourceTokenizer, texts: Sequence[str]) -> Any:
@@ -177,6 +184,9 @@ def _usable_pieces(source: SourceTokenizer, texts: Sequence[str]) -> Any:
     else:
         text = text.replace(" ", SPACE)
     space = text[0]
+    if source.fallback.id is None:  # the neighbours of a character that is dropped may merge
+        kept = set(text).intersection(source.pieces.tokens)
+        text += "".join(filter(kept.__contains__, text))
     starts = {text[i : i + n] for n in (1, 2, 3, 4) for i in range(len(text))}
     starts |= {space + start[:3] for start in starts} | {f"<0x{digit:X}" for digit in range(16)}
     return np.array([token[:4] in starts for token in source.pieces.tokens])

@@ -44,7 +44,8 @@ PIPELINE_SCHEMA = {
     **dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor"), (_STEP, None)),
     "model": {
         **dict.fromkeys(("type", "continuing_subword_prefix", "end_of_word_suffix"), (str, None)),
-        "ignore_merges": (bool, None),
+        **dict.fromkeys(("ignore_merges", "byte_fallback", "fuse_unk"), (bool, None)),
+        "unk_token": (str, None),
         "merges": list,
     },
 }

@@ -37,6 +37,7 @@ from ggufsmith.checkpoint.tokenizer.steps import (
     flattened,
     sentencepiece_steps,
 )
+from ggufsmith.checkpoint.tokenizer.unknown import Fallback, fallback_of
 from ggufsmith.checkpoint.tokenizer.word_pieces import (
     BERT_CLASSES,
     BERT_TOKENS,
@@ -92,6 +93,7 @@ class SourceTokenizer:
     steps: Steps  # as transformers runs them
     saved_steps: Steps  # as tokenizer.json has them, where there is one
     added: AddedTokens
+    fallback: Fallback
     before: list[int]  # the ids that are put around a text
     after: list[int]
     settings: Mapping[str, Any]  # tokenizer_config.json
@@ -148,12 +150,13 @@ def read_source(folder: Path, config: Mapping[str, Any]) -> SourceTokenizer:
             defaults = _present(_LLAMA_TOKENS | {"pad_token": "<pad>"}, pieces)
         added = read_added_tokens(pieces, settings, defaults, rebuilt=bool(name))
         before, after = _surrounding_ids(pieces, settings, added.named, name)
+        fallback = fallback_of(pieces, steps, added.named, rebuilt=bool(name))
         is_gemma4 = model_type in _GEMMA4_TYPES and steps.only_escapes_spaces
         # The chat models leave the BOS to their template, and write nonsense in a text without it.
         if is_gemma4 and not before and "bos_token" in added.named:
             before = [added.named["bos_token"]]
     return SourceTokenizer(
-        pieces, merges, steps, saved or steps, added, before, after, settings,
+        pieces, merges, steps, saved or steps, added, fallback, before, after, settings,
         name, picked, declared, mends_split, is_gemma4, POOLED_BY in config,
     )  # fmt: skip
 
@@ -167,6 +170,7 @@ def _word_piece_source(folder: Path, settings: Mapping[str, Any], declared: str)
         steps = word_piece_steps(pieces, settings, from_class=bool(name))
         defaults = BERT_TOKENS if name else {}
         added = read_added_tokens(pieces, settings, defaults, rebuilt=bool(name))
+        fallback = fallback_of(pieces, steps, added.named, rebuilt=bool(name))
         if name:
             before, after = [added.named["cls_token"]], [added.named["sep_token"]]
         else:
@@ -175,7 +179,7 @@ def _word_piece_source(folder: Path, settings: Mapping[str, Any], declared: str)
         cause = "lacks [CLS] before a text, [SEP] after it or [UNK], all of which GGUF needs"
         raise Error(cause, f"copy the tokenizer files {FROM_THE_BASE}", file=pieces.path)
     return SourceTokenizer(
-        pieces, pieces.merges, steps, steps, added, before, after, settings,
+        pieces, pieces.merges, steps, steps, added, fallback, before, after, settings,
         name, name, declared, mends_split=False, is_gemma4=False, is_embedder=True,
     )  # fmt: skip
 
@@ -281,7 +285,20 @@ def _surrounding_ids(
         )
         return before, after
     before, after = [], []
-    for step in flattened(pieces.pipeline.get("post_processor"), "processors"):
+    steps = flattened(pieces.pipeline.get("post_processor"), "processors")
+    adding = [step for step in steps if step["type"] != "ByteLevel"]
+    # A second step takes the parts that the first has made for a pair of texts.
+    copies = sum(
+        sum("Sequence" in x for x in step.get("single", [{"Sequence"}])) for step in adding
+    )
+    if adding and (len(adding), copies) != (1, 1):
+        raise Error(
+            f"its post-processor has a text {copies} times, in {len(adding)} steps, and GGUF can "
+            "only put a token on each side of one",
+            f"leave one step and one $A in its post_processor, or copy {PIPELINE} {FROM_THE_BASE}",
+            file=pieces.path,
+        )
+    for step in adding:
         if step["type"] == "TemplateProcessing":
             side = before
             for item in step["single"]:
@@ -289,7 +306,7 @@ def _surrounding_ids(
                     side = after
                 else:
                     side += map(int, step["special_tokens"][item["SpecialToken"]["id"]]["ids"])
-        elif step["type"] != "ByteLevel":
+        else:
             before.append(int(step["cls"][1]))
             after.append(int(step["sep"][1]))
     if len(before) > 1 or len(after) > 1:

@@ -79,6 +79,7 @@ def flattened(step: Any, children: str) -> Iterator[dict[str, Any]]:
 _PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
 _ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _NFC = {"type": "NFC"}
+_PREFIXES = {"always": "missing", "first": "first", "never": "none"}  # by Metaspace's scheme
 QWEN_SPLITS = {"Qwen2": "qwen2", "Qwen3_5": "qwen35"}  # by class
 # Other ways in which files write parts of the same patterns.
 _SPELLINGS = {
@@ -145,7 +146,7 @@ def recognize(steps: Steps) -> Rules:
     for step in steps.normalizers:
         if step == _NFC:
             rules = replace(rules, nfc=True)
-        elif step == _PREPEND_SPACE and not steps.byte_level:
+        elif step == _PREPEND_SPACE and not steps.byte_level and rules.space_prefix == "none":
             rules = replace(rules, space_prefix="always")
         elif step == _ESCAPE_SPACES and not steps.byte_level:
             rules = replace(rules, early_escape=True)
@@ -184,17 +185,28 @@ def _isolated(step: Mapping[str, Any]) -> str:
     return pattern if step["behavior"] == "Isolated" or keeps_matches else ""
 
 
+def _cuts_at_spaces(step: Mapping[str, Any]) -> bool:
+    """And keeps all else."""
+    is_cut = step["type"] == "Split" and step["pattern"] == {"String": " "}
+    return is_cut and not (step["behavior"] == "Removed" and step["invert"])
+
+
 def _recognize_sentencepiece(steps: list[dict[str, Any]], rules: Rules) -> Rules:
+    if sum(step["type"] == "Metaspace" for step in steps) > 1:
+        raise UnknownRuleError(steps)
     escaped = rules.early_escape
     for step in steps:
         if step["type"] == "Metaspace" and step["replacement"] == SPACE:
             escaped = True
             rules = replace(rules, cut_at_spaces=step.get("split", True))
-            if rules.space_prefix == "none" and step.get("add_prefix_space", True):
-                schemes = {"always": "missing", "first": "first", "never": "none"}
-                rules = replace(rules, space_prefix=schemes[step.get("prepend_scheme", "always")])
-        elif not (escaped and step["type"] == "Split" and step["pattern"] == {"String": " "}):
-            raise UnknownRuleError(step)  # Gemma's cut at spaces finds none left
+            scheme = step.get("prepend_scheme", "always")
+            prefix = _PREFIXES[scheme] if step.get("add_prefix_space", True) else "none"
+            if rules.space_prefix == "none":
+                rules = replace(rules, space_prefix=prefix)
+            else:
+                rules = replace(rules, late_prefix=prefix == "missing")
+        elif not (escaped and _cuts_at_spaces(step)):  # as Gemma does, when none is left
+            raise UnknownRuleError(step)
     if not escaped:
         raise UnknownRuleError({"pre_tokenizer": steps or None})
     return rules

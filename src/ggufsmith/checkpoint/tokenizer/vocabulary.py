@@ -7,7 +7,7 @@ whatever else it takes to get transformers' ids.
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ggufsmith.checkpoint.tokenizer.pieces import FROM_THE_BASE, TEKKEN, Merges,
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_chat_templates, read_source
 from ggufsmith.checkpoint.tokenizer.steps import UnknownRuleError, recognize
-from ggufsmith.checkpoint.tokenizer.word_pieces import stored_piece
+from ggufsmith.checkpoint.tokenizer.unknown import BYTE_PIECES
 from ggufsmith.container import Metadata
 from ggufsmith.errors import Error, listed, notices, warn
 from ggufsmith.files import optional_json
@@ -32,8 +32,8 @@ from ggufsmith.text.rules import SPACE, Rules
 from ggufsmith.text.splits import SPLITS
 from ggufsmith.text.stops import MARKER, turn_end_id
 from ggufsmith.text.template import start_renderer
+from ggufsmith.text.word_pieces import stored_piece
 
-_BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 # Publishers round an embedding's rows up to a multiple of this or more, which adds few of them.
 _ROW_STEP, _MOST_PADDING = 32, 0.01
 _MEDIA_ROLES = ("image_token", "audio_token", "video_token")
@@ -92,8 +92,12 @@ def _word_piece_keys(source: SourceTokenizer, tokens: list[str]) -> Metadata:
             types[id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
             # llama.cpp finds a word in any case only as a piece, and a marker only as spelled.
             is_word = not token.special and token.content.isalnum()
-            stored[id] = SPACE * (is_word or token.content in pieces) + token.content
-            flags[id] = token.flags
+            is_taken = token.content in pieces or token.content.startswith(SPACE)
+            stored[id] = SPACE * (is_word or is_taken) + token.content
+            is_piece = source.pieces.tokens[id : id + 1] == [token.content]
+            flags[id] = token.flags | (
+                0 if token.special else Flag.ADDED if is_piece else Flag.NO_PIECE
+            )
     taken: set[str] = set()
     for id in range(len(stored)):
         while not stored[id] or stored[id] in taken:  # llama.cpp aborts on a repeated token
@@ -143,6 +147,8 @@ def _rule_keys(source: SourceTokenizer) -> Metadata:
             f"copy the tokenizer files {FROM_THE_BASE}",
             file=path,
         ) from error
+    to_bytes = source.fallback.to_bytes or bool(rules.pre)  # byte-level BPE has no such rule
+    rules = replace(rules, byte_fallback=to_bytes, unknown=source.fallback.rule)
     for oddity in oddities(source, rules, saved):
         warn(oddity)
     prefixed = not saved.pre and rules.space_prefix != "none"
@@ -165,7 +171,7 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
     tokens = source.pieces.tokens[:rows]
     tokens += [""] * (rows - len(tokens))
     lost = {id: token for id, token in enumerate(source.pieces.tokens[rows:], rows) if token}
-    needed = set(BYTE_ALPHABET) if source.steps.byte_level else _BYTE_PIECES | {SPACE}
+    needed = set(BYTE_ALPHABET) if source.steps.byte_level else BYTE_PIECES | {SPACE}
     loses_alphabet = not needed.isdisjoint(lost.values())
     # A text model often shares its tokenizer with a sibling that sees, and has no row for these.
     media = {source.added.named.get(role) for role in _MEDIA_ROLES}
@@ -212,6 +218,8 @@ def _with_rows(ids: list[int], rows: int) -> list[int]:
 
 def _named_ids(source: SourceTokenizer, config: Mapping[str, Any], rows: int) -> dict[str, int]:
     named = {role: id for role, id in source.added.named.items() if id < rows}
+    if (unknown := source.fallback.id) is not None and unknown < rows:
+        named["unk_token"] = unknown
     named |= dict(zip(["bos_token"], source.before, strict=False))
     named |= dict(zip(["eos_token"], source.after, strict=False))
     path = source.pieces.path.with_name("config.json")
@@ -270,7 +278,7 @@ def _token_keys(
         taken.add(text)
         stored[id] = text
 
-    for id in [id for id, token in enumerate(tokens) if not token or token in _BYTE_PIECES]:
+    for id in [id for id, token in enumerate(tokens) if not token or token in BYTE_PIECES]:
         if not tokens[id]:
             types[id] = TokenType.UNUSED
             store_unique(id, f"[PAD{id}]")
@@ -281,6 +289,9 @@ def _token_keys(
             continue
         text, flags[id] = token.content, token.flags
         is_piece = source.pieces.tokens[id : id + 1] == [text]
+        # Merges are listed, so only these two could be taken for a piece.
+        is_word = source.steps.ignore_merges and not token.special
+        flags[id] |= Flag.NO_PIECE.value if not is_piece and (len(text) == 1 or is_word) else 0
         # Fine-tunes often leave the markers of their template without the special flag.
         marks_turns = bool(MARKER.fullmatch(text)) and text in template
         marks_turns |= id in stop_ids and not text.isspace()
@@ -314,7 +325,7 @@ def _merge_keys(source: SourceTokenizer, tokens: list[str]) -> Metadata:
     merges = source.merges[kept[source.merges].all(axis=1)]
     if source.steps.byte_level:
         return {keys.MERGES: _spelled(merges, tokens)}
-    lacking = (int(piece[3:5], 16) for piece in _BYTE_PIECES.difference(tokens))
+    lacking = (int(piece[3:5], 16) for piece in BYTE_PIECES.difference(tokens))
     if any(byte > 0x7F or chr(byte) not in tokens for byte in lacking):  # Gemma's tab is itself
         warn(
             f"{pieces.path}: has no byte fallback, so llama.cpp will fail on a character that is "

@@ -1,4 +1,4 @@
-"""BERT's vocabulary and steps, from tokenizer.json or vocab.txt; and how GGUF spells its pieces."""
+"""BERT's vocabulary and steps, from tokenizer.json or vocab.txt."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,15 +13,13 @@ from ggufsmith.checkpoint.tokenizer.schemas import PIPELINE_SCHEMA
 from ggufsmith.checkpoint.tokenizer.steps import Steps
 from ggufsmith.errors import Error
 from ggufsmith.files import read_json, read_text
-from ggufsmith.text.rules import SPACE
-from ggufsmith.text.word_pieces import LONGEST_WORD
+from ggufsmith.text.word_pieces import GOES_ON, LONGEST_WORD
 
 BERT_CLASSES = ("Bert", "DistilBert", "Electra")
 BERT_TOKENS = {
     f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")
 }
 _LIST = "vocab.txt"
-_GOES_ON = "##"
 _WORDS = {"type": "BertPreTokenizer"}
 
 
@@ -57,7 +55,7 @@ def word_piece_steps(pieces: Pieces, settings: Mapping[str, Any], from_class: bo
         kinds = [step["type"] for step in (*saved.normalizers, *saved.pre_tokenizers)]
         if kinds != ["BertNormalizer", _WORDS["type"]]:
             raise config.unsupported(f"WordPiece after {' and '.join(kinds):.100}", "BERT's steps")
-        config.require("continuing_subword_prefix", [_GOES_ON])
+        config.require("continuing_subword_prefix", [GOES_ON])
         config.require("max_input_chars_per_word", [LONGEST_WORD])
         config.require("clean_text", [True])
         config.require("handle_chinese_chars", [True])
@@ -65,8 +63,3 @@ def word_piece_steps(pieces: Pieces, settings: Mapping[str, Any], from_class: bo
     normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
     case = {"lowercase": lowercase, "strip_accents": config.get("strip_accents", bool, lowercase)}
     return Steps([normalizer | case], [_WORDS])
-
-
-def stored_piece(piece: str) -> str:
-    """GGUF marks the pieces that start a word, where BERT marks the others."""
-    return piece.removeprefix(_GOES_ON) if piece[:-1].startswith(_GOES_ON) else SPACE + piece
