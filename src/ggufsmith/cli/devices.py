@@ -4,7 +4,7 @@ from typing import Any
 
 from ggufsmith.cli.options import Json
 from ggufsmith.cli.output import print_json, print_table
-from ggufsmith.errors import Error
+from ggufsmith.errors import Error, error_line
 from ggufsmith.quantities import human_bytes
 
 
@@ -30,10 +30,12 @@ def devices(json: Json = False) -> None:
     if ggml["devices"]:
         print("\nDevices of ggml")
         print_table([_device_row(device) for device in ggml["devices"]], "  ")
+    for family, reason in ggml.get("idle", {}).items():
+        print(f"\nNo {family} device: {reason}")
 
 
 def _ggml_report() -> dict[str, Any]:
-    from ggufsmith.runtime.backends.ggml.devices import list_devices, require_library
+    from ggufsmith.runtime.backends.ggml.devices import idle_families, list_devices, require_library
 
     try:
         ggml = require_library()
@@ -44,7 +46,8 @@ def _ggml_report() -> dict[str, Any]:
         | dict(zip(("free_bytes", "total_bytes"), device.memory(), strict=True))
         for device in list_devices(ggml)
     ]
-    return {"version": ggml.version, "library": str(ggml.path), "devices": found}
+    idle = {family: error_line(*reason) for family, reason in idle_families(ggml).items()}
+    return {"version": ggml.version, "library": str(ggml.path), "devices": found, "idle": idle}
 
 
 def _device_row(device: dict[str, Any]) -> tuple[str, str, str]:

@@ -9,6 +9,7 @@ import pytest
 from ggufsmith.errors import Error
 from ggufsmith.runtime.backends import Placement, open_backend
 from ggufsmith.runtime.backends.ggml import devices, search
+from ggufsmith.runtime.backends.ggml.advice import why_idle
 from ggufsmith.runtime.backends.ggml.library import Library
 from support import peers
 from support.command import refusal, succeed
@@ -81,6 +82,24 @@ def test_a_file_that_is_no_library_is_refused(tmp_path):
         Library(place(tmp_path / "libggml.so"))
 
 
+@pytest.mark.parametrize(
+    ("needed", "way_out"),
+    [("libcuda.so.99", "install NVIDIA's driver"), ("libcublas.so.99", "LD_LIBRARY_PATH")],
+)
+def test_a_missing_driver_or_toolkit_is_named(tmp_path, needed, way_out):
+    """Of a build that is linked to its GPU code, and of one that has it as a plug-in."""
+    compile, gone = ("cc", "-shared", "-xc", "-", "-o"), tmp_path / needed
+    peers.run(*compile, gone, f"-Wl,-soname,{needed}", input="int x;")
+    for name in ("libggml.so", "libggml-cuda.so"):
+        peers.run(*compile, tmp_path / name, "-xnone", "-Wl,--no-as-needed", gone, input="int y;")
+    gone.unlink()
+    with pytest.raises(Error, match=f"cannot be loaded: {needed}.*{way_out}"):
+        Library(tmp_path / "libggml.so")
+    cause, way = why_idle(tmp_path / "libggml.so", "cuda", [])
+    assert cause.startswith(f"libggml-cuda.so cannot be loaded: {needed}") and way_out in way
+    assert why_idle(tmp_path / "libggml.so", "metal", []) is None
+
+
 def test_without_ggml_the_way_to_install_it_is_given(monkeypatch, path):
     monkeypatch.setattr(devices, "load_library", lambda: None)
     assert "pip install '.[ggml]'" in refusal("run", path, "Hi", "--backend", "ggml")
@@ -113,12 +132,13 @@ def test_a_missing_gpu_is_an_error_with_its_install_line(without_gpu, path):
     for options, advice in [
         (["--device", "CUDA0"], "CMAKE_ARGS=-DGGML_CUDA=ON pip install"),
         (["--device", "metal"], "CMAKE_ARGS=-DGGML_METAL=ON pip install"),
-        (["--device", "vulkan", "--backend", "ggml"], "CMAKE_ARGS=-DGGML_VULKAN=ON pip install"),
+        (["--device", "vulkan", "--backend", "ggml"], "libggml-vulkan.so finds no GPU; check the"),
         (["--gpu-layers", 1], "there is no GPU"),
         (["--gpu-layers", 1, "--device", "cpu"], "needs a GPU"),
         (["--gpu-layers", -1, "--backend", "ggml"], "a whole number from 0 up"),
     ]:
         assert advice in (line := refusal("run", path, "Hi", *options)), line
+    assert "No vulkan device: libggml-vulkan.so finds no GPU" in succeed("devices")
 
 
 @pytest.mark.parametrize("backend", ["cpu", "numpy"])

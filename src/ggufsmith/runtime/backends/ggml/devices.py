@@ -4,12 +4,11 @@ from ctypes import byref, c_size_t
 from dataclasses import dataclass, field
 from functools import cache
 
-from ggufsmith.errors import Error, way_to_install
+from ggufsmith.errors import Error
 from ggufsmith.runtime.backends.ggml import library
+from ggufsmith.runtime.backends.ggml.advice import GPU_FAMILIES, way_to_build, why_idle
 from ggufsmith.runtime.backends.ggml.library import Handle, Library, load_library
-from ggufsmith.runtime.backends.ggml.search import VARIABLE
 
-_BUILD_OPTIONS = {"cuda": "CUDA", "metal": "METAL", "vulkan": "VULKAN"}
 _FAMILY_NAMES = {"mtl": "metal"}  # where ggml's name is not the one that people know
 
 
@@ -46,7 +45,7 @@ class Device:
 def require_library(device: str | None = None) -> Library:
     if ggml := load_library():
         return ggml
-    raise Error("ggml is not installed", _install_advice(device))
+    raise Error("ggml is not installed", way_to_build(device and _family(device)))
 
 
 @cache  # a forked child must not ask a GPU's driver
@@ -79,21 +78,17 @@ def choose_device(wanted: str | None) -> Device:
     if any(device.family == _family(name) for device in devices):
         raise Error(f"there is no device {wanted}: {found}", "choose one of those")
     missing = "no GPU" if name == "gpu" else f"no device {wanted}"
-    raise Error(f"there is {missing}: {found}", _install_advice(name))
+    for family, (cause, way_out) in idle_families(ggml).items():
+        if _family(name) in (family, "gpu"):
+            raise Error(f"there is {missing}: {cause}", way_out)
+    raise Error(f"there is {missing}: {found}", way_to_build(_family(name)))
 
 
-def _install_advice(device: str | None) -> str:
-    """How to get a ggml that has this kind of device."""
-    if device in (None, "cpu"):
-        line = way_to_install("ggml")
-    else:
-        option = _BUILD_OPTIONS.get(_family(device))
-        line = (
-            f"with the GPU's driver and toolkit in place, run: CMAKE_ARGS=-DGGML_{option or 'CUDA'}"
-            "=ON pip install --force-reinstall --no-deps --no-cache-dir --no-binary ggml-python "
-            f"ggml-python{'' if option else ' (or GGML_METAL, or GGML_VULKAN)'}"
-        )
-    return f"point {VARIABLE} at a build's libraries, or, {line}"
+def idle_families(ggml: Library) -> dict[str, tuple[str, str]]:
+    """The kinds of GPU that this build has code for and no device of, with cause and way out."""
+    absent = set(GPU_FAMILIES) - {device.family for device in list_devices(ggml)}
+    reasons = {family: why_idle(ggml.path, family, ggml.complaints) for family in sorted(absent)}
+    return {family: reason for family, reason in reasons.items() if reason}
 
 
 def _family(name: str | None) -> str:

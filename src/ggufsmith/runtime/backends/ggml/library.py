@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import re
+from collections import deque
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_void_p
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from ggufsmith.container import F32, TensorType
 from ggufsmith.errors import Error, log
 from ggufsmith.forks import TurnLock
+from ggufsmith.runtime.backends.ggml.advice import way_to_load
 from ggufsmith.runtime.backends.ggml.search import VARIABLE, find_library, plugin_folders
 
 Handle = int  # the address of one of ggml's structs
@@ -20,6 +22,7 @@ CPU_DEVICE, GPU_DEVICE, INTEGRATED_GPU_DEVICE = range(3)  # enum ggml_backend_de
 I32, I64 = 26, 27  # enum ggml_type
 _OLDEST, _TOO_NEW = (0, 12), (2, 0)
 _PRECISION_F32 = 10
+_LOG_ERROR = 4  # enum ggml_log_level
 _OTHER_BUILD = f"point {VARIABLE} at a build from 0.12 to 1.x, or install the extra '.[ggml]'"
 
 
@@ -107,7 +110,8 @@ class Library:
         try:
             self._dll = ctypes.CDLL(str(path))  # which finds its siblings' symbols too
         except OSError as error:
-            raise Error(f"cannot be loaded: {error}", _OTHER_BUILD, file=path) from error
+            way_out = way_to_load(error) or _OTHER_BUILD
+            raise Error(f"cannot be loaded: {error}", way_out, file=path) from error
         self.version = self._usable_version()
         for names, types in _FUNCTIONS.items():
             for name in names.split():
@@ -118,9 +122,10 @@ class Library:
         unified = hasattr(self._dll, "ggml_prec_set_acc")  # 1.0 merged the two older functions
         self._set_precision = {
             op: self._bind("prec_set_acc" if unified else f"{op}_set_prec", None, _P, c_int)
-            for op in ("mul_mat", "flash_attn_ext")
+            for op in ("mul_mat", "flash_attn_ext", *["mul_mat_id"] * unified)
         }
-        self._log = _LogCallback(_log_quietly)
+        self.complaints: deque[str] = deque(maxlen=8)  # the last errors that ggml has logged
+        self._log = _LogCallback(self._log_quietly)
         self.log_set(self._log, None)
         atexit.register(self.log_set, None, None)  # C++ destructors outlive the interpreter
         self._load_plugins()
@@ -151,9 +156,12 @@ class Library:
         self.free(context)
         return bool(values == 3)  # the token's result, and the states
 
-    def accumulate_in_f32(self, op: str, node: Handle) -> None:
-        """GPUs would otherwise sum in f16, which overflows on real models."""
-        self._set_precision[op](node, _PRECISION_F32)
+    def accumulate_in_f32(self, op: str, node: Handle) -> Handle:
+        """GPUs would otherwise sum in f16, which overflows on real models. Before 1.0, this
+        cannot be asked of the experts' products."""
+        if op in self._set_precision:
+            self._set_precision[op](node, _PRECISION_F32)
+        return node
 
     def knows(self, type: TensorType) -> bool:
         """ggml aborts on an id beyond its table, and a fork may give a name to other blocks."""
@@ -183,6 +191,12 @@ class Library:
         function.restype, function.argtypes = result, arguments
         return function
 
+    def _log_quietly(self, level: int, text: bytes, user_data: Handle | None) -> None:
+        line = text.decode(errors="replace").rstrip()
+        log.debug("ggml: %s", line)
+        if level == _LOG_ERROR:
+            self.complaints.append(line)
+
     def _load_plugins(self) -> None:
         for folder in plugin_folders(self.path):
             if folder.is_dir():  # ggml_backend_load_all would search the current directory
@@ -209,7 +223,3 @@ def _load_once() -> Library | None:
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
-def _log_quietly(level: int, text: bytes, user_data: Handle | None) -> None:
-    log.debug("ggml: %s", text.decode(errors="replace").rstrip())
