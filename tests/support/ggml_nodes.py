@@ -7,15 +7,20 @@ def op_name(ggml, node):
     return ggml._bind("op_desc", c_char_p, c_void_p)(node).decode()
 
 
+def node_names(backend):
+    return [name for name, _ in _nodes(backend)]
+
+
 def devices_of(backend, *nodes):
     """The device that ran each node of the last step; by default, of all that compute something."""
+    views = "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"
+    return [at for name, at in _nodes(backend) if (name in nodes if nodes else name not in views)]
+
+
+def _nodes(backend):
     plan = list(backend._plans._plans.values())[-1]
-    bind, found = plan._ggml._bind, []
+    bind = plan._ggml._bind
     for i in range(bind("graph_n_nodes", c_int, c_void_p)(plan._graph)):
         node = bind("graph_node", c_void_p, c_void_p, c_int)(plan._graph, i)
-        name = op_name(plan._ggml, node)
-        if name in nodes if nodes else name not in ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"):
-            stream_of = bind("backend_sched_get_tensor_backend", *[c_void_p] * 3)
-            stream = stream_of(plan._scheduler, node)
-            found.append(bind("backend_name", c_char_p, c_void_p)(stream).decode())
-    return found
+        stream = bind("backend_sched_get_tensor_backend", *[c_void_p] * 3)(plan._scheduler, node)
+        yield op_name(plan._ggml, node), bind("backend_name", c_char_p, c_void_p)(stream).decode()

@@ -15,6 +15,7 @@ TARGETS = {
     "target": [CHOSEN] if CHOSEN else VERSIONS,
     "one_target": [CHOSEN or VERSIONS[-1]],  # for what no version could change
     "gpu": [each for each in [CHOSEN or SOFTWARE_GPU] if each.device != "cpu"],
+    "real_gpu": [CHOSEN] if CHOSEN else [],  # too slow in software
     "software_gpu": [] if CHOSEN else [SOFTWARE_GPU],
     "fillable_gpu": [] if CHOSEN else [FILLABLE_GPU],
     "without_gpu": [] if CHOSEN else [VERSIONS[0]],
@@ -23,7 +24,9 @@ TARGETS = {
 
 def pytest_generate_tests(metafunc):
     for argument in TARGETS.keys() & metafunc.fixturenames:
-        metafunc.parametrize(argument, TARGETS[argument], ids=lambda target: target.name)
+        way = "the suite's own devices" if CHOSEN else "a real GPU: run scripts/check-gpu"
+        none = pytest.param(None, id="none", marks=pytest.mark.skip(f"needs {way}"))
+        metafunc.parametrize(argument, TARGETS[argument] or [none], ids=lambda target: target.name)
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -117,6 +117,14 @@ def test_a_full_gpu_suggests_a_layer_count(fillable_gpu):
         backend.step(Batch.whole([0] * 512))
 
 
+def test_a_cache_beyond_the_real_size_of_a_gpu_is_refused(real_gpu):
+    with real_gpu.open(graph := heavy_graph(1)) as backend:
+        tokens = backend.device.memory()[1] // (2 * WIDTH)  # twice as many as it has room for
+        with pytest.raises(Error, match="is out of memory; try --gpu-layers 0"):
+            backend.write_cache(0, empty_cache(graph, tokens), tokens)
+        assert not backend.step(Batch.whole([0]))[0].any()
+
+
 def test_running_out_on_the_cpu_device_is_survived(without_gpu):
     graph = heavy_graph(1)
     with without_gpu.open(graph) as backend:

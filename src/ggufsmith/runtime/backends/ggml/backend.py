@@ -1,5 +1,6 @@
 """The back end itself: it chooses a device for each layer, and feeds batches to plans."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -37,6 +38,7 @@ from ggufsmith.runtime.backends.ggml.states import States, groups_of
 from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
 from ggufsmith.runtime.backends.sources import source_rows
 
+_FLASH_VARIABLE = "GGUFSMITH_FLASH_ATTENTION"
 _PLANNED_TOKENS = 4096  # the cache that "as many layers as fit" leaves room for by default
 _QUICK_TOKENS = 16  # a step of no more is over before anyone waits for Ctrl-C
 # Each group of runs adds nodes to every recurrence, and two inputs to the graph. Older versions of
@@ -73,6 +75,7 @@ class GgmlBackend(Backend):
         shared = (op for op in graph.ops if isinstance(op, ops.SharedAttention))
         self._selected_windows = {op.owner.window for op in shared if op.out in selected}
 
+        self._flash = os.environ.get(_FLASH_VARIABLE) != "0"
         self._plans = Plans()
         self._cache = Cache(
             {op: homes[op] for op in graph.attentions}, self.in_blocks, self._plans.clear
@@ -158,10 +161,22 @@ class GgmlBackend(Backend):
                 inputs["slots", group, height] = rows
         outputs = len(inputs["outputs"]) if self._loaded.selected else 0
         groups = groups_of(runs) if self.is_recurrent else ()
-        shape = Shape(sum(run.count for run in runs), outputs, tuple(spans.items()), groups)
+        tokens = sum(run.count for run in runs)
+        shape = Shape(tokens, outputs, tuple(spans.items()), groups, self._flash)
         plan = self._plans.get(self._loaded, shape, self._streams)
-        long = shape.tokens > _QUICK_TOKENS and not self.gpu_layers
+        long = tokens > _QUICK_TOKENS and not self.gpu_layers
         self._compute(lambda: plan.run(inputs, results), interruptible=long)
+        if plan.overflowed(results):
+            self._give_up_flash()
+            plan = self._plans.get(self._loaded, shape._replace(flash=False), self._streams)
+            self._compute(lambda: plan.run(inputs, results))  # into the same cells
+
+    def _give_up_flash(self) -> None:
+        cause = f"a step on {self.device.name} is not finite, as when flash attention overflows"
+        if self.is_recurrent:  # its states have moved on, so the step cannot run again
+            raise Error(cause, f"set {_FLASH_VARIABLE}=0 and load the model again")
+        warn(f"{cause}; plain attention takes over, which is slower")
+        self._flash = False
 
     def _compute(self, work: Callable[[], Made], interruptible: bool = False) -> Made:
         """GNU OpenMP keeps a team for each thread, and after a fork waits for the dead one."""

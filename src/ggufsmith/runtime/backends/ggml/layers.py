@@ -7,6 +7,7 @@ from itertools import pairwise
 from ggufsmith.container import BF16, F16, Tensor
 from ggufsmith.container.types import Q8_0
 from ggufsmith.graph import Graph, ops
+from ggufsmith.runtime.backends.ggml.limits import CUDA_BUILDS
 
 MOST_STEP_TOKENS = 512  # a larger batch runs in pieces, which bounds scratch memory
 _DRIVER_BYTES = 512 << 20  # kernels, and the pools that ggml's GPU code keeps for itself
@@ -54,7 +55,7 @@ def layers_that_fit(
         state = max([state, *(4 * math.prod(op.shape) for op in layer.recurrences)])
         scratch += 2 * sequences * state
         # For F32 sums, CUDA widens a 16-bit matrix into a pool, and aborts if that does not fit.
-        widened = (m for m in layer.matrices() if m.type in (F16, BF16) and family == "cuda")
+        widened = (m for m in layer.matrices() if m.type in (F16, BF16) and family in CUDA_BUILDS)
         copied = max([copied, *(2 * matrix.nbytes for matrix in widened)])
         if held + scratch + copied + _DRIVER_BYTES > free_bytes:
             return count

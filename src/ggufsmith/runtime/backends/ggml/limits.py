@@ -14,6 +14,7 @@ from ggufsmith.runtime.backends.widening import widened
 
 # The types that ggml multiplies: every usable version does, but for the newest.
 MATRIX_TYPES = {type.name for type in (*KERNEL_TYPES, *NEWEST_TYPES)}
+CUDA_BUILDS = ("cuda", "rocm", "musa")  # the families that are compiled from its CUDA source
 _MOST_EXPERTS = 1024  # that a GPU sorts
 _UNTRIED_WITH_RECURRENCES = ((0, 13), (0, 14))  # between two forms of ggml_gated_delta_net
 _GPU_DELTA_WIDTHS = (16, 32, 64, 128)
@@ -54,7 +55,7 @@ def lacks_flash_kernel(family: str, op: ops.Attention) -> bool:
     it claims any shared KV head, and on some cards aborts unless fours of heads share one."""
     is_odd_cap = op.softcap is not None and op.head_width not in (128, 256)
     is_odd_group = op.head_width > 256 and op.heads // op.kv_heads % 4 > 0
-    return family == "cuda" and (is_odd_cap or is_odd_group)
+    return family in CUDA_BUILDS and (is_odd_cap or is_odd_group)
 
 
 def lacks_recurrent_kernel(op: ops.Recurrence) -> bool:

@@ -6,7 +6,7 @@ here use our order. The value of every op is a contiguous F32 matrix.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 from ggufsmith.container import F16, F32, TensorType
@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     outputs: int
     spans: tuple[tuple[int | None, range], ...]  # for each window, the cache cells that are read
     groups: tuple[Group, ...]  # the batch's runs, if the graph has recurrences
+    flash: bool  # whether a GPU may use flash attention
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ class LoadedGraph:
     states: States
     selected: frozenset[ops.Value]  # those with a row for each output, not for each token
 
+    @cached_property
+    def attended(self) -> frozenset[ops.Value]:
+        """What ropes and attentions read. A norm or rope that makes one enters the graph only with
+        its reader, since GPUs fuse a norm, a rope and the store if they come in a row."""
+        readers = (op for op in self.graph.ops if isinstance(op, ops.Rope | ops.Attention))
+        return frozenset(x for op in readers for x in op.operands().values())
+
     def most_tensors(self, shape: Shape) -> int:
         """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 24 and 17
         more on blocks, and experts 29 with two more for each that is chosen and five for each
@@ -59,7 +67,7 @@ class LoadedGraph:
             isinstance(op, ops.Attention | ops.SharedAttention) for op in graph.ops
         )
         recurring = TENSORS_PER_GROUP * len(shape.groups) * len(graph.recurrences)
-        return 8 * len(graph.ops) + attending + mixing + recurring + len(graph.results) + 8
+        return 8 * len(graph.ops) + attending + mixing + recurring + len(graph.results) + 10
 
 
 class Lowered:
@@ -76,15 +84,20 @@ class Lowered:
         self.nodes = self._node = Nodes(loaded.ggml, loaded.most_tensors(shape))
         self._values: dict[ops.Value, Handle] = {}
         self._moved: dict[tuple[ops.Value, Device], Handle] = {}
+        self._heads: dict[tuple[ops.Value, int], Handle] = {}  # values as they were before _flatten
+        self.may_overflow = False  # whether a GPU's flash attention is among the nodes
         try:
             for op in loaded.graph.ops:
                 if self._rows(op.out):
-                    self._values[op.out] = self._node.append(self._lower(op))
+                    self._values[op.out] = self._lower(op)
+                    if not (isinstance(op, ops.Norm | ops.Rope) and op.out in loaded.attended):
+                        self._node.append(self._values[op.out])
         except BaseException:
             self.nodes.arena.close()
             raise
         makers = {op.out: op for op in loaded.graph.ops}
         self.results = [self._result(makers[value]) for value in loaded.graph.results]
+        self.witness = self._witness() if self.may_overflow else None
 
     def _lower(self, op: ops.Op) -> Handle:
         node, values = self._node, self._values
@@ -165,12 +178,15 @@ class Lowered:
         def picked(x: Handle) -> Handle:
             return node("get_rows", node("reshape_3d", x, 1, op.count, rows), chosen)
 
+        def multiply(name: str, x: Handle) -> Handle:
+            y = node("mul_mat_id", weights[op, name], x, chosen)
+            return node.ggml.accumulate_in_f32("mul_mat_id", y)
+
         def product(name: str, x: Handle) -> Handle:
             """[rows, chosen, outputs]"""
-            y = node("mul_mat_id", weights[op, name], x, chosen)
+            y = multiply(name, x)
             if name in op.products:
-                low = node("mul_mat_id", weights[op, f"{name}_a"], x, chosen)
-                y = node("add", y, node("mul_mat_id", weights[op, f"{name}_b"], low, chosen))
+                y = node("add", y, multiply(f"{name}_b", multiply(f"{name}_a", x)))
             has_bias = f"{name}_bias" in op.tensors()
             return node("add_id", y, weights[op, f"{name}_bias"], chosen) if has_bias else y
 
@@ -186,9 +202,10 @@ class Lowered:
         x = self._split(op.x, op.x.width)
         hidden = self._gated(op.function, product("gate", x), product("up", x))
         each, row_bytes = node("mul", product("down", hidden), shares), 4 * op.out.width
+        sizes = op.out.width, rows, op.chosen * row_bytes
+        # The views come first, since GPUs fuse the sums that come in a row.
         first, *others = (
-            node("view_2d", each, op.out.width, rows, op.chosen * row_bytes, i * row_bytes)
-            for i in range(op.chosen)
+            node.append(node("view_2d", each, *sizes, i * row_bytes)) for i in range(op.chosen)
         )
         return reduce(partial(node, "add"), others, first)
 
@@ -199,7 +216,10 @@ class Lowered:
         if op.weight is not None:
             x = self._node("mul", x, self._loaded.weights[op, "weight"])
         x = self._biased(x, op)
-        return self._flatten(x, op.out) if grouped else x
+        if not grouped:
+            return x
+        self._heads[op.out, op.group] = x
+        return self._flatten(x, op.out)
 
     def _rope(self, op: ops.Rope) -> Handle:
         rotated = self._node(
@@ -265,12 +285,14 @@ class Lowered:
         out = node("flash_attn_ext", q, keys, values, mask, owner.scale, 0.0, owner.softcap or 0.0)
         self._loaded.ggml.accumulate_in_f32("flash_attn_ext", out)
         self._add_sinks("flash_attn_ext", out, owner)
-        if lacks_flash_kernel(device.family, owner) or not device.supports(out):
+        is_barred = device.is_gpu and not self._shape.flash
+        if is_barred or lacks_flash_kernel(device.family, owner) or not device.supports(out):
             if not is_tiled:  # blocks cannot be transposed
                 keys, values = widened(layer.keys), widened(layer.values)
             out = self._plain_attention(owner, q, keys, values, mask)
         else:
             node.pin(out, device)
+            self.may_overflow |= device.is_gpu
         return self._rotated(self._flatten(out, op.out), op.out, owner)
 
     def _plain_attention(
@@ -302,16 +324,27 @@ class Lowered:
         self._loaded.ggml.set_output(result)
         return result
 
+    def _witness(self) -> Handle | None:
+        """[tokens, 1], of the last values that go into the cache, unless the results show every
+        token. An overflow in any layer before reaches each of their columns."""
+        if not self._loaded.selected or self._shape.outputs == self._shape.tokens:
+            return None
+        v = self._loaded.graph.attentions[-1].v
+        column = self._node("view_2d", self._values[v], 1, self._shape.tokens, 4 * v.width, 0)
+        witness = self._node.append(self._node("cont", column))
+        self._loaded.ggml.set_output(witness)
+        return witness
+
     def _multiply(self, matrix: Handle, x: Handle) -> Handle:
-        product = self._node("mul_mat", matrix, x)
-        self._loaded.ggml.accumulate_in_f32("mul_mat", product)
-        return product
+        return self._loaded.ggml.accumulate_in_f32("mul_mat", self._node("mul_mat", matrix, x))
 
     def _biased(self, x: Handle, op: ops.Linear | ops.Norm) -> Handle:
         return x if op.bias is None else self._node("add", x, self._loaded.weights[op, "bias"])
 
     def _split(self, x: ops.Value, width: int) -> Handle:
         """[rows, parts, width]."""
+        if (x, width) in self._heads:
+            return self._heads[x, width]
         return self._node("reshape_3d", self._values[x], width, x.width // width, self._rows(x))
 
     def _flatten(self, x: Handle, out: ops.Value) -> Handle:

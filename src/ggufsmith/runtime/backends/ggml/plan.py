@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from ctypes import c_void_p
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.container import Floats
@@ -59,6 +60,17 @@ class Plan:
         for source, result in zip(self._lowered.results, results, strict=True):
             if source is not None:
                 download(self._ggml, source, result)
+
+    def overflowed(self, results: Sequence[Floats]) -> bool:
+        """In the last run. Whatever precision is asked for, CUDA's and Vulkan's flash attention
+        sum the values in F16. The next product spreads an infinity over every column."""
+        if not self._lowered.may_overflow:
+            return False
+        columns = [result[:, 0] for result in results]
+        if witness := self._lowered.witness:
+            columns.append(np.empty(self._ggml.nbytes(witness) // 4, np.float32))
+            download(self._ggml, witness, columns[-1])
+        return not all(np.isfinite(column).all() for column in columns)
 
     def _pin(self, nodes: Nodes, streams: Mapping[Device, Handle]) -> None:
         for node, device in nodes.pinned.items():
