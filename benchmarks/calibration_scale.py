@@ -15,7 +15,7 @@ from common import GGUFSMITH, cost, print_header, print_row
 from ggufsmith.calibrate.calibration import calibration_memory
 from ggufsmith.container import read_gguf
 from ggufsmith.container.writer import write_gguf
-from models import ONE_B, random_llama
+from models import ONE_B, random_model
 
 SHAPES = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
@@ -34,7 +34,7 @@ def model(shape, layers):
     tokenizer = {key: value for key, value in stored.items() if key.startswith("tokenizer.")}
     config = ONE_B | SHAPES[shape] | {"num_hidden_layers": layers}
     vocabulary = np.size(tokenizer["tokenizer.ggml.token_type"])
-    return random_llama(config, vocabulary, tokenizer, "BF16")
+    return random_model(config, vocabulary, tokenizer, "BF16")
 
 
 def main():

@@ -1,137 +1,104 @@
-"""Tokens a second of a Q4_K_M model shaped like Llama 2 7B, beside the device's bandwidth limit.
+"""Race the ggml back end against llama-bench on one device, with the same libraries of ggml.
 
-    python benchmarks/gpu_speed.py [--device cuda] [--layers 32] [--llama-bench PATH]
+    python benchmarks/gpu_speed.py [--device cuda] [--model llama2-7b:Q4_K_M ...] [--rounds 3]
 
-The weights are random, so this needs no network. Decoding reads every matrix once for each token,
-so bandwidth over those bytes is the most that any runtime gets. A llama-bench that was built for
-the device runs the same file, in turns with us.
+The weights are random, so this needs no network. Our side is what `ggufsmith bench` measures,
+sampling included, which llama-bench leaves out. llama-bench must lie beside the libraries, as in
+the builds of scripts/get-peers; without it, only our side runs.
 """
 
 import argparse
-import ctypes
 import json
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
+import ggufsmith
 from common import print_header, print_row, run, spread
-from ggufsmith import arch
 from ggufsmith.container.writer import write_gguf
-from ggufsmith.graph import ops
-from ggufsmith.graph.graph import Graph
-from ggufsmith.runtime.backends import Placement, open_backend
-from ggufsmith.runtime.backends.base import Batch, Run
-from models import ONE_B, random_llama, random_tensor
+from ggufsmith.evaluate.speed import measure_speed
+from ggufsmith.machine import thread_count
+from ggufsmith.runtime.backends.ggml.devices import choose_device
+from models import random_model
+from shapes import CONFIGS
 
-SEVEN_B = ONE_B | {"hidden_size": 4096, "intermediate_size": 11008, "num_key_value_heads": 32}
-VOCABULARY = 32000
-EVERY_LAYER = 1 << 30
-_CUDA_MEMORY_KILOHERTZ, _CUDA_BUS_BITS = 36, 37  # enum CUdevice_attribute
+MODELS = ["llama2-7b", "1b", "1b:F16", "qwen3-30b-a3b", "qwen3.5-0.8b", "gemma4-e2b"]
+_NORMAL, _UNKNOWN, _CONTROL, _BYTE = 1, 2, 3, 6  # types of tokens
 
 
-def model_weights(layers):
-    no_tokenizer = {"tokenizer.ggml.model": "none", "llama.vocab_size": np.uint32(VOCABULARY)}
-    return random_llama(SEVEN_B | {"num_hidden_layers": layers}, VOCABULARY, no_tokenizer, "Q4_K_M")
+def tokenizer_keys(vocabulary):
+    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    words = [f"▁{number}" for number in range(vocabulary - len(special))]
+    types = [_UNKNOWN, _CONTROL, _CONTROL] + 256 * [_BYTE] + len(words) * [_NORMAL]
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": special + words,
+        "tokenizer.ggml.scores": np.zeros(vocabulary, np.float32),
+        "tokenizer.ggml.token_type": np.array(types, np.int32),
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+    }
 
 
-def median_seconds(backend, batches, rounds):
-    """The first round is left out: it loads kernels and builds graphs."""
-    times = []
-    for _ in range(rounds + 1):
-        start = time.perf_counter()
-        results = [backend.step(batch)[0] for batch in batches]
-        times.append(time.perf_counter() - start)
-        if not all(np.isfinite(result).all() for result in results):
-            raise SystemExit("the results are not finite")
-    return statistics.median(times[1:])
-
-
-def last_of(start, count):
-    tokens = np.arange(start, start + count, dtype=np.int32)
-    return Batch(tokens, [Run(0, start, count)], np.array([count - 1], np.int32))
-
-
-def our_rates(backend, prompt, decode):
-    return [
-        prompt / median_seconds(backend, [last_of(0, prompt)], 3),
-        decode / median_seconds(backend, [last_of(i, 1) for i in range(decode)], 3),
+def ours(model, arguments):
+    """Tokens a second for each prompt, and then in decoding."""
+    decodes = [1] * (len(arguments.prompt) - 1) + [arguments.decode]
+    reports = [
+        measure_speed(model, prompt, decode, sequences=1, depth=0, rounds=arguments.repeats)
+        for prompt, decode in zip(arguments.prompt, decodes, strict=True)
     ]
+    figures = [*(report["prompt"] for report in reports), reports[-1]["decode"]]
+    return [figure["tokens_per_second"] for figure in figures]
 
 
-def their_rates(llama_bench, path, gpu_layers, prompt, decode):
-    work = "-p", prompt, "-n", decode, "-r", 3, "-ngl", min(gpu_layers, 999), "-fa", 1
-    tests = json.loads(run(llama_bench, "-m", path, *work, "-o", "json").stdout)
+def theirs(llama_bench, path, device, arguments):
+    work = "-p", ",".join(map(str, arguments.prompt)), "-n", arguments.decode
+    where = ("-dev", device.name, "-ngl", 999, "-fa", 1) if device.is_gpu else ("-ngl", 0)
+    options = "-r", arguments.repeats, "-t", arguments.threads, "-o", "json"
+    tests = json.loads(run(llama_bench, "-m", path, *work, *where, *options).stdout)
     return [statistics.median(test["samples_ts"]) for test in tests]
 
 
-def weight_bytes(graph):
-    return sum(op.weight.nbytes for op in graph.ops if isinstance(op, ops.Linear))
-
-
-def measured_bandwidth(placement, at_least):
-    """Bytes a second through F32 matrices, whose products cost next to nothing."""
-    table = random_tensor("table", (1, 4096))
-    graph = [ops.Embed(ops.Value(4096), table, "token")]
-    matrix = random_tensor("matrix", (4096, 4096))
-    for _ in range(-(-at_least // matrix.nbytes)):
-        graph.append(ops.Linear(ops.Value(4096), graph[0].out, matrix, None))
-    graph = Graph(tuple(graph), (graph[-1].out,))
-    with open_backend(graph, placement) as backend:
-        return weight_bytes(graph) / median_seconds(backend, [last_of(0, 1)], 5)
-
-
-def rated_bandwidth(device):
-    """What a CUDA card's memory is made for: two transfers a cycle across its bus."""
-    cuda, card = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    kilohertz, bits = ctypes.c_int(), ctypes.c_int()
-    cuda.cuInit(0)
-    cuda.cuDeviceGet(ctypes.byref(card), int(device.name.removeprefix("CUDA")))
-    cuda.cuDeviceGetAttribute(ctypes.byref(kilohertz), _CUDA_MEMORY_KILOHERTZ, card)
-    cuda.cuDeviceGetAttribute(ctypes.byref(bits), _CUDA_BUS_BITS, card)
-    return 2 * kilohertz.value * 1000 * bits.value / 8
+def race(path, device, arguments):
+    """[rounds, sides, kinds of work], with the sides taking turns."""
+    llama_bench, rounds = device.ggml.path.with_name("llama-bench"), []
+    where = {"device": device.name, "threads": arguments.threads}
+    with ggufsmith.load(path, backend="ggml", **where) as model:
+        for _ in range(arguments.rounds):
+            rounds.append([ours(model, arguments)])
+            if llama_bench.exists():
+                rounds[-1].append(theirs(llama_bench, path, device, arguments))
+    return np.array(rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="gpu")
-    parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--prompt", type=int, default=512)
+    parser.add_argument("--model", nargs="+", default=MODELS, help="SHAPE[:TYPE], of shapes.py")
+    parser.add_argument("--prompt", nargs="+", type=int, default=[512, 4096])
     parser.add_argument("--decode", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-bench", type=Path)
+    parser.add_argument("--repeats", type=int, default=3, help="within each side's turn")
+    parser.add_argument("--threads", type=int, default=thread_count())
     arguments = parser.parse_args()
-    on_gpu = arguments.device.lower() != "cpu"
-    placement = Placement("ggml", device=arguments.device, gpu_layers=EVERY_LAYER if on_gpu else 0)
+    device = choose_device(arguments.device)
+    works = [*(f"prompt of {count:,}" for count in arguments.prompt), "decoding"]
 
-    weights, counts = model_weights(arguments.layers), (arguments.prompt, arguments.decode)
-    graph, ours, theirs = arch.trace(weights).selecting_outputs(), [], []
-    with open_backend(graph, placement) as backend, tempfile.TemporaryDirectory() as folder:
-        device, path = backend.device, Path(folder, "model.gguf")
-        if arguments.llama_bench:
-            write_gguf(path, weights)
-        for _ in range(arguments.rounds):
-            ours.append(our_rates(backend, *counts))
-            if arguments.llama_bench:
-                theirs.append(their_rates(arguments.llama_bench, path, backend.gpu_layers, *counts))
-    read, rate = weight_bytes(graph), np.median(ours, axis=0)[1]
-    bandwidths = {"measured": measured_bandwidth(placement, read)}
-    if device.family == "cuda":
-        bandwidths["rated"] = rated_bandwidth(device)
-
-    print(f"{device.name}: {device.description}, ggml {device.ggml.version}")
-    print(f"{arguments.layers} layers, {read / 1e9:.2f} GB read for each token\n")
-    print_header("Work", "Tokens/s", *(["llama.cpp", "Ratio"] if theirs else []))
-    for i, work in enumerate([f"prompt of {counts[0]}", f"decoding {counts[1]}"]):
-        rates = [f"{np.median(side, axis=0)[i]:.1f}" for side in (ours, theirs) if side]
-        print_row(work, *rates, *([spread(np.divide(ours, theirs)[:, i])] if theirs else []))
-    print()
-    for kind, bandwidth in bandwidths.items():
-        if bandwidth:  # the driver of a card that shares the host's memory may not say
-            share = rate * read / bandwidth
-            print(f"Decoding reaches {share:.0%} of the {kind} {bandwidth / 1e9:.0f} GB/s.")
+    print(f"{device.name}: {device.description}, ggml {device.ggml.version}\n")
+    print_header("Model", "Work", "ggufsmith, tokens/s", "llama.cpp, tokens/s", "Ratio")
+    for name in arguments.model:
+        shape, _, type = name.partition(":")
+        config, type = CONFIGS[shape], type or "Q4_K_M"
+        vocabulary = config["vocab_size"]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.gguf")
+            write_gguf(path, random_model(config, vocabulary, tokenizer_keys(vocabulary), type))
+            rates = race(path, device, arguments)
+        for work, (our, *their) in zip(works, rates.T, strict=True):
+            peer = [f"{np.median(their):,.1f}", spread(our / their[0])] if their else ["", ""]
+            print_row(f"{shape} {type}", work, f"{np.median(our):,.1f}", *peer)
 
 
 if __name__ == "__main__":

@@ -84,19 +84,17 @@ def some_rows(width, type):
 
 def random_tensor(name, shape, type=F32):
     if len(shape) == 1:
-        return Tensor.of(name, np.ones(shape))
+        return Tensor.of(name, np.full(shape, -1 if name.endswith("ssm_a") else 1))  # a decay
     rows = some_rows(shape[-1], type)
     return Tensor(name, shape, type, lambda start, stop: rows[np.arange(start, stop) % len(rows)])
 
 
-def random_llama(config, vocabulary, tokenizer_keys, mix):
+def random_model(config, vocabulary, tokenizer_keys, mix):
     """In memory, at no cost: each matrix repeats a few rows."""
-    llama = arch.from_config(Config("random", config))
-    tensors = {
-        row.name: random_tensor(row.name, tuple(vocabulary if n < 0 else n for n in row.shape))
-        for row in llama.written_rows().values()
-    }
-    weights = Weights("random", llama.metadata() | tokenizer_keys, tensors)
+    family = arch.from_config(Config("random", config))
+    rows = family.written_rows().values()
+    tensors = {row.name: random_tensor(row.name, row.shape_for(vocabulary)) for row in rows}
+    weights = Weights("random", family.metadata() | tokenizer_keys, tensors)
     quantized = {
         name: random_tensor(name, tensors[name].shape, choice.type)
         for name, choice in choose_types(weights, mix_named(mix)).items()

@@ -20,6 +20,38 @@ _QWEN35 = _TOKENS | {
 
 CONFIGS = {
     "1b": ONE_B,
+    "tiny": ONE_B
+    | {
+        "num_hidden_layers": 2,
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "num_attention_heads": 4,
+        "vocab_size": 512,
+    },
+    "llama2-7b": ONE_B
+    | {
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_key_value_heads": 32,
+        "vocab_size": 32000,
+    },
+    "qwen3-30b-a3b": _TOKENS
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 12,  # of 48
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "vocab_size": 151936,
+    },
     "gptj-6b": _TOKENS
     | {
         "architectures": ["GPTJForCausalLM"],
