@@ -1,6 +1,7 @@
 """Tiny random checkpoints, built by transformers from the configs in fixtures/tiny."""
 
 import json
+import os
 import shutil
 import tempfile
 from functools import cache, cached_property
@@ -23,6 +24,9 @@ LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+# The bundle of scripts/check-gpu has no torch, and brings along what `record` wrote.
+RECORDS = os.environ.get("GGUFSMITH_TEST_MODELS")
 
 _scratch = tempfile.TemporaryDirectory(prefix="ggufsmith-tiny-")
 
@@ -95,6 +99,24 @@ class Tiny:
         return folder
 
 
+class RecordedTiny(Tiny):
+    """Without the transformers model."""
+
+    def __init__(self, name):
+        self.config = fixture(name)["config"]
+        self.folder = Path(tempfile.mkdtemp(dir=_scratch.name)) / name
+        shutil.copytree(Path(RECORDS, name), self.folder)
+
+    def logits(self):
+        return np.load(Path(RECORDS, f"{self.folder.name}.npy"))
+
+
+def record(folder):
+    for name in NAMES:
+        tiny(name).copy(Path(folder, name))
+        np.save(Path(folder, name + ".npy"), tiny(name).logits())
+
+
 def _settle_routers(model, generator):
     """Draw each router again until no token of IDS is near a tie, which any rounding could turn."""
     import torch
@@ -130,4 +152,6 @@ def transformers_logits(model, ids):
 
 @cache
 def _tiny(name, changes):
+    if RECORDS and changes == "{}":
+        return RecordedTiny(name)
     return Tiny(name, json.loads(changes))

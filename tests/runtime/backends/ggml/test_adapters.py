@@ -6,7 +6,7 @@ import pytest
 import ggufsmith
 from support.measures import mean_kl
 from support.running import MOST_KL
-from support.tiny import IDS, tiny, transformers_logits
+from support.tiny import IDS, RECORDS, tiny, transformers_logits
 
 CASES = {
     "llama": {"target_modules": ["embed_tokens", "q_proj", "down_proj", "lm_head"], "r": 3},
@@ -20,6 +20,8 @@ CASES = {
 @pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     """The base's file, the adapter's folder, and PEFT's logits."""
+    if RECORDS:
+        pytest.skip("needs PEFT, which the bundle lacks")
     from support.adapters import trained
 
     base, folder = tiny(request.param), tmp_path_factory.mktemp("adapter")

@@ -1,5 +1,7 @@
 """Every architecture against transformers, and every stored type beside the cpu back end."""
 
+import json
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -18,11 +20,15 @@ from ggufsmith.runtime.backends.ggml import weights
 from ggufsmith.runtime.backends.ggml.limits import MATRIX_TYPES
 from support import tiny
 from support.ggml_nodes import devices_of, op_name
+from support.ggml_targets import CHOSEN
 from support.graphs import EXPERTS, random_graph, random_tokens
 from support.measures import mean_kl
 from support.running import MOST_KL
 
 GPU_NAMES = ["gptj", "opt", "deci", "gemma2", "llama", "gemma3"]
+MIXTURES = [
+    name for name in tiny.NAMES if re.search(r'experts": [1-9]', json.dumps(tiny.fixture(name)))
+]
 
 
 def prompt_then_decode(backend, ids=tiny.IDS):
@@ -86,7 +92,14 @@ def test_one_layer_runs_on_the_gpu_and_the_rest_on_the_cpu(gpu, path, truth):
         assert sorted(devices_of(backend, "MUL_MAT")) == sorted(matrices + 2 * plain)
 
 
-@pytest.mark.parametrize("name", ["qwen3moe"])
+@pytest.mark.parametrize("name", tiny.NAMES if CHOSEN else ["qwen35"])
+def test_an_architecture_split_between_gpu_and_cpu_matches_transformers(gpu, path, truth):
+    with gpu.open(arch.trace(read_gguf(path)).selecting_outputs(), gpu_layers=1) as backend:
+        assert_matches(truth, prompt_then_decode(backend))
+        assert set(devices_of(backend, "MUL_MAT")) == {backend.device.name, "CPU"}
+
+
+@pytest.mark.parametrize("name", MIXTURES if CHOSEN else ["qwen3moe"])
 def test_the_experts_can_stay_on_the_cpu(gpu, path, truth):
     with gpu.open(arch.trace(read_gguf(path)), cpu_experts=True) as backend:
         assert_matches(truth, prompt_then_decode(backend))
