@@ -26,7 +26,7 @@ from ggufsmith.runtime.cache import (
     longest_sharing,
     shared_prefix,
 )
-from ggufsmith.runtime.pace import MOST_STEP_TOKENS, TILE, Pace
+from ggufsmith.runtime.pace import TILE, Pace
 from ggufsmith.runtime.speculation.speculator import Speculator
 from ggufsmith.runtime.task import Task
 from ggufsmith.runtime.waiting import WaitingTasks
@@ -51,7 +51,7 @@ class Engine:
         self.parallel = parallel
         self.pool = CachePool(backend, cache_tokens, most_idle=parallel)
         self.closed = False
-        self._pace = Pace(backend.graph)
+        self._pace = Pace(backend.graph, backend.most_step_tokens)
         self._most_rows = max(TILE, _MOST_LOGITS // backend.graph.results[0].width)
         self._waiting = WaitingTasks()
         self._shortest_first = False
@@ -259,7 +259,7 @@ class Engine:
             if len(cache.tokens) + 1 == len(task.tokens)
         }
         work = self._pace.allowance - sum(self._pace.work(run.start, 1) for run in runs.values())
-        tokens, rows = MOST_STEP_TOKENS, self._most_rows
+        tokens, rows = self.backend.most_step_tokens, self._most_rows
         least = TILE if runs else max(TILE, self.backend.least_prompt_tokens)
         for task in self._prompts([task for task in self._running if task not in runs]):
             cache = self._running[task]
@@ -272,7 +272,7 @@ class Engine:
                 task.wanted - start + rows,
             )
             if not self.backend.is_causal and count < stop:  # whole, even if that takes longer
-                count = stop if tokens == MOST_STEP_TOKENS else 0
+                count = stop if tokens == self.backend.most_step_tokens else 0
             if count:
                 runs[task] = Run(cache.sequence, start, count)
             if start + count < stop:

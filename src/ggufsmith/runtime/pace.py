@@ -13,7 +13,8 @@ _FIRST_GUESS = 5e10
 class Pace:
     """Counts work in multiply-adds, and learns how many fit in a step."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, most_tokens: int = MOST_STEP_TOKENS) -> None:
+        self._most_tokens = most_tokens
         self.allowance = STEP_SECONDS * _FIRST_GUESS
         self._per_token = graph.work(0)
         self._per_key = graph.work(1) - self._per_token
@@ -24,7 +25,7 @@ class Pace:
 
     def tokens_within(self, work: float, start: int) -> int:
         """How many tokens from position `start` on take no more than `work`."""
-        counts = range(MOST_STEP_TOKENS, 0, -TILE)
+        counts = range(self._most_tokens, 0, -TILE)
         return next((count for count in counts if self.work(start, count) <= work), 0)
 
     def observe(self, work: float, seconds: float) -> None:

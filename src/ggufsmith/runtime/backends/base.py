@@ -20,6 +20,7 @@ from ggufsmith.runtime.backends.history import Histories
 from ggufsmith.runtime.backends.recurrences import state_fits
 from ggufsmith.runtime.backends.snapshots import Snapshots, most_snapshots
 from ggufsmith.runtime.closable import Closable
+from ggufsmith.runtime.pace import MOST_STEP_TOKENS
 
 Indices = NDArray[np.int32]
 # For each attention, the keys and values of a sequence's last positions: [2, positions, width],
@@ -96,6 +97,7 @@ class Backend(Closable):
     cache_dtype: type[np.floating] = np.float16  # of the keys and values that are not in blocks
     # A prompt that holds nobody up gets steps this long. Ctrl-C must be able to end such a step.
     least_prompt_tokens = 0
+    most_step_tokens = MOST_STEP_TOKENS  # of prompts, in one step
     is_batch_invariant = False  # whether no bit of a row's result depends on the other rows
 
     def __init__(self, graph: Graph, cache_type: TensorType = F16) -> None:

@@ -1,21 +1,24 @@
 """The values that a graph starts from, which the host makes for every back end."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from ggufsmith.container import Floats, Tensor
+from ggufsmith.container import Bytes, Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import decode
 from ggufsmith.runtime.backends.base import Batch, Indices
 
 
-def source_rows(op: ops.Source, batch: Batch) -> Floats:
+def source_rows(op: ops.Source, batch: Batch, mapped: bool = False) -> Floats:
+    """Through the mapping, a look-up is many times as fast, but the table becomes resident."""
     match op:
         case ops.Embed(by="first"):
-            return _look_up(op.table, np.zeros_like(batch.tokens), "row")
+            return _look_up(op.table, np.zeros_like(batch.tokens), "row", mapped)
         case ops.Embed():
             rows = batch.tokens if op.by == "token" else batch.positions()
-            return _look_up(op.table, rows, op.by)
+            return _look_up(op.table, rows, op.by, mapped)
         case ops.Temperature():
             periods = batch.positions()[:, None] // op.period
             return np.asarray(1 + op.beta * np.log1p(periods), np.float32)
@@ -36,18 +39,23 @@ def _columns(batch: Batch, start: int, stop: int) -> Floats:
     return np.array(hidden[:, start:stop], np.float32, order="C")
 
 
-def _look_up(table: Tensor, indices: Indices, what: str) -> Floats:
-    """By `read`, so that a table is never resident: a tied one is held only as the head."""
+def _look_up(table: Tensor, indices: Indices, what: str, mapped: bool) -> Floats:
     rows = indices.tolist()
     places = {row: place for place, row in enumerate(sorted(set(rows)))}
-    spans: list[list[int]] = []  # neighbours, as positions are, take one read
-    for row in places:
+    for row in (min(places), max(places)):
         if not 0 <= row < table.rows:
             raise Error(f"{what} {row} is outside {table.name}, which has {table.rows} rows")
+    stored = table.mapped()[list(places)] if mapped and table.mapped else _read(table, places)
+    distinct = np.asarray(decode(stored, table.type), np.float32).reshape(len(places), table.width)
+    return distinct.take([places[row] for row in rows], axis=0)
+
+
+def _read(table: Tensor, ascending: Iterable[int]) -> Bytes:
+    """So that a table is never resident: a tied one is held only as the head."""
+    spans: list[list[int]] = []  # neighbours, as positions are, take one read
+    for row in ascending:
         if spans and spans[-1][1] == row:
             spans[-1][1] += 1
         else:
             spans.append([row, row + 1])
-    values = decode(np.concatenate([table.read(*span) for span in spans]), table.type)
-    distinct = np.asarray(values, np.float32).reshape(len(places), table.width)
-    return distinct.take([places[row] for row in rows], axis=0)
+    return np.concatenate([table.read(*span) for span in spans])

@@ -19,6 +19,8 @@ from ggufsmith.graph.tracer import Tracer
 from ggufsmith.runtime.backends.base import Batch
 from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.layers import layers_that_fit
+from ggufsmith.runtime.backends.numpy import NumpyBackend
+from support.graphs import attention_graph
 
 MiB = 1 << 20
 LAYER_BYTES = 72 * MiB  # as Q4_0; they would take 512 MiB as F32
@@ -42,6 +44,12 @@ def heavy_graph(layers):
         x = g.linear(x, f"blk.{i}.in")
         x = g.tap(f"blk.{i}", g.linear(g.attention(x, x, x, 128), f"blk.{i}.out"))
     return g.finish(x)
+
+
+def wasteful_graph():
+    g = Tracer({"token_embd.weight": zeros("token_embd", 1)})
+    x = g.embed("token_embd")
+    return g.finish(reduce(g.add, [g.scale(x, 2) for _ in range(40)]))  # 16 MiB each, all at once
 
 
 def empty_cache(graph, tokens):
@@ -106,11 +114,8 @@ def test_a_full_gpu_suggests_a_layer_count(fillable_gpu):
             backend.write_cache(0, empty_cache(graph, 8192), 8192)
         backend.write_cache(0, empty_cache(graph, 512), 512)
 
-    g = Tracer({"token_embd.weight": zeros("token_embd", 1)})
-    x = g.embed("token_embd")
-    graph = g.finish(reduce(g.add, [g.scale(x, 2) for _ in range(40)]))  # 16 MiB each, all at once
     with (
-        fillable_gpu.open(graph) as backend,
+        fillable_gpu.open(wasteful_graph()) as backend,
         only_more_memory(200 * MiB),
         pytest.raises(Error, match=advice.format(0)),
     ):
@@ -131,6 +136,24 @@ def test_running_out_on_the_cpu_device_is_survived(without_gpu):
         with only_more_memory(100 * MiB), pytest.raises(Error, match="CPU is out of memory; use"):
             backend.write_cache(0, empty_cache(graph, 65536), 65536)
         assert not backend.step(Batch.whole([0]))[0].any()
+
+
+def test_running_out_of_scratch_memory_is_survived(target):
+    with target.open(wasteful_graph(), device="cpu", threads=1) as backend:
+        with only_more_memory(200 * MiB), pytest.raises(Error, match="CPU is out of memory"):
+            backend.step(Batch.whole([0] * 512))
+        assert not backend.step(Batch.whole([0]))[0].any()
+
+
+@pytest.mark.parametrize(("free", "pieces"), [(8000, [600]), (1000, [512, 88])])
+def test_a_gpu_with_room_takes_a_prompt_in_longer_pieces(gpu, free, pieces):
+    graph, hidden = attention_graph(64), np.random.default_rng(0).normal(size=(600, 3 * 64))
+    batch = Batch.whole([0] * 600, 0, hidden)
+    with reporting_free(free * MiB), gpu.open(graph) as backend, pytest.MonkeyPatch.context() as m:
+        run, found = backend._run, []
+        m.setattr(backend, "_run", lambda runs, *x: found.append(runs[0].count) or run(runs, *x))
+        np.testing.assert_allclose(backend.step(batch), NumpyBackend(graph).step(batch), atol=0.01)
+        assert found == pieces and backend.most_step_tokens == 2048
 
 
 def assert_memory_comes_back(target):

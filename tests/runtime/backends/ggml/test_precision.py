@@ -70,11 +70,11 @@ def test_attention_of_a_real_size_far_into_a_text(
     real_gpu, cache_type, head_width, heads, kv_heads
 ):
     graph, random = attention_graph(head_width, heads, kv_heads), np.random.default_rng(0)
-    reference, start = NumpyBackend(graph, cache_type=cache_type), 8000
+    reference, start = NumpyBackend(graph, cache_type=cache_type), 6000
     reference.write_cache(0, [random.normal(size=(2, start, kv_heads * head_width))], start)
     with real_gpu.open(graph, cache_type=cache_type.name.lower()) as backend:
         backend.write_cache(0, reference.read_cache(0, start), start)
-        for count in (512, 1, 3):
+        for count in (2048, 1, 3):
             hidden = random.normal(size=(count, (heads + 2 * kv_heads) * head_width))
             batch, start = Batch.whole([0] * count, start, hidden), start + count
             (found,), (wanted,) = backend.step(batch), reference.step(batch)
@@ -84,10 +84,10 @@ def test_attention_of_a_real_size_far_into_a_text(
 
 def test_a_hybrid_of_a_real_size(real_gpu):
     sizes = {"width": 2048, "hidden": 512, "heads": 16, "kv_heads": (2, 4), "head_width": 128}
-    graph = random_graph(F16, **sizes, chosen=EXPERTS, context=600, long=600, hybrid=True)
+    graph = random_graph(F16, **sizes, chosen=EXPERTS, context=1100, long=1100, hybrid=True)
     reference = NumpyBackend(graph)
     with real_gpu.open(graph) as backend:
-        for runs in [[Run(0, 0, 512)], *([Run(0, 512 + i, 1), Run(1, i, 1)] for i in range(4))]:
+        for runs in [[Run(0, 0, 1050)], *([Run(0, 1050 + i, 1), Run(1, i, 1)] for i in range(4))]:
             ids = random_tokens(sum(run.count for run in runs), runs[0].start)
             batch = Batch(ids, runs, np.arange(len(ids), dtype=np.int32))
             assert (kl := mean_kl(reference.step(batch)[0], backend.step(batch)[0])) < MOST_KL, kl

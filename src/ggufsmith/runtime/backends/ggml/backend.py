@@ -23,7 +23,9 @@ from ggufsmith.runtime.backends.ggml.cache import Cache
 from ggufsmith.runtime.backends.ggml.devices import Device, choose_device
 from ggufsmith.runtime.backends.ggml.interrupt import Interrupter, Made
 from ggufsmith.runtime.backends.ggml.layers import (
-    MOST_STEP_TOKENS,
+    LONG_PIECE_TOKENS,
+    PIECE_TOKENS,
+    LongPieces,
     layers_that_fit,
     split_layers,
     stays_on_cpu,
@@ -72,6 +74,9 @@ class GgmlBackend(Backend):
         self._free_at_start = self.device.memory()[0]
         self.gpu_layers = self._count_gpu_layers(asked)
         homes = self._choose_homes(cpu)
+        self._long_pieces = None
+        if all(home.is_gpu for home in homes.values()):
+            self._long_pieces, self.most_step_tokens = LongPieces(graph), LONG_PIECE_TOKENS
         shared = (op for op in graph.ops if isinstance(op, ops.SharedAttention))
         self._selected_windows = {op.owner.window for op in shared if op.out in selected}
 
@@ -87,7 +92,7 @@ class GgmlBackend(Backend):
             self._streams = {each: _open(each, threads, owned) for each in used}
             self._interrupter = Interrupter(cpu, self._streams[cpu])
             if self._interrupter.works and not self.gpu_layers:
-                self.least_prompt_tokens = MOST_STEP_TOKENS  # its kernels are much slower on fewer
+                self.least_prompt_tokens = PIECE_TOKENS  # its kernels are much slower on fewer
             with self._refusing_when_full():
                 weights = self._compute(lambda: LoadedWeights(homes, self.in_blocks, cpu, owned))
             kept = self._cache, self._states
@@ -103,14 +108,16 @@ class GgmlBackend(Backend):
             check_batch(batch, self._cache.length if self._cache.pools else None)
             if (np.diff(batch.outputs) < 0).any():
                 raise Error("the outputs of a batch are not in ascending order")
-            sources = {op.out: source_rows(op, batch) for op in self._sources}
+            mapped = self._long_pieces is not None  # then little else takes the host's memory
+            sources = {op.out: source_rows(op, batch, mapped) for op in self._sources}
             positions = batch.positions()
             chosen = [value in self._loaded.selected for value in self.graph.results]
             results = [
                 np.empty((len(batch.outputs if few else batch.tokens), value.width), np.float32)
                 for value, few in zip(self.graph.results, chosen, strict=True)
             ]
-            for rows, outputs, runs in _pieces(batch, self.is_recurrent, self.is_causal):
+            most = self._piece_tokens(len(batch.tokens))
+            for rows, outputs, runs in _pieces(batch, most, self.is_recurrent, self.is_causal):
                 inputs: dict[Hashable, NDArray[Any]] = {x: sources[x][rows] for x in sources}
                 inputs["positions", False] = positions[rows]
                 inputs["positions", True] = positions[batch.outputs[outputs]]
@@ -144,6 +151,11 @@ class GgmlBackend(Backend):
 
     def close(self) -> None:
         self._free()
+
+    def _piece_tokens(self, tokens: int) -> int:
+        long = self._long_pieces if tokens > PIECE_TOKENS else None
+        has_room = long and long.fit(self.device.memory()[0], self._cache.cells_needed)
+        return LONG_PIECE_TOKENS if has_room else PIECE_TOKENS
 
     def _run(
         self, runs: Sequence[Run], inputs: dict[Hashable, NDArray[Any]], results: list[Floats]
@@ -252,14 +264,14 @@ class GgmlBackend(Backend):
 
 
 def _pieces(
-    batch: Batch, is_recurrent: bool, is_causal: bool
+    batch: Batch, most_tokens: int, is_recurrent: bool, is_causal: bool
 ) -> Iterator[tuple[slice, slice, list[Run]]]:
     """Which of the batch's tokens and of its outputs each piece has, and the runs of those."""
     first = 0
     while first < len(batch.tokens):
         runs = []
         for run, rows in batch.spans():
-            start, stop = max(rows.start, first), min(rows.stop, first + MOST_STEP_TOKENS)
+            start, stop = max(rows.start, first), min(rows.stop, first + most_tokens)
             if not is_causal and stop < rows.stop:  # whole in this piece, or else in the next
                 stop = rows.stop if start == first else start
             if start < stop:

@@ -133,7 +133,7 @@ class Pool:
         ]
         every = np.concatenate([cells for _, cells in seen])
         span = range(int(every.min()) // STRIDE * STRIDE, round_up(int(every.max()) + 1, STRIDE))
-        hidden = []
+        mask = unfilled = np.empty((sum(run.count for run in runs), len(span)), np.uint16)
         for run, (first, cells) in zip(runs, seen, strict=True):
             end = run.start + run.count
             keys = np.full(len(span), end, np.int32)  # others' cells lie in the future
@@ -141,9 +141,18 @@ class Pool:
             queries = np.arange(run.start, end, dtype=np.int32)[:, None]
             if not self._any.causal:  # each sees what the last one does
                 queries[:] = end - 1
-            too_old = keys <= queries - window if window and window < end else False
-            hidden.append((keys > queries) | too_old)
-        return span, np.concatenate(hidden) * _HIDDEN
+            rows, unfilled = unfilled[: run.count], unfilled[run.count :]
+            rows[:] = (keys >= end) * _HIDDEN
+            # Only for these cells does the answer differ among the run's tokens.
+            is_new = (keys > queries[0]) & (keys < end)
+            is_old = keys <= end - 1 - window if window else False
+            if len(varying := np.flatnonzero(is_new | is_old)):
+                columns = slice(varying[0], varying[-1] + 1)
+                hidden = keys[columns] > queries
+                if window and window < end:
+                    hidden |= keys[columns] <= queries - window
+                np.multiply(hidden, _HIDDEN, out=rows[:, columns])
+        return span, mask
 
     def read(self, op: Attention, sequence: int, start: int, stop: int) -> NDArray[Any]:
         cells = self.held(sequence).between(start, stop).cells

@@ -9,7 +9,9 @@ from ggufsmith.container.types import Q8_0
 from ggufsmith.graph import Graph, ops
 from ggufsmith.runtime.backends.ggml.limits import CUDA_BUILDS
 
-MOST_STEP_TOKENS = 512  # a larger batch runs in pieces, which bounds scratch memory
+PIECE_TOKENS = 512  # a larger batch runs in pieces, which bounds scratch memory
+# Where a GPU has room. Its kernels are faster on more rows, and each piece takes a new graph.
+LONG_PIECE_TOKENS = 2048
 _DRIVER_BYTES = 512 << 20  # kernels, and the pools that ggml's GPU code keeps for itself
 
 
@@ -50,7 +52,7 @@ def layers_that_fit(
         held += sum(tensor.nbytes for op in layer.ops for tensor in weights_of(op).values())
         widest = max([widest, *map(_widest_value, layer.ops)])
         # Two of the widest value are alive at once, beside narrower ones and the masks.
-        scratch = MOST_STEP_TOKENS * 4 * (2 * widest + cached_tokens)
+        scratch = PIECE_TOKENS * 4 * (2 * widest + cached_tokens)
         # A recurrence works on a copy of its states, and makes new ones beside them.
         state = max([state, *(4 * math.prod(op.shape) for op in layer.recurrences)])
         scratch += 2 * sequences * state
@@ -60,6 +62,19 @@ def layers_that_fit(
         if held + scratch + copied + _DRIVER_BYTES > free_bytes:
             return count
     return len(layers)
+
+
+class LongPieces:
+    """Whether a GPU that holds all of a graph has room for LONG_PIECE_TOKENS at once."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._widest = max(map(_widest_value, graph.ops))
+        self._heads = max((op.heads for op in graph.attentions), default=0)
+
+    def fit(self, free_bytes: int, cached_tokens: int) -> bool:
+        """At worst attention is plain, with scores and shares for each head."""
+        floats = 4 * self._widest + (1 + 2 * self._heads) * (cached_tokens + LONG_PIECE_TOKENS)
+        return LONG_PIECE_TOKENS * 4 * floats + 2 * _DRIVER_BYTES <= free_bytes
 
 
 def _widest_value(op: ops.Op) -> int:

@@ -57,17 +57,21 @@ class LoadedGraph:
         return frozenset(x for op in readers for x in op.operands().values())
 
     def most_tensors(self, shape: Shape) -> int:
-        """A bound on a ggml graph's nodes and leaves: a norm makes 7, plain attention 24 and 17
-        more on blocks, and experts 29 with two more for each that is chosen and five for each
-        product of an adapter."""
+        """A bound on a ggml graph's nodes and leaves."""
+        recurring = TENSORS_PER_GROUP * len(shape.groups) * len(self.graph.recurrences)
+        return self._tensors_of_any_shape + recurring
+
+    @cached_property
+    def _tensors_of_any_shape(self) -> int:
+        """A norm makes 7, plain attention 24 and 17 more on blocks, and experts 29 with two more
+        for each that is chosen and five for each product of an adapter."""
         graph = self.graph
         mixtures = (op for op in graph.ops if isinstance(op, ops.Experts))
         mixing = sum(22 + 2 * op.chosen + 5 * len(op.products) for op in mixtures)
         attending = 35 * sum(
             isinstance(op, ops.Attention | ops.SharedAttention) for op in graph.ops
         )
-        recurring = TENSORS_PER_GROUP * len(shape.groups) * len(graph.recurrences)
-        return 8 * len(graph.ops) + attending + mixing + recurring + len(graph.results) + 10
+        return 8 * len(graph.ops) + attending + mixing + len(graph.results) + 10
 
 
 class Lowered:

@@ -35,12 +35,9 @@ class Plan:
                 handles, None, len(streams), size, False, False
             )
             owned.callback(ggml.backend_sched_free, self._scheduler)
-            # Allocating crashes when memory runs out, while reserving says so. But reserving
-            # rewires the graph that it is given, so it gets one of its own.
-            trial = Lowered(loaded, shape).nodes
-            with trial.arena:
-                self._pin(trial, streams)
-                reserved = ggml.backend_sched_reserve(self._scheduler, trial.graph)
+            reserved = ggml.release >= (1, 0) or self._reserve(
+                Lowered(loaded, shape).nodes, streams
+            )
             self._lowered = Lowered(loaded, shape)
             owned.enter_context(self._lowered.nodes.arena)
             self._graph = self._lowered.nodes.graph
@@ -71,6 +68,13 @@ class Plan:
             columns.append(np.empty(self._ggml.nbytes(witness) // 4, np.float32))
             download(self._ggml, witness, columns[-1])
         return not all(np.isfinite(column).all() for column in columns)
+
+    def _reserve(self, trial: Nodes, streams: Mapping[Device, Handle]) -> bool:
+        """Before ggml 1.0, allocating crashes when memory runs out, while reserving says so. But
+        reserving rewires the graph that it is given, so it gets one of its own."""
+        with trial.arena:
+            self._pin(trial, streams)
+            return bool(self._ggml.backend_sched_reserve(self._scheduler, trial.graph))
 
     def _pin(self, nodes: Nodes, streams: Mapping[Device, Handle]) -> None:
         for node, device in nodes.pinned.items():

@@ -15,7 +15,7 @@ from ggufsmith.graph import ops
 from ggufsmith.quant.codec import floats
 from ggufsmith.runtime.backends.blocks import ROTATION
 from ggufsmith.runtime.backends.ggml.devices import Device
-from ggufsmith.runtime.backends.ggml.layers import MOST_STEP_TOKENS, weights_of
+from ggufsmith.runtime.backends.ggml.layers import PIECE_TOKENS, weights_of
 from ggufsmith.runtime.backends.ggml.library import I32, Handle
 from ggufsmith.runtime.backends.ggml.limits import lacks_product_kernel
 from ggufsmith.runtime.backends.ggml.memory import Arena, ask_for_huge_pages, upload
@@ -77,10 +77,10 @@ class LoadedWeights:
             if within:
                 trial.allocate(device, within)  # never touched, so it costs no memory
             if len(matrix.shape) == 3:
-                x = trial.stack(F32.id, MOST_STEP_TOKENS, 1, matrix.width)
-                chosen = trial.matrix(I32, MOST_STEP_TOKENS, 1)
+                x = trial.stack(F32.id, PIECE_TOKENS, 1, matrix.width)
+                chosen = trial.matrix(I32, PIECE_TOKENS, 1)
                 return device.supports(self._ggml.mul_mat_id(trial.context, weight, x, chosen))
-            x = trial.matrix(F32.id, MOST_STEP_TOKENS, matrix.width)
+            x = trial.matrix(F32.id, PIECE_TOKENS, matrix.width)
             return device.supports(self._ggml.mul_mat(trial.context, weight, x))
 
     def _load(
