@@ -223,7 +223,7 @@ def test_sequences_that_make_way_keep_their_caches(steps):
 
 
 def test_a_longer_prompt_is_not_overtaken_for_ever(monkeypatch):
-    monkeypatch.setattr(engine, "MOST_STEP_TOKENS", 16)
+    monkeypatch.setattr(CpuBackend, "most_step_tokens", 16)
     with load(parallel=4) as busy:
 
         def submitted(token, count):
@@ -239,7 +239,7 @@ def test_a_longer_prompt_is_not_overtaken_for_ever(monkeypatch):
 
 
 def test_a_long_prompt_and_short_ones_take_turns(model, steps, monkeypatch):
-    monkeypatch.setattr(engine, "MOST_STEP_TOKENS", 16)
+    monkeypatch.setattr(CpuBackend, "most_step_tokens", 16)
     long = model.stream(IDS * 5, max_tokens=1)
     model._engine.step()
     for token in range(20, 35):  # each takes two steps, with never a pause between them
