@@ -3,6 +3,7 @@
 import platform
 import re
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from ggufsmith.runtime.backends.cpu import instruction_sets
 from ggufsmith.runtime.backends.cpu.matrices import KERNEL_TYPES
 from support import peers
 from support.blocks import random_blocks
+from support.fuzzing import seeds
 
 RUNNER = Path(__file__).parents[3] / "src/ggufsmith/native/runner"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -24,26 +26,28 @@ X86_TABLES = [
     ["isa/avx512.c", *AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512vnni"],
 ]
 UNUSED_AVX512 = '#include "program.h"\nconst struct kernels kernels_avx512;\n'
+DRIVERS = {"every_table": ["pool.c"], "random_shapes": []}  # with what else each needs
 ARM_TABLES = [["isa/neon.c"], ["isa/neon.c", "-march=armv8.2-a+dotprod", "-DWITH_DOTPROD"]]
 
 
-def build(folder, compiler, flags, tables, dispatch=()):
+def build(folder, compiler, flags, tables, dispatch=(), drivers=("every_table",)):
+    """Returns the first driver's program. The others lie beside it."""
     if not shutil.which(compiler):
         peers.missing(f"needs {compiler}")
-    driver = Path(__file__).with_name("every_table.c")
-    units = [*tables, ["isa/scalar.c"], ["pool.c"], ["program.c", *dispatch], [driver]]
+    units = [*tables, ["isa/scalar.c"], ["program.c", *dispatch]]
+    flags = [*flags, "-ffp-contract=off", "-I."]
 
     def compile_unit(index):
         out = folder / f"{index}.o"
-        peers.run(
-            compiler, *flags, "-ffp-contract=off", "-I.", "-c", *units[index], "-o", out, cwd=RUNNER
-        )
+        peers.run(compiler, *flags, "-c", *units[index], "-o", out, cwd=RUNNER)
         return out
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_unit, range(len(units))))
-    peers.run(compiler, *flags, *objects, "-o", folder / "every_table", "-lm", "-pthread")
-    return folder / "every_table"
+    for name in drivers:
+        sources = Path(__file__).with_name(f"{name}.c"), *DRIVERS[name], *objects
+        peers.run(compiler, *flags, *sources, "-o", folder / name, "-lm", "-pthread", cwd=RUNNER)
+    return folder / drivers[0]
 
 
 @cache
@@ -85,12 +89,39 @@ def test_avx512_matches_scalar_with_its_instructions_in_plain_c(tmp_path):
     assert_like_scalar([program], ["avx512", "avx2", "scalar"], tmp_path)
 
 
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_sanitizers_find_nothing(tmp_path, sanitizers):
+def sanitized(folder, sanitizers, drivers):
     flags = ["-Og", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     tables = {"x86_64": X86_TABLES, "aarch64": ARM_TABLES}.get(platform.machine(), [])
     if tables is X86_TABLES and "avx512" not in instruction_sets():
         # It could not run, and takes the longest to compile; the linker needs only its name.
-        (unused := tmp_path / "unused.c").write_text(UNUSED_AVX512)
+        (unused := folder / "unused.c").write_text(UNUSED_AVX512)
         tables = [X86_TABLES[0], [unused]]
-    assert_like_scalar([build(tmp_path, "cc", flags, tables)], instruction_sets(), tmp_path)
+    return build(folder, "cc", flags, tables, drivers=drivers)
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    """The folder of both drivers. They share their kernels, which take a minute to compile."""
+    sanitizers = "address,undefined,float-cast-overflow"
+    return sanitized(tmp_path_factory.mktemp("checked"), sanitizers, list(DRIVERS)).parent
+
+
+def test_sanitizers_find_nothing(checked, tmp_path):
+    assert_like_scalar([checked / "every_table"], instruction_sets(), tmp_path)
+
+
+def test_sanitizers_find_no_race(tmp_path):
+    program = sanitized(tmp_path, "thread", ["every_table"])
+    assert_like_scalar([program], instruction_sets(), tmp_path)
+
+
+def test_fuzzed_shapes_pass_the_sanitizers_in_any_batches(checked):
+    cases = seeds(3 * 6 * len(KERNEL_TYPES))  # three for each kind of kernel with each type
+    types = (f"{type.id},{type.block_weights},{type.block_bytes}" for type in KERNEL_TYPES)
+    command = [checked / "random_shapes", str(cases.start), str(cases.stop), *types]
+    done = subprocess.run(command, capture_output=True)
+    assert done.returncode == 0, done.stderr.rpartition(b"\r")[2][:3000].decode()
+    counts = [line.split() for line in done.stdout.decode().splitlines()]
+    assert len(counts) == 6
+    for kind, results, finite in counts:
+        assert int(finite) > int(results) / 3, kind

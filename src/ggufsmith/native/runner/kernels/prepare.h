@@ -48,6 +48,9 @@ INLINE void reorder(int type, int8_t *codes) {
     memcpy(codes, &ordered, 16);
 }
 
+// A NaN can hide the largest of its span, whose codes are then of any size. Its row is poisoned anyway.
+INLINE int16_t sum_of_codes(float sum) { return __builtin_fabsf(sum) <= INT16_MAX ? sum : 0; }
+
 // The columns from `first` of a block that share a scale, which is returned.
 INLINE float quantize_span(int type, const float *x, int first, uint8_t *record, floats *poison) {
     struct format format = FORMATS[type];
@@ -70,13 +73,13 @@ INLINE float quantize_span(int type, const float *x, int first, uint8_t *record,
             UNROLLED (int i = 0; i < format.group; i += 16) reorder(type, (int8_t *)record + group + i);
         if (!format.has_minimum && !format.offset) continue;  // no kernel reads the term
         float total = lane_sum(codes);
-        int32_t start = total == total ? -format.offset * (int32_t)total : 0;
-        if (term_in_halves(type) && total == total) {
-            int32_t high = -format.offset * (int32_t)lane_sum(upper);
+        int16_t whole = sum_of_codes(total);
+        int32_t start = -format.offset * whole;
+        if (term_in_halves(type)) {
+            int32_t high = -format.offset * sum_of_codes(lane_sum(upper));
             start = (int32_t)((uint32_t)high << 16 | (uint16_t)(start - high));
         }
         uint8_t *terms = record + format.block;
-        int16_t whole = total == total ? total : 0;
         if (format.has_minimum && whole_sums(type)) memcpy(terms + group / format.group * 2, &whole, 2);
         else memcpy(terms + group / format.group * 4, format.has_minimum ? (void *)&total : &start, 4);
     }
