@@ -16,6 +16,7 @@ from ggufsmith.errors import Error
 from ggufsmith.native.codec.blocks import ISAS
 from ggufsmith.quant.codec import PANEL, OutOfRange, decode, encode, recode
 from support import peers
+from support.fuzzing import seeds
 
 QUANTIZED = [type for type in NATIVE_TYPES if type.quantized]
 every_type = pytest.mark.parametrize("type", NATIVE_TYPES, ids=str)
@@ -288,33 +289,92 @@ OTHER_BUILDS = {
 }
 
 
-@pytest.mark.parametrize("build", OTHER_BUILDS)
-def test_another_build_writes_the_same_bytes(build, tmp_path):
-    compiler, emulator = OTHER_BUILDS[build]
+@pytest.fixture(scope="module", params=OTHER_BUILDS)
+def driver(request, tmp_path_factory):
+    """The command of another build."""
+    compiler, emulator = OTHER_BUILDS[request.param]
     if emulator and platform.machine() != "x86_64":
         pytest.skip("the other tests run on this processor's own vectors")
     for tool in [compiler[0], *emulator]:
         if not shutil.which(tool):
             peers.missing(f"needs {tool}")
-    here, program = Path(__file__).parent, tmp_path / "driver"
+    here, program = Path(__file__).parent, tmp_path_factory.mktemp("codec") / "driver"
     flags = ["-ffp-contract=off", "-DISA=driver", f"-I{here}/../../src/ggufsmith/native/codec"]
     peers.run(*compiler, *flags, here / "codec_driver.c", "-o", program, "-lm")
+    return [*emulator, program]
 
+
+def assert_same_bytes(driver, rows, source, targets, importance, upper, note=""):
+    """Returns how many encodings were refused."""
+    expected, feedback = [], [] if upper is None else [upper]
+    for type in targets:
+        for guides in [(), (importance,), *((importance, x) for x in feedback)]:
+            try:
+                values = decode(stored := recode(rows, source, type, *guides), type)
+                assert np.isfinite(values).all(), (note, type, len(guides))
+                expected.append(stored.tobytes() + values.tobytes())
+            except OutOfRange:
+                expected.append(b"refused")
+    numbers = len(rows), len(importance), source.id, *(type.id for type in targets)
+    done = subprocess.run(
+        [*driver, *map(str, numbers)],
+        input=b"".join(array.tobytes() for array in (rows, importance, *feedback)),
+        capture_output=True,
+        env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
+    )
+    assert done.returncode == 0, f"{note} {done.stderr.decode()}"
+    is_same = done.stdout == b"".join(expected)  # apart, since pytest is slow to show a difference
+    assert is_same, (note, targets)
+    return expected.count(b"refused")
+
+
+def test_another_build_writes_the_same_bytes(driver):
     for width in (256, 96, 7):
-        values = np.concatenate([weights(3), hard_rows()])[:, :width]
+        rows = np.concatenate([weights(3), hard_rows()])[:, :width].copy().view(np.uint8)
         importance, (upper,) = importances(width), inverse_factor(width)[1].inverses
         fitting = [type for type in NATIVE_TYPES if width % type.block_weights == 0]
-        expected = []
-        for type in fitting:
-            ways = [encode(values, type), encode(values, type, importance)]
-            fed = recode(values.copy().view(np.uint8), F32, type, importance, upper)
-            for stored in [*ways, fed]:
-                expected += [stored.tobytes(), decode(stored, type).tobytes()]
-        done = subprocess.run(
-            [*emulator, program, *map(str, [*values.shape, *(type.id for type in fitting)])],
-            input=b"".join(array.tobytes() for array in (values, importance, upper)),
-            capture_output=True,
-            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
+        assert not assert_same_bytes(driver, rows, F32, fitting, importance, upper)
+
+
+def random_values(rng, shape, powers):
+    """Of any one size, or of one for each row or column, between these powers of ten."""
+    values = [rng.standard_normal, rng.standard_cauchy, rng.random, np.ones][rng.integers(4)](shape)
+    values = np.round(values) if rng.random() < 0.2 else values  # with ties, and zeros
+    values *= rng.random(shape) < rng.choice([1, 1, 0.5, 0.01])
+    sizes = [(1, 1), (shape[0], 1), (1, shape[1])][rng.integers(3)]
+    return (values * 10 ** rng.uniform(*np.sort(rng.uniform(*powers, 2)), sizes)).astype(np.float32)
+
+
+def random_rows(rng, source, count, width):
+    """Noise; or for a float type, mostly numbers that a block can hold, or just cannot."""
+    if source.quantized or rng.random() < 0.1:
+        noise = rng.integers(0, 256, (count, source.row_bytes(width)), np.uint8)
+        return noise & rng.choice(np.uint8([0xFF, 0xBF, 0xBF]))  # bit 6 is an exponent's top
+    powers = [(-46, 0), (-9, 4), (3, 9)][rng.integers(3)]
+    values = random_values(rng, (count, width), powers)
+    return encode(values.clip(-65504, 65504) if source == F16 else values, source)
+
+
+def random_factor(rng, width):
+    """Its errors may grow from column to column until they overflow."""
+    upper = np.triu(rng.standard_normal((width, width)), 1) * 10 ** rng.uniform(-3, 1)
+    diagonal = 10 ** (rng.uniform(-1, 1, width) * rng.choice([0, 1, 6]))
+    return ((upper + np.diag(diagonal)) * 10 ** rng.uniform(-8, 8)).astype(np.float32)
+
+
+@pytest.mark.parametrize("driver", ["sanitizers"], indirect=True)
+def test_fuzzed_rows_are_refused_or_held_alike_by_every_build(driver, monkeypatch):
+    refused, cases = 0, seeds(4 * len(NATIVE_TYPES))
+    for seed in cases:
+        rng, type = np.random.default_rng(seed), NATIVE_TYPES[seed % len(NATIVE_TYPES)]
+        monkeypatch.setenv("GGUFSMITH_ISA", rng.choice(ISAS))
+        source = rng.choice(NATIVE_TYPES if rng.random() < 0.3 else FLOAT_TYPES)
+        unit = max(type.block_weights, source.block_weights)
+        width = unit * int(rng.integers(1, rng.choice([PANEL, PANEL, 3 * PANEL]) // unit + 1))
+        rows = random_rows(rng, source, rng.integers(1, rng.choice([4, 35])), width)
+        importance = np.abs(random_values(rng, (1, width), (-46, 30))[0])
+        upper = random_factor(rng, width) if width <= PANEL else None
+        refused += assert_same_bytes(
+            driver, rows, source, [type], importance, upper, f"seed {seed}"
         )
-        assert done.returncode == 0, done.stderr.decode()
-        assert done.stdout == b"".join(expected)
+    assert 0 < refused < len(cases)  # of about three encodings for each
