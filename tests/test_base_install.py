@@ -153,7 +153,16 @@ def test_the_hubs_refusals_are_told_apart(hub, tmp_path, repo, cause, options):
     assert outcome.err.splitlines()[-1].startswith(f"error: {repo}: {cause}")  # after its bars
 
 
+def test_a_repo_that_may_not_be_written_is_refused_before_any_work(hub, tmp_path):
+    hub.repos["me/theirs"] = {".gitattributes": b""}
+    hub.read_only.add("me/theirs")
+    assert attempt("batch", job_file(tmp_path, REPO, upload="me/theirs")).status == 1
+    assert "/api/models/me/theirs/auth-check/write" in hub.requests
+    assert not list(tmp_path.rglob("*.gguf"))
+
+
 def test_a_batch_goes_from_one_repo_to_another(hub, tmp_path):
+    hub.lists_sha256 = False  # which leaves the Xet hashes
     succeed("batch", job_file(tmp_path, REPO, upload="me/{name}-GGUF"))
     made = {path.name: path.read_bytes() for path in (tmp_path / "out" / "name").iterdir()}
     assert {"name-Q4_0.gguf", "name-Q8_0.gguf"} < made.keys()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, dataclass_transform, get_args
 import numpy as np
 
 from ggufsmith.container import Metadata, Weights, scalar
+from ggufsmith.container.values import is_same_value
 from ggufsmith.errors import Error
 
 PerLayer = tuple[int, ...]  # stored as one number when all layers agree
@@ -55,7 +56,7 @@ class Hyperparameters:
         """`outer` are the earlier fields of a group's owner. The very first is `layers`."""
         neutrals = ChainMap(*(vars(base).get("neutral_keys", {}) for base in cls.mro()))
         for name, neutral in neutrals.items():
-            if not np.array_equal(weights.metadata.get(f"{prefix}.{name}", neutral), neutral):
+            if not is_same_value(weights.metadata.get(f"{prefix}.{name}", neutral), neutral):
                 raise ValueError(f"{prefix}.{name} is not implemented")
         values: dict[str, Any] = {}
         for declared in fields(cls):

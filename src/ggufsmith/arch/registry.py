@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 from ggufsmith.arch import storage
 from ggufsmith.arch.adapted import products_of, refuse_adapter
 from ggufsmith.arch.base import TRUE_ARCHITECTURE, Architecture
@@ -19,6 +17,7 @@ from ggufsmith.arch.identity import identify
 from ggufsmith.arch.inherited import check_cache, refuse_unimplemented
 from ggufsmith.arch.wrappers import text_config
 from ggufsmith.container import Tensor, Weights, scalar
+from ggufsmith.container.values import is_same_value
 from ggufsmith.errors import Error, listed, warn
 from ggufsmith.graph import Graph, Tracer, Value
 
@@ -73,7 +72,7 @@ def from_weights(weights: Weights) -> Architecture:
     name = scalar(weights, "general.architecture", str)
     true_name = scalar(weights, TRUE_ARCHITECTURE, str)
     # Mixtral goes by Llama's name, and is told from it by its experts.
-    has_experts = not np.array_equal(weights.metadata.get(f"{name}.expert_count", 0), 0)
+    has_experts = not is_same_value(weights.metadata.get(f"{name}.expert_count", 0), 0)
     for cls in sorted(architectures(), key=lambda cls: cls.has_experts != has_experts):
         if (cls.name, cls.stands_for) == (name, true_name):
             with _refusing_nonsense(
