@@ -27,6 +27,12 @@ def human_bytes(count: float) -> str:
     return f"{count:.4g} TB"
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """The numbers that a version starts with: (0, 18, 2) of "0.18.2.dev0"."""
+    found = re.match(r"\d{1,9}(\.\d{1,9})*", version)
+    return tuple(map(int, found[0].split("."))) if found else ()
+
+
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 

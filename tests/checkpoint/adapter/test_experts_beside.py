@@ -12,13 +12,14 @@ from support import peers
 from support.adapters import logits_with, trained
 from support.fusing import fused_file
 from support.measures import mean_kl
+from support.releases import granite_stacks
 from support.running import MOST_KL, file_logits
 from support.tiny import IDS, tiny, transformers_logits
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 CASES = [
     ("mixtral", {"target_parameters": STACKS}),
-    ("granitemoe", {"target_parameters": STACKS[:1]}),
+    pytest.param("granitemoe", {"target_parameters": STACKS[:1]}, marks=granite_stacks()),
     ("qwen3moe", {"target_parameters": [STACKS[1], "gate.weight"]}),
     ("qwen35moe", {"target_parameters": STACKS}),
     ("gemma4moe", {"target_parameters": STACKS}),

@@ -15,6 +15,7 @@ from support.adapters import distance, edit, trained
 from support.command import attempt, refusal, succeed
 from support.edits import converted, load_state, same_model, save_state, with_state
 from support.measures import mean_kl
+from support.releases import since
 from support.tiny import IDS, tiny, transformers_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -87,9 +88,16 @@ CASES = {
     "gptj with biases": ("gptj", {}, {"bias": "all"}),
     "opt with lora_bias": ("opt", {}, {"lora_bias": True}),
 }
+LATER = ("kept tied", "tied, other tokens for the head", "velora")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[since("peft", "0.22", "trains no such one")] * (case in LATER))
+        for case in CASES
+    ],
+)
 def test_the_merged_model_is_the_one_that_was_trained(tmp_path, case):
     name, changes, settings = CASES[case]
     base = tiny(name, **changes)

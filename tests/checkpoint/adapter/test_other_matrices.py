@@ -14,6 +14,7 @@ from ggufsmith.convert import convert
 from ggufsmith.evaluate.verify import verify
 from support.measures import mean_kl
 from support.mxfp4 import packed_gpt_oss
+from support.releases import granite_stacks
 from support.running import MOST_KL, file_logits
 from support.tiny import IDS, tiny, transformers_logits
 
@@ -23,7 +24,11 @@ CASES = [
     *((name, {"target_modules": "all-linear"}) for name in DENSE),
     ("gptneox", {"target_modules": ["lm_head", "embed_in"]}),
     ("mixtral", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
-    ("granitemoe", {"target_modules": [], "target_parameters": STACKS[:1]}),
+    pytest.param(
+        "granitemoe",
+        {"target_modules": [], "target_parameters": STACKS[:1]},
+        marks=granite_stacks(),
+    ),
     ("qwen3moe", {"target_modules": "all-linear"}),
     ("qwen3moe", {"target_modules": [], "target_parameters": [STACKS[1], "gate.weight"]}),
     (

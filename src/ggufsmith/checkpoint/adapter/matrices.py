@@ -55,6 +55,16 @@ def plus_products(
     return joined(list(map(merged, range(count))), count)
 
 
+def turned(down: Tensor, up: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """From PEFT's factors for a stack of `count` matrices, those for their transposes."""
+    in_turns = np.arange(down.rows).reshape(-1, count).T.ravel()
+    in_runs = np.argsort(in_turns)
+    return (
+        Tensor.computed(down.name, up.shape[::-1], lambda a, b: whole(up)[:, in_turns[a:b]].T),
+        Tensor.computed(up.name, down.shape[::-1], lambda a, b: whole(down)[in_runs, a:b].T),
+    )
+
+
 def with_lengths(weight: Tensor, lengths: Tensor, transposed: bool) -> Tensor:
     """DoRA: each output's weights keep their direction, and take a trained length."""
 

@@ -1,8 +1,9 @@
 """Merges an adapter into a base's tensors.
 
 The result is the function that PEFT computes with the adapter loaded. PEFT's own merge departs
-from that where the head is tied. Where loading gives another function than the one that was
-trained, or a random one, the adapter is refused.
+from that where the head is tied. It is the PEFT that saved the adapter which counts.
+Where loading gives another function than the one that was trained, or a random one, the adapter
+is refused.
 """
 
 import re
@@ -18,6 +19,7 @@ from ggufsmith.arch.transforms import transposed
 from ggufsmith.checkpoint.adapter.matrices import (
     plus_product,
     plus_products,
+    turned,
     with_lengths,
     with_rows,
 )
@@ -234,6 +236,10 @@ class Merge:
         flipped = f"{bare(name)}_bias" in self.tensors  # gpt-oss's are [inputs, outputs]
         outputs, inputs = stack.shape[:0:-1] if flipped else stack.shape[1:]
         ranks = stack.shape[0] * self.settings.rank(name)
+        # PEFT 0.18 takes every stack for gpt-oss's. A square one does not show that.
+        is_turned = (down.shape, up.shape) == ((ranks, outputs), (inputs, ranks))
+        if is_turned and not flipped and self.settings.is_from_peft_0_18:
+            down, up = turned(down, up, stack.shape[0])
         if (down.shape, up.shape) != ((ranks, inputs), (outputs, ranks)):
             raise self._misfit(module, f"has the shapes {list(down.shape)} and {list(up.shape)}")
         scale = self.settings.scale(name)

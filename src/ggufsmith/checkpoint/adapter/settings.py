@@ -9,6 +9,7 @@ from typing import Any
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.schema import meant
 from ggufsmith.errors import Error, listed
+from ggufsmith.quantities import release_of
 
 CONFIG_FILE = "adapter_config.json"
 MERGE_WITH_PEFT = "merge it with PEFT's merge_and_unload(), and convert what that saves"
@@ -16,16 +17,16 @@ MERGE_WITH_PEFT = "merge it with PEFT's merge_and_unload(), and convert what tha
 HONOURED = frozenset({
     "alpha_pattern", "base_model_name_or_path", "ensure_weight_tying", "exclude_modules",
     "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha", "lora_bias",
-    "modules_to_save", "peft_type", "r", "rank_pattern", "revision", "target_modules",
-    "target_parameters", "task_type", "trainable_token_indices", "use_dora", "use_rslora",
+    "modules_to_save", "peft_type", "peft_version", "r", "rank_pattern", "revision",
+    "target_modules", "target_parameters", "task_type", "trainable_token_indices", "use_dora",
+    "use_rslora",
 })  # fmt: skip
 # These shape the training, or say what the saved tensors show anyway. The last two lines are
 # from early PEFT releases, ms-swift and Unsloth.
 HARMLESS = frozenset({
     "astra_config", "auto_mapping", "bias", "corda_config", "eva_config", "fan_in_fan_out",
     "inference_mode", "loftq_config", "lora_dropout", "lora_ga_config", "megatron_config",
-    "megatron_core", "monteclora_config", "peft_version", "qalora_group_size", "runtime_config",
-    "velora_config",
+    "megatron_core", "monteclora_config", "qalora_group_size", "runtime_config", "velora_config",
     "merge_weights", "modules_to_tie", "target_modules_to_tie",
     "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "swift_type", "unsloth_fixed",
 })  # fmt: skip
@@ -76,6 +77,11 @@ class AdapterSettings(Config):
         """How the factors were initialized. With False, at random."""
         start = self.values.get("init_lora_weights")
         return str(start).lower() if (switch := meant(start, bool)) is None else switch
+
+    @property
+    def is_from_peft_0_18(self) -> bool:
+        """The first to record its version. It ties less than later ones, and turns some stacks."""
+        return () < release_of(str(self.values.get("peft_version"))) <= (0, 18, 1)
 
     def check(self) -> None:
         def refuse(what: str, way_out: str) -> Error:
@@ -136,6 +142,8 @@ class AdapterSettings(Config):
         ends = ("embed_tokens", "lm_head")
         if not self.switch("ensure_weight_tying"):
             return False
+        if self.is_from_peft_0_18:  # which ties no LoRA, and no head that is saved by its own name
+            return field == "modules_to_save" and {*self._list(field, str)} & {*ends} == {ends[0]}
         if isinstance(self.values.get(field), str):
             return any(self._names(field, end) for end in ends)
         return any(name.rpartition(".")[2] in ends for name in self._list(field, str))

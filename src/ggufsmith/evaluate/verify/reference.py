@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from ggufsmith.arch.config import Config
+from ggufsmith.checkpoint.adapter.settings import AdapterSettings
 from ggufsmith.checkpoint.experts import ONE_EXPERT, in_stacks
 from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.container import Floats, Tensor
@@ -122,7 +123,23 @@ def _obstacle_to_peft(checkpoint: Checkpoint) -> str | None:
         return "it was made for the experts of transformers 4"
     if "language_model" in str(adapter.settings.values):
         return "its settings name the multimodal model's modules"
-    return None if importlib.util.find_spec("peft") else "PEFT is not installed"
+    if not importlib.util.find_spec("peft"):
+        return "PEFT is not installed"
+    if _is_misread(adapter.settings, base, installed := importlib.metadata.version("peft")):
+        return f"PEFT {installed} reads it otherwise than the PEFT that saved it"
+    return None
+
+
+def _is_misread(saved: AdapterSettings, base: Checkpoint, installed: str) -> bool:
+    read = AdapterSettings(saved.source, {**saved.values, "peft_version": installed})
+    if read.is_from_peft_0_18 == saved.is_from_peft_0_18:
+        return False
+    fields = ("target_modules", "modules_to_save")
+    stacks = (name for name, t in base.tensors.items() if len(t.shape) == 3)
+    turned = (name for name in stacks if f"{name}_bias" not in base.tensors)
+    return any(map(saved.targets_parameter, turned)) or any(
+        read.shares_with_head(field) != saved.shares_with_head(field) for field in fields
+    )
 
 
 def _departure(ours: Tensor, theirs: Tensor) -> float:
