@@ -9,6 +9,7 @@ from ggufsmith.jobs.downloads import Download, borrowed
 from support.batches import Here, job_file, run_here
 from support.command import succeed
 from support.mock_hub import mock_hub
+from support.releases import since
 from support.tiny import PROSE, tiny
 
 WEIGHTS = "model.safetensors"
@@ -95,6 +96,7 @@ def test_whoever_ends_last_drops_a_shared_download(hub):
     assert not cached("org/llama")
 
 
+@since("huggingface_hub", "2.9", "does not learn of Xet from the listing")
 def test_weights_that_are_stored_in_xet_leave_the_disk_too(tmp_path, hub, monkeypatch):
     fetched = []
 

@@ -15,6 +15,7 @@ from huggingface_hub import ModelCard
 from ggufsmith import Error
 from ggufsmith.convert import convert
 from ggufsmith.jobs import work
+from ggufsmith.jobs.hub_repo import ListedFile
 from ggufsmith.jobs.state import HashedFile
 from support.batches import Here, job_file, run_here
 from support.command import attempt, refusal, succeed
@@ -151,6 +152,12 @@ def test_without_the_right_no_work_is_done(run, hub, folder, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     assert "needs a Hugging Face token; log in" in run(engine).outcome.error
     assert (engine.started, hub.writes, folder.exists()) == ([], [], False)
+
+
+def test_an_hf_xet_that_cannot_hash_is_named(monkeypatch):
+    monkeypatch.delattr("hf_xet.hash_files")
+    with pytest.raises(Error, match=r"pip install 'hf-xet>=1\.3'"):
+        ListedFile(PROSE.stat().st_size, "xet", "").is_that_of(PROSE, "")
 
 
 def test_nothing_private_becomes_public(run, hub):

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -37,6 +36,9 @@ class ListedFile(NamedTuple):
                 name = hashlib.sha256 if len(self.digest) == 64 else hashlib.sha1
                 return name(b"blob %d\0" % len(data) + data).hexdigest() == self.digest
             xet = importlib.import_module("hf_xet")  # without which no such repo can be written to
+            if not hasattr(xet, "hash_files"):
+                cause = "this hf_xet cannot compare it with the uploaded file"
+                raise Error(cause, "run pip install 'hf-xet>=1.3'", file=path)
             return bool(xet.hash_files([str(path)])[0].hash == self.digest)
 
 
@@ -52,20 +54,25 @@ class HubRepo:
 
     def __init__(self, name: str) -> None:
         from huggingface_hub import HfApi, constants, get_token
+        from huggingface_hub.utils import build_hf_headers
 
         if constants.HF_HUB_OFFLINE:
             raise Error("an upload needs the network", "unset HF_HUB_OFFLINE", file=name)
         if not (token := get_token()):
             raise Error("an upload needs a Hugging Face token", _LOG_IN, file=name)
         self.name, self._api = name, HfApi(token=token)
+        self._address = f"{self._api.endpoint}/api/models/{name}"
+        self._headers = build_hf_headers(token=token)
 
     def contents(self) -> RepoContents:
         from huggingface_hub.errors import RepositoryNotFoundError
+        from huggingface_hub.utils import paginate
 
         with self._trouble(), suppress(RepositoryNotFoundError):
             info = self._api.model_info(self.name, timeout=_SECONDS_TO_LIST)
-            entries = self._api.list_repo_tree(self.name, revision=info.sha)
-            files = {entry.path: _listed(entry) for entry in entries if hasattr(entry, "size")}
+            # An old client's list_repo_tree drops the Xet hashes.
+            entries = paginate(f"{self._address}/tree/{info.sha}", {}, self._headers)
+            files = {entry["path"]: _listed(entry) for entry in entries if entry["type"] == "file"}
             return RepoContents(info.sha, bool(info.private), files)
         return RepoContents()
 
@@ -109,8 +116,11 @@ class HubRepo:
             )
 
     def _ask_for_right(self) -> None:
-        if "write" in inspect.signature(self._api.auth_check).parameters:  # not in the client's 1.0
-            self._api.auth_check(self.name, write=True)
+        """An old client's auth_check can ask only for the right to read."""
+        from huggingface_hub.utils import get_session, hf_raise_for_status
+
+        answer = get_session().get(f"{self._address}/auth-check/write", headers=self._headers)
+        hf_raise_for_status(answer)
 
     @contextmanager
     def _trouble(self) -> Iterator[None]:
@@ -128,12 +138,12 @@ class HubRepo:
             session.timeout = before
 
 
-def _listed(entry: Any) -> ListedFile:
-    if entry.lfs:
-        return ListedFile(entry.size, "sha256", entry.lfs.sha256)
-    if xet_hash := getattr(entry, "xet_hash", None):
-        return ListedFile(entry.size, "xet", xet_hash)
-    return ListedFile(entry.size, "git", entry.blob_id)
+def _listed(entry: dict[str, Any]) -> ListedFile:
+    if stored := entry.get("lfs"):
+        return ListedFile(entry["size"], "sha256", stored["oid"])
+    if xet_hash := entry.get("xetHash"):
+        return ListedFile(entry["size"], "xet", xet_hash)
+    return ListedFile(entry["size"], "git", entry["oid"])
 
 
 @lru_cache(1)
