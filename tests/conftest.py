@@ -1,9 +1,11 @@
+import re
 import signal
 
 import pytest
 from hypothesis import settings
 
 import ggufsmith
+from support import peers
 from support.tiny import tiny
 
 # A shell's background jobs ignore Ctrl-C, and the commands that tests start would inherit that.
@@ -11,6 +13,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Where ggufsmith itself asks for a later transformers, the test has no reference."""
+    try:
+        return (yield)
+    except (ggufsmith.Error, AssertionError) as error:  # the second quotes a command's error
+        if lack := re.search("cannot verify with transformers [^:;]*", str(error)):
+            peers.missing(lack[0])
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -72,6 +72,7 @@ def checkpoint_of(name):
     config = json.loads((FIXTURES / "configs" / f"{name}.json").read_text())
     with torch.device("meta"):
         model = build_model(config, config.get("model_type", "deci"))
+    model.tie_weights()  # which transformers 5.0 leaves undone on this device
     tensors = {
         name: Tensor(name, tuple(x.shape), F16, None)
         if x.ndim == 2

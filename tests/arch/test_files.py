@@ -181,7 +181,8 @@ def test_inspect_counts_the_parameters_that_a_token_uses(name):
     config, sizes = tiny(name).model.config, dict(tiny(name).model.named_parameters())
     total = sum(x.numel() for x in sizes.values())
     stacked = sum(x.numel() for name, x in sizes.items() if ".experts." in name)
-    unchosen = stacked - stacked * config.num_experts_per_tok // config.num_local_experts
+    experts = next(len(x) for name, x in sizes.items() if ".experts." in name)
+    unchosen = stacked - stacked * config.num_experts_per_tok // experts
     assert summary(tiny(name).gguf())["parameters"] == f"{total:,}, {total - unchosen:,} active"
 
 

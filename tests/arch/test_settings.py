@@ -26,8 +26,11 @@ from ggufsmith.checkpoint.view import map_tensors
 from ggufsmith.container import Tensor, Weights
 from ggufsmith.errors import Error
 from support.measures import mean_kl
+from support.releases import since
 from support.running import MOST_KL, graph_logits
 from support.tiny import LLAMA3, NAMES, YARN, fixture
+
+pytestmark = since("transformers", "5.27", "does not declare its settings as these tests read them")
 
 FAMILIES = sorted(
     {c.model_types[0] for c in architectures() if c.is_causal and not (c.stands_for or c.own_code)}

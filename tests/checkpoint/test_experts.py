@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from ggufsmith import Error
 from ggufsmith.container import read_gguf
 from ggufsmith.convert import convert
+from support import peers
 from support.tiny import tiny
 
 ONE = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
@@ -25,7 +26,8 @@ def assert_same_tensors(first, second):
 def test_as_published_and_as_transformers_5_holds_it_give_one_file(name, tmp_path):
     model = tiny(name)
     folder, held = model.copy(tmp_path / name), model.model.state_dict()
-    assert held.keys() != load_file(folder / "model.safetensors").keys()
+    if held.keys() == load_file(folder / "model.safetensors").keys():
+        peers.missing(f"this transformers holds a {name} as it was published")
     save_file(held, folder / "model.safetensors")
     (folder / "config.json").write_text(model.model.config.to_json_string())
     assert_same_tensors(*convert(folder, tmp_path / "model.gguf", type="Q4_0"), model.gguf("Q4_0"))

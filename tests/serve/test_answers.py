@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.measures import log_softmax
+from support.releases import same_tokenizers
 from support.tiny import IDS, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
@@ -74,6 +75,7 @@ def test_offsets_point_at_their_tokens(client, model):
     assert all(choice.text.startswith(token, offset) for token, offset in pairs[2:])
 
 
+@same_tokenizers()
 def test_a_chat_is_prompted_with_the_ids_of_apply_chat_template(client, gate):
     import transformers
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from importlib.util import find_spec
 
 import openai
 import pydantic
 import pytest
 
 from ggufsmith.text.tokenizer import ChatPrompt
+from support import peers
 from support.scripts import file_with, writing
 from support.serving import serving
 
@@ -167,6 +169,8 @@ def test_reasoning_is_turned_off_hidden_or_refused_a_budget(qwen, prompts):
 @pytest.mark.parametrize("streams", [False, True])
 def test_an_agent_library_completes_a_loop(qwen, streams, monkeypatch):
     monkeypatch.setenv("PYDANTIC_AI_NO_BANNER", "1")
+    if not find_spec("pydantic_ai"):
+        peers.missing("needs pydantic-ai, which shuts out the lowest pydantic")
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider

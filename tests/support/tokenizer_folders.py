@@ -18,6 +18,8 @@ from ggufsmith.checkpoint.tokenizer.vocabulary import read_vocabulary
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.container.writer import write_gguf
+from ggufsmith.errors import notices
+from ggufsmith.evaluate.verify.releases import is_early
 from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.files import read_json
 from ggufsmith.text.tokenizer import Tokenizer
@@ -126,9 +128,15 @@ class Folder:
         return Tokenizer(read_gguf(self.gguf()))
 
     def reference(self):
+        """Under an early transformers, whose AutoTokenizer picks other classes, it is verify's."""
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(self.path)
+        from ggufsmith.evaluate.verify.tokenizer import load_tokenizer
+
+        if not is_early():
+            return AutoTokenizer.from_pretrained(self.path)
+        with notices():
+            return load_tokenizer(checkpoint_of(self))
 
 
 def split_by(pattern, behavior="Isolated"):

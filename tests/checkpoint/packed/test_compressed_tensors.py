@@ -1,5 +1,6 @@
 """The schemes of compressed-tensors, against that library."""
 
+import compressed_tensors
 import pytest
 import torch
 import transformers
@@ -10,6 +11,8 @@ from compressed_tensors.quantization import (
 )
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 
+from ggufsmith.quantities import release_of
+from support import peers
 from support.edits import converted, load_state, same_model, with_state
 from support.packing import (
     BLOCK,
@@ -23,7 +26,10 @@ from support.packing import (
     matrix,
     scheme_of,
 )
+from support.releases import since
 from support.tiny import tiny
+
+IS_CURRENT = release_of(compressed_tensors.__version__) >= (0, 19)
 
 
 def without(parts, name):
@@ -48,6 +54,9 @@ def without(parts, name):
     ],
 )
 def test_compressed_tensors(decodes, form, weights, shape):
+    scheme = scheme_of(weights).weights
+    if not IS_CURRENT and (scheme.block_structure or 32 % scheme.num_bits):
+        peers.missing("an old compressed-tensors misreads ragged blocks, and pads its words")
     decodes(*compressed(form, weights, matrix(*shape)), "compressed-tensors")
 
 
@@ -77,6 +86,7 @@ def test_a_calibrated_model_is_rounded_as_the_library_runs_it(decodes, refused, 
 
 
 @pytest.mark.parametrize("compress", [True, False])
+@since("compressed-tensors", "0.19", "misreads ragged blocks")
 def test_several_schemes_in_one_model_as_transformers_loads_it(tmp_path, caplog, compress):
     weights = {
         "Linear": GROUP | {"num_bits": 4},

@@ -43,8 +43,10 @@ def test_fp8(decodes, dtype, block, name, settings):
 
 
 @pytest.mark.parametrize("name", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"])
-@pytest.mark.parametrize("scale_type", [torch.uint8, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("scale_type", ["uint8", "float8_e8m0fnu"])
+@pytest.mark.skipif(not hasattr(torch, "float8_e8m0fnu"), reason="E8M0 came with torch 2.7")
 def test_every_fp8_code_and_scale(decodes, name, scale_type):
+    scale_type = getattr(torch, scale_type)
     codes = torch.arange(256, dtype=torch.uint8)
     weight, scales = codes.repeat(256, 1).view(getattr(torch, f"float8_{name}")), codes[:, None]
     truth = weight.float() * scales.view(torch.float8_e8m0fnu).float()

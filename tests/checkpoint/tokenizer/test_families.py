@@ -8,6 +8,7 @@ from ggufsmith.checkpoint.tokenizer.check import PROBE_TEXTS, probe_texts
 from ggufsmith.checkpoint.tokenizer.source import read_source
 from ggufsmith.text import keys
 from support import peers
+from support.releases import same_tokenizers
 from support.tokenizer_folders import (
     CHATML,
     CORPUS,
@@ -39,6 +40,7 @@ CONFIGS = [
 
 
 @pytest.mark.parametrize("declared", [None, "GPT2Tokenizer", "PreTrainedTokenizerFast"])
+@same_tokenizers()
 def test_each_model_type_gets_the_class_that_transformers_picks(declared, tmp_path):
     folder = Folder(tmp_path, "gpt2").settings(tokenizer_class=declared)
     for config in CONFIGS:
@@ -84,7 +86,7 @@ def gpt_oss(path):
     [
         olmo2,
         pythia,
-        lambda p: pythia(p).resave(add_bos_token=True),
+        pytest.param(lambda p: pythia(p).resave(add_bos_token=True), marks=same_tokenizers()),
         phi3,
         lambda p: phi3(p).without("tokenizer.json"),
         lambda p: Folder(p, "llama").set("config.json", model_type="mixtral"),

@@ -11,6 +11,7 @@ from ggufsmith.container.weights import Weights
 from ggufsmith.text import keys
 from ggufsmith.text.modelfile import modelfile
 from ggufsmith.text.splits import SPLITS
+from support.releases import same_tokenizers
 from support.tokenizer_folders import (
     CHATML,
     CORPUS,
@@ -87,6 +88,7 @@ def test_ids_and_text_equal_those_of_transformers(make, tmp_path):
         (qwen35_saved_as_qwen2, "gpt2", "qwen35"),
     ],
 )
+@same_tokenizers()
 def test_stock_llama_cpp_gives_those_ids_too(make, model, pre, tmp_path, caplog):
     folder = make(tmp_path)
     metadata, reference = folder.keys(), folder.reference()
@@ -110,6 +112,7 @@ def test_qwen3_5_verifies_without_a_tokenizer_json(tmp_path):
 
 
 @pytest.mark.parametrize("declared", [None, "Qwen2Tokenizer", "TokenizersBackend"])
+@same_tokenizers()
 def test_each_model_type_gets_the_class_that_transformers_picks(declared, tmp_path):
     folder = qwen35(tmp_path).settings(tokenizer_class=declared)
     types = ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "gemma4", "gemma4_text"]

@@ -16,6 +16,7 @@ from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.text import keys
 from support import peers
 from support.command import succeed
+from support.releases import same_tokenizers
 from support.tiny import tiny
 from support.tokenizer_folders import CORPUS, FIXTURES, Folder, stock_ids
 
@@ -260,6 +261,7 @@ def test_code_llamas_markers_need_no_listing(tmp_path):
         },
     ],
 )
+@same_tokenizers()
 def test_llama_cpp_is_told_whether_decoding_takes_out_spaces(settings, tmp_path):
     folder = Folder(tmp_path, "gpt2").settings(**settings)
     reference = folder.reference()

@@ -5,6 +5,7 @@ import pytest
 from ggufsmith.checkpoint.tokenizer.check import probe_texts
 from ggufsmith.errors import Error
 from ggufsmith.text import keys
+from support.releases import same_tokenizers
 from support.tokenizer_folders import CORPUS, TEKKEN_PATTERN, Folder, stock_ids, write_tekken
 
 TEXT = CORPUS + " theName zzzz\nzzzz 1234234"
@@ -52,6 +53,7 @@ def test_the_lack_of_a_chat_template_is_reported(tmp_path, caplog):
     assert "put the model's chat_template.jinja beside it" in caplog.text
 
 
+@same_tokenizers()
 def test_a_tokenizer_json_with_another_split_is_reported(tmp_path, caplog):
     folder = tekken(tmp_path).resave()
     wanted = folder.reference().encode(TEXT)

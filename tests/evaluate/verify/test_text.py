@@ -12,6 +12,7 @@ import transformers
 from ggufsmith.container.reader import read_gguf
 from ggufsmith.container.weights import Weights
 from ggufsmith.errors import Error
+from ggufsmith.evaluate.verify import releases
 from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.evaluate.verify.tokenizer import load_tokenizer
 from ggufsmith.text import keys
@@ -160,11 +161,24 @@ def test_an_early_transformers_is_given_the_class_or_is_refused_by_name(tmp_path
     """5.0.0's AutoTokenizer passes over a Llama checkpoint's class, and misreads tekken.json."""
     folder, module = Folder(tmp_path, "llama"), sys.modules[load_tokenizer.__module__]
     early = SimpleNamespace(
-        __version__="5.0.0",
         AutoTokenizer=transformers.TokenizersBackend,
         LlamaTokenizer=transformers.LlamaTokenizer,
     )
     monkeypatch.setattr(module, "transformers", early)
+    monkeypatch.setattr(releases, "version", lambda _: "5.0.0")
     assert failures(checker(folder)(folder.keys())) == []
-    with pytest.raises(Error, match=r"tekken\.json: .* needs transformers>=5\.27, not 5\.0\.0"):
+    with pytest.raises(Error, match=r"tekken\.json: .*ers 5\.0\.0 .*'transformers>=5\.27'"):
         reference_of(tekken(tmp_path / "mistral"))
+
+
+def test_ids_that_an_early_transformers_alone_gives_fail_no_file(tmp_path, monkeypatch):
+    folder = Folder(tmp_path, "llama")
+    sound, reference = Weights("checkpoint", folder.keys(), {}), reference_of(folder)
+    damaged = Weights("file", folder.keys() | {keys.ADD_BOS: False}, {})
+    monkeypatch.setattr(releases, "version", lambda _: "5.0.0")
+    assert not all(check.passed for check in check_text(damaged, sound, reference, CORPUS))
+    reference.add_bos_token = False
+    with pytest.raises(Error, match=r"5\.0\.0, which tokenizes otherwise.*; run pip install"):
+        list(check_text(sound, sound, reference, CORPUS))
+    monkeypatch.setattr(releases, "version", lambda _: "5.27.0")
+    assert not all(check.passed for check in check_text(sound, sound, reference, CORPUS))

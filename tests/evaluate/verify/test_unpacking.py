@@ -66,6 +66,26 @@ def test_a_library_that_refuses_the_checkpoint(stored):
     assert "cannot read layers." in phrase
 
 
+@pytest.mark.parametrize(("rows", "trusted"), [(1, True), (2, False)])
+def test_an_old_library_gets_no_ragged_blocks(tmp_path, monkeypatch, rows, trusted):
+    """Of three rows in blocks of two, it would make blocks of one."""
+    state = {"a.weight": LEVELS, "a.weight_scale": torch.ones(-(-3 // rows), 1)}
+    save_state(state, path := tmp_path / "model.safetensors")
+    monkeypatch.setattr(unpacking, "_version", lambda _: "0.18.0")
+    blocks = config(strategy="block", block_structure=[rows, LEVELS.shape[1]])
+    matrices, phrase = library_matrices(read_safetensors(path), blocks)
+    assert (bool(matrices), "before 0.19" not in phrase) == (trusted, trusted)
+
+
+def test_a_type_that_torch_lacks(tmp_path, monkeypatch):
+    state = {"a.weight": LEVELS.to(torch.float8_e5m2), "a.weight_scale": torch.ones(1)}
+    save_state(state, path := tmp_path / "model.safetensors")
+    monkeypatch.delattr(torch, "float8_e5m2")
+    matrices, phrase = library_matrices(read_safetensors(path), Config("", {}))
+    assert not matrices
+    assert phrase.startswith("decoded by ggufsmith, since torch")
+
+
 def test_it_imports_none_of_the_converters_decoding():
     nodes = ast.walk(ast.parse(Path(unpacking.__file__).read_text()))
     imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]

@@ -297,3 +297,20 @@ def test_a_fused_file_is_compared_part_by_part(tmp_path):
         changes |= {part.name: None for part in parts}
     path = altered_file(tmp_path / "a.gguf", model.gguf("Q8_0"), tensors=changes)
     assert verify(path, model.folder, context=16).proved
+
+
+def test_a_family_that_transformers_lacks_gets_the_command_to_upgrade(tmp_path, monkeypatch):
+    folder = tiny().copy(tmp_path / "llama", model_type="llama_of_next_year")
+    monkeypatch.setattr("ggufsmith.evaluate.verify.releases.version", lambda _: "5.0.0")
+    line = refusal("verify", tiny().gguf(), "--against", folder)
+    assert line.endswith("which has no llama_of_next_year; run pip install 'transformers>=5.27'")
+
+
+@pytest.mark.parametrize(("release", "doubted"), [("5.0.0", True), ("5.27.0", False)])
+def test_right_weights_that_run_otherwise_put_an_early_release_in_doubt(
+    tmp_path, monkeypatch, release, doubted
+):
+    monkeypatch.setattr("ggufsmith.evaluate.verify.releases.version", lambda _: release)
+    report = verify(tiny().gguf(), tiny().copy(tmp_path / "llama", rope_theta=9.0), context=16)
+    assert not report.passed
+    assert report.reference.endswith("pip install 'transformers>=5.27'") == doubted

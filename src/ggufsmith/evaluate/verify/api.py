@@ -14,6 +14,7 @@ from ggufsmith.errors import Error, import_extra
 from ggufsmith.evaluate.verify.embedding import check_embedder
 from ggufsmith.evaluate.verify.identity import identify
 from ggufsmith.evaluate.verify.keys import key_problems
+from ggufsmith.evaluate.verify.releases import UPGRADE, is_early
 from ggufsmith.evaluate.verify.report import Check, Report
 from ggufsmith.evaluate.verify.text import check_text
 from ggufsmith.files import StrPath
@@ -91,7 +92,10 @@ def verify(
     # That its weights are the right ones is no conclusion about a file that fails otherwise.
     is_told = passed or not all(check.passed for check in identity.checks)
     conclusion = identity.conclusion if is_told else ""
-    return Report(tuple(checks), passed and identity.proved, conclusion, reference.description)
+    libraries = reference.description
+    if not is_told and is_early():
+        libraries += f"; to rule out a fault of this early transformers, {UPGRADE}"
+    return Report(tuple(checks), passed and identity.proved, conclusion, libraries)
 
 
 def _ids(tokenizer: Any, text: str, count: int | None, expected: Weights) -> list[int]:

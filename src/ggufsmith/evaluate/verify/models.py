@@ -13,6 +13,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from ggufsmith.arch.embedder import POOLED_BY
+from ggufsmith.evaluate.verify.releases import is_early, too_early
 
 
 def build_model(config: Mapping[str, Any], model_type: str) -> Any:
@@ -44,6 +45,9 @@ def build_config(config: Mapping[str, Any], model_type: str) -> Any:
     base = (settings.get("rope_parameters") or {}).get("rope_theta")
     if base and settings.get("rope_theta") is None:  # or rope_scaling would displace it
         settings["rope_theta"] = base
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if model_type == "gpt_neox" and "partial_rotary_factor" in rope:  # 5.0 reads only the old name
+        settings["rotary_pct"] = rope["partial_rotary_factor"]
     if (kinds := settings.get("layer_types")) is not None:
         layers = settings.get("num_hidden_layers") or settings["n_layer"]
         settings["layer_types"] = [*kinds, *["full_attention"] * layers][:layers]
@@ -56,7 +60,17 @@ def build_config(config: Mapping[str, Any], model_type: str) -> Any:
         and settings.get("sliding_window", 1) is None
     ):
         settings["sliding_window"] = 1 << 30  # they make a mask of it in any case
+    if is_early():
+        _refuse_if_lacking(model_type, rope)
     return transformers.AutoConfig.for_model(model_type, **settings)
+
+
+def _refuse_if_lacking(model_type: str, rope: Mapping[str, Any]) -> None:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise too_early(f"has no {model_type}")
+    has_one_rope = "rope_type" in transformers.Olmo3Config().rope_parameters
+    if model_type == "olmo3" and has_one_rope and rope and rope.get("rope_type") != "default":
+        raise too_early("gives OLMo 3's sliding layers the rope of the others")
 
 
 def _deci(settings: dict[str, Any]) -> Any:

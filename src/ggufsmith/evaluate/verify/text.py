@@ -19,6 +19,7 @@ from ggufsmith.checkpoint.tokenizer.check import (
 from ggufsmith.checkpoint.tokenizer.pieces import SENTENCEPIECE, read_pieces
 from ggufsmith.container import Weights
 from ggufsmith.errors import Error
+from ggufsmith.evaluate.verify.releases import EarlyReferenceError, is_early, too_early
 from ggufsmith.evaluate.verify.report import Check
 from ggufsmith.text import keys
 from ggufsmith.text.keys import SPECIAL_TYPES, TokenType
@@ -61,6 +62,8 @@ def check_text(file: Weights, expected: Weights, reference: Any, text: str) -> I
             yield Check.of("vocabulary", problems, detail)
 
         yield _check_ids(file, expected, reference, text, right_vocabulary=not problems)
+    except EarlyReferenceError:
+        raise
     except Error as error:
         yield Check("token ids", False, str(error))
     else:
@@ -87,8 +90,10 @@ def _check_ids(
     if not difference:
         detail = f"{len(encoded)} texts agree" + (other and f", but {other}")
         return Check(name, True, detail, warning=bool(other))
-    is_ours = keys.OWN_VERSION in file.metadata
-    if is_ours or other or not right_vocabulary or first_difference(converted, encoded):
+    is_ours, of_any_file = keys.OWN_VERSION in file.metadata, first_difference(converted, encoded)
+    if of_any_file and is_early():
+        raise too_early(f"tokenizes otherwise than later ones: {of_any_file}", expected.source)
+    if is_ours or other or not right_vocabulary or of_any_file:
         return Check(name, False, difference + (other and f"; {other}"))
     wrong = {t: ids for t, ids in encoded.items() if ours.encode(t) != ids}
     for sound in _with_standard_keys(expected, Path(reference.name_or_path)):

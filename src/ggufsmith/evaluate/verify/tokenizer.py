@@ -1,7 +1,6 @@
 """transformers' tokenizer for a checkpoint."""
 
 import json
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,15 +13,13 @@ from ggufsmith.checkpoint.folder import Checkpoint
 from ggufsmith.checkpoint.tokenizer.pieces import PIPELINE, TEKKEN, VOCAB
 from ggufsmith.checkpoint.tokenizer.source import FIX_SPLIT, SourceTokenizer, read_source
 from ggufsmith.checkpoint.tokenizer.tekken import listed_special_tokens
-from ggufsmith.errors import Error
 from ggufsmith.evaluate.verify.blame import blaming
+from ggufsmith.evaluate.verify.releases import is_early, too_early
 from ggufsmith.files import read_json
 from ggufsmith.text.splits import SPLITS
 
 # A prompt's control tokens are parsed, whatever was set for training.
 _OPTIONS = {"trust_remote_code": False, "local_files_only": True, "split_special_tokens": False}
-# The release that conversion follows. Earlier ones pick other classes, and misread some files.
-_FOLLOWED = (5, 27)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -42,11 +39,10 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 def _load(checkpoint: Checkpoint, source: SourceTokenizer) -> Any:
     folder, settings = checkpoint.tokenizer_folder, checkpoint.config.values
     path, name = source.pieces.path, source.class_name
-    is_old = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < _FOLLOWED
-    if is_old and not name and path.name not in (PIPELINE, VOCAB):
-        needed = "transformers>={}.{}".format(*_FOLLOWED)
-        cause = f"verifying against it needs {needed}, not {transformers.__version__}"
-        raise Error(cause, f"run pip install '{needed}'", file=path)
+    if is_early() and not name and path.name not in (PIPELINE, VOCAB):
+        raise too_early("may misread it", path)
+    if is_early() and name and not hasattr(transformers, f"{name}Tokenizer"):
+        raise too_early(f"has no {name}Tokenizer", path)
     # Of several files without a tokenizer.json, transformers takes the first that the disk lists.
     options = _OPTIONS if path.name == PIPELINE else _OPTIONS | {"vocab_file": str(path)}
     if name == "Qwen3_5" and path.name == VOCAB:  # this class looks for neither of the two files
@@ -57,7 +53,7 @@ def _load(checkpoint: Checkpoint, source: SourceTokenizer) -> Any:
         if path.name == TEKKEN:
             return _load_tekken(source)
         # Where Mistral's library is installed, it takes over any folder with a tekken.json.
-        if is_old or source.overrules_transformers or (folder / TEKKEN).exists():
+        if is_early() or source.overrules_transformers or (folder / TEKKEN).exists():
             chosen = getattr(transformers, f"{name}Tokenizer" if name else "TokenizersBackend")
             return chosen.from_pretrained(folder, **options)
         # The config has a say in the class. An adapter's folder lacks it, and DeciLM's is code.

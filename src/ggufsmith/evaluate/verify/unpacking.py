@@ -21,6 +21,7 @@ from ggufsmith.arch.transforms import joined
 from ggufsmith.checkpoint.elements import TORCH_TYPES
 from ggufsmith.container import FLOAT_TYPES, Floats, Tensor, remembering
 from ggufsmith.errors import Error
+from ggufsmith.quantities import release_of
 
 # From a module's name, its torch tensors and the quantization_config, to [outputs, inputs].
 Unpack = Callable[[str, dict[str, Any], Mapping[str, Any]], Any]
@@ -135,11 +136,13 @@ def _rows(matrix: _LibraryMatrix, turned: bool, start: int, stop: int) -> Floats
 
 @remembering(1)
 def _values(matrix: _LibraryMatrix) -> Floats:
-    tensors = {name: _loaded(name, part) for name, part in matrix.parts.items() if part.nbytes}
     try:
+        tensors = {name: _loaded(name, part) for name, part in matrix.parts.items() if part.nbytes}
         with torch.no_grad():
             return matrix.unpack(matrix.module, tensors, matrix.settings).float().numpy()
-    except Exception as error:  # each library has its own
+    except Error:
+        raise
+    except Exception as error:  # each library has its own, and an old torch lacks some types
         reason = " ".join(str(error).split())
         raise Error(
             f"{matrix.library} cannot read {matrix.module} ({reason:.160})",
@@ -193,6 +196,11 @@ def _compressed_tensors(module: str, parts: dict[str, Any], settings: Mapping[st
         zeros, factor = parts.get("weight_zero_point"), parts.get("weight_global_scale")
         scales = parts["weight_scale"].float()
         return fake_quantize(weight.float(), scales, zeros, scheme.weights, global_scale=factor)
+    block = scheme.weights.block_structure
+    if block and release_of(_version("compressed-tensors")) < (0, 19):
+        shape = parts["weight_shape"] if weight is None else weight.shape
+        if np.remainder(shape, block).any():
+            raise ValueError("before 0.19 it misplaces blocks that do not divide a matrix")
     form = scheme.format or config.format
     if form in ("dense", "fakequant", "mixed-precision"):
         form = infer_module_format(kind, scheme)
