@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from ggufsmith.runtime.backends.cpu import CpuBackend
-from support.command import refusal
+from support.command import attempt, refusal
 from support.serving import ask, send, sequences
 from support.tiny import IDS, tiny
 from support.waiting import wait_for
@@ -160,6 +160,13 @@ def test_the_command_listens_on_loopback_and_ends_quietly_on_ctrl_c():
             assert "GET /v1/models 200" in listed and "POST /v1/completions 503" in stopped
         finally:
             server.kill()
+
+
+def test_the_command_says_that_the_cache_grows_and_what_bounds_it(monkeypatch):
+    monkeypatch.setattr("ggufsmith.serve.server.Server.run", lambda *_: None)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+    said = attempt("serve", tiny().gguf(), "--port", 0, "--cache-bytes", "3MB").err
+    assert "the KV cache grows as needed, up to 3 MB (--cache-bytes sets this)" in said
 
 
 def test_the_command_refuses_a_port_in_use():

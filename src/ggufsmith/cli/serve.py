@@ -57,7 +57,8 @@ def serve(
     )
     with listen(host, port, api_key) as listener, load(model, options, parallel=parallel) as loaded:
         loaded.tokenizer.encode("Built now, so that the first request need not wait.")
-        cache = f" and up to {human_bytes(loaded.cache_bytes)} of KV cache"
+        most = human_bytes(loaded.cache_bytes)
+        cache = f"; the KV cache grows as needed, up to {most} (--cache-bytes sets this)"
         print(
             f"Serving {printable(config.name)} at {base_url(listener)} with a context of "
             f"{loaded.context:,}{'' if loaded._embedder else cache}",
