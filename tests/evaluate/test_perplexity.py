@@ -99,6 +99,22 @@ def test_refuses(options, cause):
     assert cause in refusal("perplexity", tiny().gguf(), "--text", PROSE, *options)
 
 
+@pytest.mark.parametrize("command", ["perplexity", "calibrate"])
+def test_a_short_text_is_offered_a_context_that_it_fills(command, tmp_path):
+    (text := tmp_path / "short.txt").write_text("The ferry left at dawn, and came back at dusk.")
+    output = ["-o", tmp_path / "imatrix.gguf"] * (command == "calibrate")
+    arguments = command, tiny().gguf(), *output, "--text"
+    assert refusal(*arguments, "/dev/null").endswith("use a longer text")
+    (most,) = re.findall(r"or a --context of at most (\d+)$", refusal(*arguments, text))
+    succeed(*arguments, text, "--context", most)
+
+
+def test_a_short_text_is_offered_no_context_where_that_means_something_else(tmp_path):
+    (text := tmp_path / "short.txt").write_text("The ferry left at dawn, and came back at dusk.")
+    said = refusal("convert", tiny().folder, "-t", "Q4_0", "--calibrate", text, "-o", tmp_path)
+    assert said.endswith("use a longer text")
+
+
 def test_refuses_a_base_with_another_vocabulary():
     other = tiny(vocab_size=544).gguf()
     assert "vocabulary" in refusal("perplexity", tiny().gguf(), "--text", PROSE, "--base", other)

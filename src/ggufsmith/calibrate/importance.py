@@ -43,7 +43,7 @@ def calibrate(
     refuse_to_overwrite(Path(output), force)  # before a download
     weights = open_weights(model)
     arch.refuse_embedder(weights, "calibration", "quantize it without")
-    ids = read_chunks(weights, text, context, chunks)
+    ids = read_chunks(weights, text, context, chunks, adjustable=True)
     refuse_to_overwrite(Path(output), force)  # now that all the inputs are known
     sums, counts = _summed_squares(weights, ids, placement or Placement(), progress)
     write_imatrix(output, sums, counts, len(ids), ids.shape[1], Path(text).name, force)

@@ -99,7 +99,7 @@ def perplexity(
     """
     weights = adapted(open_weights(model), lora)
     arch.refuse_embedder(weights, "perplexity")
-    ids, read = read_chunks(weights, text, context, chunks), None
+    ids, read = read_chunks(weights, text, context, chunks, adjustable=True), None
     graph = arch.trace(weights)
     if base is not None:
         base_weights = open_weights(base)

@@ -26,21 +26,32 @@ def chunk_length(weights: Weights, context: int | None = None) -> int:
 
 
 def read_chunks(
-    weights: Weights, text: StrPath, context: int | None = None, most: int | None = None
+    weights: Weights,
+    text: StrPath,
+    context: int | None = None,
+    most: int | None = None,
+    adjustable: bool = False,
 ) -> Indices:
-    """[chunks, context]: the first `most` whole chunks of a text file."""
+    """[chunks, context]: the first `most` whole chunks of a text file.
+
+    `adjustable` says that the user's --context is the length of a chunk.
+    """
     if most is not None and most < 1:
         raise Error(f"cannot take {most} chunks of {text}", "choose 1 or more")
     length, tokenizer = chunk_length(weights, context), Tokenizer(weights)
-    return as_chunks(tokenizer, read_ids(tokenizer, text, length), length)[:most]
+    return as_chunks(tokenizer, read_ids(tokenizer, text, length, adjustable), length)[:most]
 
 
-def read_ids(tokenizer: Tokenizer, text: StrPath, length: int) -> list[int]:
+def read_ids(
+    tokenizer: Tokenizer, text: StrPath, length: int, adjustable: bool = False
+) -> list[int]:
     """Of a text file that fills at least one chunk."""
     ids = tokenizer.encode(read_text(text, watch=False).removesuffix("\n"), parse_special=False)
     if len(ids) < length:
         cause = f"its {len(ids)} tokens do not fill one chunk of {length}"
-        raise Error(cause, "use a longer text", file=text)
+        can_shorten = adjustable and len(ids) >= LEAST_CONTEXT
+        way_out = "use a longer text" + f", or a --context of at most {len(ids)}" * can_shorten
+        raise Error(cause, way_out, file=text)
     return ids
 
 
