@@ -43,6 +43,13 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, tmp_path):
     assert sorted(hub.downloads) == sorted(needed)
 
 
+def test_a_warning_about_the_tokenizer_names_the_repo_and_not_its_snapshot(hub, tmp_path, caplog):
+    hub.add(REPO, tiny(vocab_size=545).folder)
+    convert(REPO, tmp_path / "m.gguf")
+    assert "no tokenizer file names" in caplog.text and "other token ids" in caplog.text
+    assert all(message.startswith(f"{REPO}: ") for message in caplog.messages)
+
+
 @pytest.mark.parametrize("source", ["name", "https://huggingface.co/name"])
 def test_an_id_of_one_part_and_an_address(hub, tmp_path, source):
     hub.repos["name"] = hub.repos.pop(REPO)

@@ -134,7 +134,7 @@ def test_deepseek_llms_own_cut_between_digits_is_kept(tmp_path, caplog):
     assert folder.ours().encode(TEXT) == reference.encode(TEXT).ids
     folder.check()
     (message,) = caplog.messages
-    assert "in llama.cpp only" in message
+    assert "llama.cpp will give other token ids" in message
 
 
 def test_a_split_that_drops_text_is_not_taken_for_one_that_keeps_it(tmp_path):

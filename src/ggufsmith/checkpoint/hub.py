@@ -102,6 +102,11 @@ def origin(folder: Path) -> Origin | None:
     return None
 
 
+def shown_name(folder: Path) -> str:
+    """For a message: a folder in the Hugging Face cache goes by its repo's id."""
+    return found.repo if (found := origin(folder)) else str(folder)
+
+
 def file_sizes(repo: str, revision: str | None = None) -> dict[str, int]:
     """The bytes of each file that a conversion reads. Fetches no weights."""
     commit, listing = _listing(repo, revision)

@@ -139,8 +139,15 @@ def test_the_word_after_an_added_token_is_reported_for_llama_cpp(tmp_path, caplo
     assert folder.ours().encode(text) != stock_ids(folder.gguf(), text)
     folder.check()
     (message,) = caplog.messages
-    assert "in llama.cpp only" in message
+    assert "llama.cpp will give other token ids than the checkpoint to some texts" in message
     assert ">user'" in message
+
+
+def test_accents_that_llama_cpp_does_not_compose_are_named_as_the_cause(tmp_path, caplog):
+    folder = Folder(tmp_path, "gpt2").set("tokenizer.json", normalizer={"type": "NFC"})
+    folder.settings(tokenizer_class="PreTrainedTokenizerFast").check()
+    (message,) = caplog.messages
+    assert "an accent is a character of its own, after its letter; ggufsmith is not" in message
 
 
 def test_gemma_keeps_its_tags_and_whitespace(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.arch.schema import conformed
+from ggufsmith.checkpoint.hub import shown_name
 from ggufsmith.checkpoint.tokenizer.pieces import MOST_TOKENS, Pieces, parsing
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.errors import listed
@@ -79,8 +80,8 @@ def read_added_tokens(
             if id != next_id and not renumbered:
                 renumbered = True
                 notices.append(
-                    f"{folder}: the added token {token.content!r} keeps the id {id} that the "
-                    f"files give it, where transformers would renumber it to {next_id}"
+                    f"{shown_name(folder)}: the added token {token.content!r} keeps the id {id} "
+                    f"that the files give it, where transformers would renumber it to {next_id}"
                 )
             ids[token.content], next_id = id, max(next_id, id + 1)
         by_id[ids[token.content]] = token

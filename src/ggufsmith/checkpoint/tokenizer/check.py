@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.checkpoint.hub import shown_name
 from ggufsmith.checkpoint.tokenizer.pieces import parsing
 from ggufsmith.checkpoint.tokenizer.source import SourceTokenizer, read_source
 from ggufsmith.container import Metadata, Weights
@@ -54,15 +55,15 @@ def probe_texts(metadata: Metadata) -> list[str]:
 
 def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata) -> None:
     """Warn of a text that gets other ids from `metadata`, with us or only with llama.cpp."""
-    source = read_source(folder, config)
-    ours = Tokenizer(Weights(str(folder), metadata, {}))
+    source, name = read_source(folder, config), shown_name(folder)
+    ours = Tokenizer(Weights(name, metadata, {}))
     # The checkpoint's own added tokens too, in case the keys have lost one or its type.
     added = (token.content for token in source.added.by_id.values() if SPACE not in token.content)
     texts = [*probe_texts(metadata), *itertools.islice(added, _MOST_PROBED_TOKENS)]
     tokens = [(token.content, token.options) for token in source.added.by_id.values()]
     if fatal := fatal_tokens(tokens):
         warn(
-            f"{folder}: the tokenizers library crashes where the added token {fatal[0]!r:.40} lies "
+            f"{name}: the tokenizers library crashes where the added token {fatal[0]!r:.40} lies "
             "in whitespace that another one strips, so such texts are not compared; "
             "set its lstrip to false"
         )
@@ -74,13 +75,21 @@ def check_token_ids(folder: Path, config: Mapping[str, Any], metadata: Metadata)
         t: ids for t, ids in zip(texts, reference, strict=True) if max(ids, default=0) < len(ours)
     }
     if difference := first_difference(ours, expected):
-        warn(f"{folder}: the converted tokenizer differs from the checkpoint's: {difference}")
+        warn(f"{name}: the converted tokenizer differs from the checkpoint's: {difference}")
         return
     # Which pre-tokenizer is the right one was settled, and reported, when the keys were made.
     settled = [] if source.steps == source.saved_steps else [keys.OWN + "pre"]
     seen = standard_keys(metadata) | {key: metadata[key] for key in settled if key in metadata}
-    if difference := first_difference(Tokenizer(Weights(str(folder), seen, {})), expected):
-        warn(f"{folder}: in llama.cpp only, whose keys cannot say every rule, {difference}")
+    theirs = Tokenizer(Weights(name, seen, {}))
+    if difference := first_difference(theirs, expected):
+        what = "some texts, since it lacks one of this tokenizer's rules"
+        composed = {text: ids for text, ids in expected.items() if text == _nfc(text)}
+        if keys.OWN + "nfc" in metadata and not first_difference(theirs, composed):
+            what = "the rare texts in which an accent is a character of its own, after its letter"
+        warn(
+            f"{name}: llama.cpp will give other token ids than the checkpoint to {what}; "
+            f"ggufsmith is not affected. For example, {difference}"
+        )
 
 
 def fatal_tokens(added: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
@@ -121,8 +130,8 @@ def first_difference(
     pairs = zip([*found, None], [*wanted, None], strict=False)
     at = next(index for index, (a, b) in enumerate(pairs) if a != b)
     return (
-        f"{text[:80]!r} gets {found[at : at + 4]} for {wanted[at : at + 4]} at token {at} "
-        f"({len(differing)} of {len(expected)} test texts differ)"
+        f"{text[:80]!r} gets {found[at : at + 4]} in place of {wanted[at : at + 4]} "
+        f"at token {at} ({len(differing)} of {len(expected)} test texts differ)"
     )
 
 

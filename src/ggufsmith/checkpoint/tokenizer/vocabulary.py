@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.schema import conformed
+from ggufsmith.checkpoint.hub import shown_name
 from ggufsmith.checkpoint.tokenizer.advice import better_file, oddities
 from ggufsmith.checkpoint.tokenizer.pieces import FROM_THE_BASE, TEKKEN, Merges, parsing
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
@@ -167,7 +168,7 @@ def _rule_keys(source: SourceTokenizer) -> Metadata:
 
 def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
     """One string a row, which is empty where no file names the row."""
-    folder, added = source.pieces.path.parent, source.added.by_id
+    name, added = shown_name(source.pieces.path.parent), source.added.by_id
     tokens = source.pieces.tokens[:rows]
     tokens += [""] * (rows - len(tokens))
     lost = {id: token for id, token in enumerate(source.pieces.tokens[rows:], rows) if token}
@@ -188,18 +189,18 @@ def _fitted_tokens(source: SourceTokenizer, rows: int) -> list[str]:
             f"the embedding has only {rows} rows, which leaves out tokens that ordinary text "
             f"needs ({names})",
             cure or "use the tokenizer that this model was trained with",
-            file=folder,
+            file=name,
         )
     if lost:
         warn(
-            f"{folder}: the embedding has {rows} rows, so {len(lost)} of the tokenizer's tokens "
+            f"{name}: the embedding has {rows} rows, so {len(lost)} of the tokenizer's tokens "
             f"are left out ({names}); their text will be split into other tokens"
             + (cure and f"; {cure}")
         )
     is_padding = rows % _ROW_STEP == 0 and unnamed <= rows * _MOST_PADDING and not cure
     if unnamed and not is_padding:
         warn(
-            f"{folder}: no tokenizer file names {unnamed} of the embedding's {rows} rows; "
+            f"{name}: no tokenizer file names {unnamed} of the embedding's {rows} rows; "
             "they become placeholders that are never printed" + (cure and f"; {cure}")
         )
     return tokens
@@ -236,6 +237,7 @@ def _stop_ids(
 ) -> list[int]:
     """The end of a turn first."""
     folder, rows = source.pieces.path.parent, len(tokens)
+    name = shown_name(folder)
     named = {role: id for role, id in source.added.named.items() if id < rows}
     path = folder / "generation_config.json"  # as in transformers, it wins
     configured = _with_rows(configured_ids(optional_json(path), "eos_token_id", path), rows)
@@ -245,19 +247,19 @@ def _stop_ids(
     if template:
         spelled = {role: tokens[id] for role, id in named.items()}
         added = {token.content: id for id, token in source.added.by_id.items() if id < rows}
-        turn_end = turn_end_id(template, spelled, added, str(folder))
+        turn_end = turn_end_id(template, spelled, added, name)
     found = [id for id in (turn_end, named.get("eos_token")) if id is not None]
     ids = list(dict.fromkeys(found + configured))
     if unnamed := [str(id) for id in configured if not tokens[id]]:
         warn(
-            f"{folder}: the model's settings stop at id {listed(unnamed)}, which no tokenizer file "
+            f"{name}: the model's settings stop at id {listed(unnamed)}, which no tokenizer file "
             "names; if tokens were added in training, use the tokenizer that was saved with them"
         )
     expected = configured or found[-1:]
     if missing := [id for id in found if id not in expected]:
         origin = "chat template" if missing[0] == turn_end else "tokenizer"
         warn(
-            f"{folder}: the {origin} ends text with {tokens[missing[0]]!r}, but the model's "
+            f"{name}: the {origin} ends text with {tokens[missing[0]]!r}, but the model's "
             f"settings stop at {listed([repr(tokens[id]) for id in expected])}; "
             "the converted file stops at each of them"
         )
