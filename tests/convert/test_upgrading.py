@@ -126,6 +126,21 @@ def test_a_change_that_would_break_the_file_is_refused(new, option, cause):
     assert not new.exists()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--set llama.block_count=1",
+        "--set llama.rope.dimension_count=8",
+        "--context 99 --set tokenizer.ggml.model=foo",
+        "--remove llama.embedding_length",
+    ],
+)
+def test_a_refusal_blames_the_change_and_not_the_file(new, options):
+    said = refusal("upgrade", tiny().gguf(), "-o", new, *options.split())
+    assert said.startswith(f"error: {options} would break {tiny().gguf()}: ")
+    assert said.endswith("; correct that, or leave it out")
+
+
 def test_keys_of_an_architecture_that_we_do_not_run(tmp_path, new):
     skeleton(tmp_path / "old.gguf", "falcon")
     upgrade(tmp_path / "old.gguf", new, context=99, keys={"falcon.block_count": None})

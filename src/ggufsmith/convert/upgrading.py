@@ -1,7 +1,7 @@
 """`upgrade`: an old or outdated file to a current one, with the same weights."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ggufsmith.container import (
     whole_path,
 )
 from ggufsmith.convert.edits import number_keys, read_template, with_fitting_stops, with_settings
-from ggufsmith.errors import Error, held_notices, warn
+from ggufsmith.errors import Error, held_notices, listed, warn
 from ggufsmith.files import StrPath, optional_json, real_path, refusing_os_errors
 from ggufsmith.inputs import input_at, release_input, tracking_inputs
 from ggufsmith.legacy.models import old_weights
@@ -68,14 +68,38 @@ def upgrade(
         settings = number_keys(weights, given) | dict(keys or {})
         if chat_template is not None:
             settings[text_keys.CHAT_TEMPLATE] = read_template(Path(chat_template))
-        edited = with_fitting_stops(weights, with_current_keys(with_settings(weights, settings)))
-        if is_old_file(file) or (settings and _runs(weights)):
-            arch.trace(edited)  # refuses keys that do not fit the tensors
+        edited = with_current_keys(with_settings(weights, settings))
+        with _blaming(_as_options(given, keys or {}, chat_template), weights):
+            edited = with_fitting_stops(weights, edited)
+            if settings and _runs(weights):
+                arch.trace(edited)  # refuses keys that do not fit the tensors
+        if is_old_file(file):
+            arch.trace(edited)  # whose own header may not fit them
     with refusing_os_errors(Path(output), "write"):
         is_folder = str(output).endswith("/") or Path(output).is_dir()
     if is_folder:
         output = Path(output, whole_path(old).with_suffix(".gguf").name)
     return _write(edited, Path(output), split_max_size, force, progress)
+
+
+def _as_options(
+    numbers: Mapping[str, float], keys: Mapping[str, Any], chat_template: StrPath | None
+) -> list[str]:
+    options = [f"--{name.replace('_', '-')} {value}" for name, value in numbers.items()]
+    options += [f"--remove {k}" if x is None else f"--set {k}={x!s:.40}" for k, x in keys.items()]
+    return options + [f"--chat-template {chat_template}"] * (chat_template is not None)
+
+
+@contextmanager
+def _blaming(options: list[str], sound: Weights) -> Iterator[None]:
+    """For checks that the file passed before these options changed it."""
+    try:
+        yield
+    except Error as error:
+        if not options:
+            raise
+        cause = f"{listed(options, separator=' ')} would break {sound.source}: {error.cause}"
+        raise Error(cause, "correct that, or leave it out") from error
 
 
 def _runs(weights: Weights) -> bool:
