@@ -246,6 +246,19 @@ def test_another_share_of_the_adapter(family, tmp_path, alpha, verdict, said):
     assert found[0] == verdict and said in found[1]
 
 
+def test_the_adapters_share_is_reported_when_the_tensors_fail_too(family, tmp_path):
+    def checks(path):
+        identity = identify(read_gguf(path), *opened(family.adapter), lambda *_: None)
+        return {check.name: check for check in identity.checks}
+
+    found = checks(wide().gguf("F16"))
+    assert list(found) == ["tensors", "adapter"]
+    assert not found["tensors"].passed and not found["adapter"].passed
+    assert "holds 0% of its change" in found["adapter"].detail
+    stranger = with_state(wide(), tmp_path / "stranger", moved(load_state(wide().folder), 10))
+    assert list(checks(convert(stranger, tmp_path / "a.gguf")[0])) == ["tensors"]
+
+
 def test_the_command_says_what_the_verdict_rests_on(family):
     path, short = wide().gguf("Q4_K_M"), ("--context", 8)
     report = json.loads(succeed("verify", path, "--against", family.base, "--json", *short))

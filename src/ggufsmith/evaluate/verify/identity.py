@@ -39,8 +39,11 @@ def identify(
     problems = [*found.misfits, *found.departures.values()]
     fitting = f"all {len(file.tensors)} are within their types' error"
     tensors = Check.of("tensors", problems, fitting)
-    finer = [_order_check(found, order), _direction_check(found), _fingerprint_check(denied)]
-    checks = [tensors, *filter(None, finer)] if tensors.passed else [tensors]
+    # An adapter's change may itself be what puts a tensor beyond its type's error.
+    finer = [_direction_check(found)] if _is_related(found) else []
+    if tensors.passed:
+        finer = [_order_check(found, order), _direction_check(found), _fingerprint_check(denied)]
+    checks = [tensors, *filter(None, finer)]
     if all(check.passed for check in checks):
         return Identity(checks, *_proof(found, order, has_fingerprint=denied is not None))
     return Identity(checks, False, _most_likely(file, found, denied or []))
@@ -114,9 +117,13 @@ def _proof(found: Findings, order: Order, has_fingerprint: bool) -> tuple[bool, 
     return True, f"{rests}, and {holds}" if direction else rests
 
 
-def _most_likely(file: Weights, found: Findings, denied: list[str]) -> str:
+def _is_related(found: Findings) -> bool:
     matrices = [name for name, source in found.sources.items() if source.rows > 1]
-    if not matrices or not median(found.errors[name] for name in matrices) < _UNRELATED:
+    return bool(matrices) and median(found.errors[name] for name in matrices) < _UNRELATED
+
+
+def _most_likely(file: Weights, found: Findings, denied: list[str]) -> str:
+    if not _is_related(found):
         return "it is most likely another model altogether"
     if (direction := found.direction) and not direction.allows(1):
         if direction.allows(0):
