@@ -76,11 +76,10 @@ def with_fitting_stops(before: Weights, edited: Weights) -> Weights:
     if stops and old.named.get("eos_token") != table.named.get("eos_token"):
         stops.discard(old.named.get("eos_token"))
     if table.chat_template not in ("", old.chat_template):
-        named = {role: table.tokens[id] for role, id in table.named.items()}
+        named = table.named_tokens()
         question = [{"role": "user", "content": "Hello"}]
         render_template(table.chat_template, question, named, True, edited.source)
-        added = {table.tokens[id]: id for id in table.ids_of_type(*keys.ADDED_TYPES)}
-        turn_end = turn_end_id(table.chat_template, named, added, edited.source)
+        turn_end = turn_end_id(table.chat_template, named, table.added_ids(), edited.source)
         if turn_end is not None and turn_end not in table.end_ids:
             changes[keys.EOT_ID] = turn_end
     if stops is not None:

@@ -10,7 +10,6 @@ from ggufsmith.errors import Error, error_line, notices, printable, warn
 from ggufsmith.evaluate.describe import describe, longest_context
 from ggufsmith.evaluate.footprint import USUAL_CONTEXT, footprint
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
-from ggufsmith.text.keys import ADDED_TYPES
 from ggufsmith.text.replies.learning import learn_format
 from ggufsmith.text.stops import turn_end_id
 from ggufsmith.text.table import TokenTable
@@ -110,9 +109,7 @@ def _chat(tokenizer: Tokenizer, table: TokenTable) -> dict[str, Any] | None:
     except Error as error:
         warn(error_line(error.cause, "`ggufsmith upgrade --chat-template` replaces it"))
         return None
-    named = {role: table.tokens[id] for role, id in table.named.items()}
-    added = {table.tokens[id]: id for id in table.ids_of_type(*ADDED_TYPES)}
-    end = turn_end_id(table.chat_template, named, added, table.source)
+    end = turn_end_id(table.chat_template, table.named_tokens(), table.added_ids(), table.source)
     if end is not None and end not in tokenizer.stop_ids:
         cause = f"its template ends a turn with {table.tokens[end]:.40}, which stops no answer"
         warn(error_line(cause, f"run `ggufsmith upgrade --set tokenizer.ggml.eot_token_id={end}`"))

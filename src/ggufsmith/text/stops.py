@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Mapping
 
 from ggufsmith.errors import Error, warn
-from ggufsmith.text.keys import ADDED_TYPES, TokenType
+from ggufsmith.text.keys import TokenType
 from ggufsmith.text.table import TokenTable
 from ggufsmith.text.template import render_template
 
@@ -18,7 +18,7 @@ def stop_ids_of(table: TokenTable) -> frozenset[int]:
     recorded = table.recorded_stop_ids
     if recorded is not None:
         ids.update(recorded.tolist())
-    added = {table.tokens[id]: id for id in table.ids_of_type(*ADDED_TYPES)}
+    added = table.added_ids()
     for token, id in added.items():
         is_html = token == "</s>" and table.types[id] == TokenType.USER_DEFINED  # Gemma's
         if _ends_only_a_part(token, added):

@@ -77,6 +77,14 @@ class TokenTable:
     def ids_of_type(self, *types: TokenType) -> list[int]:
         return np.flatnonzero(np.isin(self.types, types)).tolist()
 
+    def added_ids(self) -> dict[str, int]:
+        """By the token's text."""
+        return {self.tokens[id]: id for id in self.ids_of_type(*keys.ADDED_TYPES)}
+
+    def named_tokens(self) -> dict[str, str]:
+        """Each role's text."""
+        return {role: self.tokens[id] for role, id in self.named.items()}
+
     def _named(self) -> dict[str, int]:
         usual = {keys.SENTENCEPIECE: keys.SENTENCEPIECE_IDS, keys.WORD_PIECE: keys.WORD_PIECE_IDS}
         defaults = usual.get(self.model, {})

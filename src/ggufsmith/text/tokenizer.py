@@ -138,9 +138,7 @@ class Tokenizer:
 
     def _render(self, messages: Any, variables: Variables, add_generation_prompt: bool) -> str:
         table = self._table
-        named = {
-            role: table.tokens[i] for role, i in table.named.items() if role not in table.unnamed
-        }
+        named = {role: x for role, x in table.named_tokens().items() if role not in table.unnamed}
         template = (variables.get("tools") and self._tool_template) or table.chat_template
         return render_template(
             template, messages, named, add_generation_prompt, table.source, variables
