@@ -14,6 +14,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.embedder import POOLED_BY, Embedder
 from ggufsmith.arch.registry import architectures
 from ggufsmith.arch.wrappers import WRAPPED_IN, text_config
+from ggufsmith.checkpoint.adapter.changes import OTHER_BASE
 from ggufsmith.checkpoint.adapter.finding import is_adapter, locate_base, warn_of_unused_adapters
 from ggufsmith.checkpoint.adapter.merge import merged
 from ggufsmith.checkpoint.adapter.saved import (
@@ -33,13 +34,14 @@ from ggufsmith.checkpoint.names import HEAD, bare, by_bare_name, embedding_of, u
 from ggufsmith.checkpoint.packed import check_quantization, decoded, with_quantization
 from ggufsmith.checkpoint.remote.streaming import WeightStream
 from ggufsmith.checkpoint.runs import folder_name
+from ggufsmith.checkpoint.tokenizer.pieces import VOCABULARY_FILES
 from ggufsmith.checkpoint.tokenizer.source import read_source
+from ggufsmith.checkpoint.tokenizer.word_pieces import WORD_LIST
 from ggufsmith.checkpoint.weight_files import names_in, other_form, read_model_files
 from ggufsmith.container import ByteSource, Tensor
 from ggufsmith.errors import Error, Problems, listed, warn
 from ggufsmith.files import StrPath, read_json
 
-_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"}
 _TOKENIZER_SETTINGS = {"tokenizer_config.json", "added_tokens.json", "chat_template.jinja"}
 
 
@@ -64,7 +66,7 @@ class Checkpoint:
     @property
     def tokenizer_folder(self) -> Path:
         """An adapter's own tokenizer wins over its base's."""
-        has_own = self.adapter and names_in(self.adapter) & _VOCABULARY_FILES
+        has_own = self.adapter and names_in(self.adapter) & {*VOCABULARY_FILES, WORD_LIST}
         return self.adapter if self.adapter and has_own else self.folder
 
 
@@ -194,8 +196,7 @@ def _config_in_training(base: Config, adapter: Path) -> Config:
     if theirs == ours:
         return base
     if (theirs.name, theirs.layers, theirs.width) != (ours.name, ours.layers, ours.width):
-        way_out = "use the base model that the adapter was trained on"
-        raise Error(f"is of another model than {base.source}", way_out, file=path)
+        raise Error(f"is of another model than {base.source}", OTHER_BASE, file=path)
     changed = [f"{name:.40}" for name in values if values[name] != base.values.get(name)]
     warn(
         f"{path}: differs from the base's ({listed(changed, 6)}), and is used as the one that the "

@@ -9,7 +9,7 @@ from ggufsmith.checkpoint.card import card_fields, texts_of
 from ggufsmith.checkpoint.hub import origin
 from ggufsmith.container import Metadata
 
-_REPO, _COMMIT = "general.source.huggingface.repository", "ggufsmith.source.revision"
+SOURCE_REPO, SOURCE_COMMIT = "general.source.huggingface.repository", "ggufsmith.source.revision"
 _SOURCE, _BASE = ("general.source.", "ggufsmith.source."), "general.base_model."
 _LICENCE = {  # key -> model card field
     "general.license": "license",
@@ -27,12 +27,12 @@ def provenance(folder: Path, adapter: Path | None = None) -> Metadata:
 def of_merge(base: Mapping[str, Any], adapter: Mapping[str, Any]) -> Metadata:
     """`base`, as the keys of a merged model. That comes from the adapter, under both licences."""
     keys = {k: x for k, x in base.items() if not (k.startswith(_SOURCE) or k in _LICENCE)}
-    keys |= {key: adapter[key] for key in (_REPO, _COMMIT) if _text(adapter, key)}
-    if _text(base, _REPO) and _text(base, _COMMIT):
+    keys |= {key: adapter[key] for key in (SOURCE_REPO, SOURCE_COMMIT) if _text(adapter, key)}
+    if _text(base, SOURCE_REPO) and _text(base, SOURCE_COMMIT):
         keys = {key: value for key, value in keys.items() if not key.startswith(_BASE)}
         keys[f"{_BASE}count"] = 1
-        keys[f"{_BASE}0.repo_url"] = f"https://huggingface.co/{base[_REPO]}"
-        keys[f"{_BASE}0.version"] = base[_COMMIT]
+        keys[f"{_BASE}0.repo_url"] = f"https://huggingface.co/{base[SOURCE_REPO]}"
+        keys[f"{_BASE}0.version"] = base[SOURCE_COMMIT]
     cards = [
         {field: list(filter(None, _text(own, key).split(_AND))) for key, field in _LICENCE.items()}
         for own in (adapter, base)
@@ -42,7 +42,7 @@ def of_merge(base: Mapping[str, Any], adapter: Mapping[str, Any]) -> Metadata:
 
 def _stated_by(folder: Path) -> Metadata:
     found = origin(folder)
-    keys: Metadata = {_REPO: found.repo, _COMMIT: found.commit} if found else {}
+    keys: Metadata = {SOURCE_REPO: found.repo, SOURCE_COMMIT: found.commit} if found else {}
     return keys | _licence_keys([card_fields(folder)])
 
 

@@ -13,6 +13,8 @@ from ggufsmith.progress import Progress
 from ggufsmith.quant.mixes import Mix, mix_named, tensor_type_named
 from ggufsmith.quantities import byte_count
 
+FIT = "fit-"  # before a budget, in the label of the output that must run in it
+
 
 class ConvertOptions(TypedDict, total=False):
     type: str | Sequence[str] | None  # llama.cpp's names; by default nothing is lost
@@ -79,7 +81,7 @@ def _memory_limits(options: ConvertOptions) -> dict[str, SizeLimit]:
         return {}
     from ggufsmith.convert.fitting import MemoryLimit  # which imports the runtime
 
-    return {f"fit-{each}": MemoryLimit.of(each, context, cache_type) for each in budgets}
+    return {FIT + each: MemoryLimit.of(each, context, cache_type) for each in budgets}
 
 
 def _listed(asked: object) -> list[str]:

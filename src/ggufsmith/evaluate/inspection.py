@@ -5,11 +5,13 @@ from typing import Any
 
 from ggufsmith.arch.adapted import ADAPTER
 from ggufsmith.checkpoint.adapter.gguf_file import read_changes
+from ggufsmith.checkpoint.provenance import SOURCE_REPO
 from ggufsmith.container import TensorType, Weights
 from ggufsmith.errors import Error, error_line, notices, printable, warn
 from ggufsmith.evaluate.describe import describe, longest_context
 from ggufsmith.evaluate.footprint import USUAL_CONTEXT, footprint
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
+from ggufsmith.runtime.session_file import SESSION
 from ggufsmith.text.replies.learning import learn_format
 from ggufsmith.text.stops import turn_end_id
 from ggufsmith.text.table import TokenTable
@@ -19,11 +21,11 @@ _KINDS: dict[str | None, str] = {  # by general.type
     ADAPTER: ADAPTER,
     "imatrix": "imatrix",
     "mmproj": "projector",
-    "ggufsmith-session": "session",
+    SESSION: "session",
 }
 _TEXT_KEYS = {  # of several, the first that the file has
     "name": ["general.name"],
-    "source": ["general.base_model.0.repo_url", "general.source.huggingface.repository"],
+    "source": ["general.base_model.0.repo_url", SOURCE_REPO],
     "license": ["general.license.name", "general.license"],
     "calibrated_with": [CALIBRATION_TEXT, "quantize.imatrix.dataset", "quantize.imatrix.file"],
 }

@@ -10,8 +10,8 @@ import yaml
 
 from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.general import size_label
+from ggufsmith.convert.options import FIT
 from ggufsmith.errors import printable
-from ggufsmith.jobs.spec import FIT
 from ggufsmith.quant.mixes import MIXES
 from ggufsmith.quantities import human_bytes, round_up
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.checkpoint.model_names import model_name
+from ggufsmith.checkpoint.provenance import SOURCE_COMMIT, SOURCE_REPO
 from ggufsmith.container import Weights, read_gguf
 from ggufsmith.evaluate.describe import describe, longest_context
 from ggufsmith.evaluate.footprint import USUAL_CONTEXT, footprint
@@ -75,11 +76,11 @@ def _description(job: Job, weights: Weights, recipe: str, source_file: str) -> D
         return found[1] if (found := _REPO.fullmatch(text(key) or "")) else None
 
     found, languages = describe(weights), weights.metadata.get("general.languages")
-    source, revision = repo("general.source.huggingface.repository"), None
+    source, revision = repo(SOURCE_REPO), None
     named = model_name(job.source)
     named_repo = named.repo if named else None
     if source:
-        revision = text("ggufsmith.source.revision")
+        revision = text(SOURCE_COMMIT)
     elif named_repo and not job.lora:
         source, revision = named_repo, job.revision or None
     # Other converters name a fine-tune's base under this key too, but not its commit.

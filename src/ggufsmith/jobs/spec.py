@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ggufsmith.calibrate import SELF
 from ggufsmith.checkpoint.model_names import model_name, repo_id
-from ggufsmith.convert.options import ConvertOptions
+from ggufsmith.convert.options import FIT, ConvertOptions
 from ggufsmith.errors import Error, Problems
 from ggufsmith.files import StrPath, check_path, expanded_path, read_text, real_path
 from ggufsmith.jobs.names import default_name, is_name
@@ -24,7 +24,6 @@ from ggufsmith.quantities import byte_count
 from ggufsmith.runtime.backends import cache_type_named
 
 LOSSLESS = "lossless"  # the label of the one output of a job that names no type and no size
-FIT = "fit-"  # before a budget, in the label of the output that must run in it
 # The Hub's rules for an owner and for a repo.
 _REPO_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_REPO_PART}/{_REPO_PART}", re.ASCII)

@@ -8,7 +8,7 @@ from ggufsmith.calibrate import OWN_TEXT, SELF
 from ggufsmith.calibrate.calibration import calibration_memory
 from ggufsmith.calibrate.texts import DEFAULT_TOKENS
 from ggufsmith.container import Weights, whole_path
-from ggufsmith.convert.options import Targets
+from ggufsmith.convert.options import FIT, Targets
 from ggufsmith.convert.plan import plan, plan_calibration
 from ggufsmith.convert.staleness import CONVERTER_VERSION
 from ggufsmith.errors import Error, listed, notices
@@ -18,7 +18,7 @@ from ggufsmith.files import read_text, real_path, refusing_os_errors
 from ggufsmith.jobs.downloads import Download
 from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place
 from ggufsmith.jobs.source import JobSource, weight_bytes
-from ggufsmith.jobs.spec import FIT, Job
+from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import OutputRecord, State, digest, file_digest, read_state
 from ggufsmith.jobs.upload import Upload
 from ggufsmith.runtime.chunks import read_chunks

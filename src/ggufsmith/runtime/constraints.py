@@ -12,6 +12,7 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 from numpy.typing import NDArray
 
 from ggufsmith.errors import Error
+from ggufsmith.runtime.params import MOST_CHOICES
 from ggufsmith.text.replies.forms import MARK
 from ggufsmith.text.replies.gbnf import as_lark
 from ggufsmith.text.replies.lark import Lark, json_rule
@@ -20,7 +21,6 @@ from ggufsmith.text.tokenizer import Tokenizer, check_unicode
 
 ANSWER = "@answer"  # in a Lark grammar: the constraint that is compiled with it
 _MOST_CHARACTERS = 1 << 20
-_MOST_CHOICES = 10_000
 _MOST_GBNF = 1 << 17  # which is read in Python
 _IN_OUR_WORDS = {
     "coerce_one_of": "a value may fit two branches of a oneOf, as only anyOf allows",
@@ -40,8 +40,8 @@ def constraint_of(option: str, given: Any) -> Constraint:
     if option == "choice":
         if isinstance(given, str) or not (isinstance(given, Collection) and given):
             raise Error(f"choice cannot be {given!r:.40}", "give a list of strings")
-        if len(given) > _MOST_CHOICES:
-            raise Error(f"choice has over {_MOST_CHOICES:,} strings", "give fewer")
+        if len(given) > MOST_CHOICES:
+            raise Error(f"choice has over {MOST_CHOICES:,} strings", "give fewer")
         lark = Lark()
         texts = " | ".join(lark.literal(_text(option, each)) for each in given)
         return Constraint(option, lark.text(lark.rule(texts, terminal=True)))

@@ -15,6 +15,7 @@ from ggufsmith.text.keys import SAMPLING_KEYS, SUPPRESSED_IDS
 
 DEFAULT_MAX_TOKENS = 256
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+MOST_CHOICES = 10_000  # compiling takes time by the square of their number
 
 
 class Options(TypedDict, total=False):

@@ -22,7 +22,7 @@ from ggufsmith.runtime.backends.blocks import BLOCK
 # In 3, recurrent states follow, as matrices. In 4, a layer's tensor may be of the type Q8_0, with
 # heads as backends/blocks.py has them. A file has the lowest version that can hold it.
 VERSION = 4
-_KIND = "ggufsmith-session"
+SESSION = "ggufsmith-session"  # such a file's general.type
 _DTYPES: dict[TensorType, np.dtype[Any]] = {
     F16: np.dtype(np.float16),
     F32: np.dtype(np.float32),
@@ -41,7 +41,7 @@ def write_session(path: Path, model: Weights, tokens: list[int], contents: Cache
         ):
             raise Error("exists and is no saved session", "choose another name", file=path)
     metadata = {
-        "general.type": _KIND,
+        "general.type": SESSION,
         "session.version": _version(contents, len(tokens)),
         "session.model": _fingerprint(model),
         "session.tokens": np.array(tokens, np.int32),
@@ -97,7 +97,7 @@ def read_session(path: Path, model: Weights, graph: Graph) -> tuple[list[int], C
 def _open(path: Path) -> Weights | None:
     try:
         saved = read_gguf(path)
-        return saved if scalar(saved, "general.type", str) == _KIND else None
+        return saved if scalar(saved, "general.type", str) == SESSION else None
     except Error:
         return None
 

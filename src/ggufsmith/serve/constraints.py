@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
 
-from ggufsmith.runtime.params import Options
+from ggufsmith.runtime.params import MOST_CHOICES, Options
 from ggufsmith.serve import unsupported
 from ggufsmith.serve.bodies import FAIL_FAST, Body, Strict, json_object
 from ggufsmith.serve.refusals import Refusal
 
-_MOST_CHOICES = 10_000  # compiling takes time by the square of their number
 _Schema = dict[str, Any]
-_Choices = Annotated[list[str], Field(max_length=_MOST_CHOICES), FAIL_FAST]
+_Choices = Annotated[list[str], Field(max_length=MOST_CHOICES), FAIL_FAST]
 _ANY_OBJECT = {"type": "object"}
 
 

@@ -19,7 +19,7 @@ BERT_CLASSES = ("Bert", "DistilBert", "Electra")
 BERT_TOKENS = {
     f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")
 }
-_LIST = "vocab.txt"
+WORD_LIST = "vocab.txt"
 _WORDS = {"type": "BertPreTokenizer"}
 
 
@@ -35,9 +35,9 @@ def read_word_pieces(folder: Path) -> Pieces:
                 raise Error(cause, "use a checkpoint with WordPiece", file=path)
             ids = conformed(model.pop("vocab"), {"*": int}, path, "model.vocab")
             return Pieces(path, by_id(ids), no_merges, pipeline=content)
-    if not (path := folder / _LIST).exists():
+    if not (path := folder / WORD_LIST).exists():
         way_out = f"copy the tokenizer files {FROM_THE_BASE}"
-        raise Error(f"has no {PIPELINE} or {_LIST}", way_out, file=folder)
+        raise Error(f"has no {PIPELINE} or {WORD_LIST}", way_out, file=folder)
     with parsing(path):
         lines = read_text(path).removesuffix("\n").split("\n")
         return Pieces(path, by_id({line: id for id, line in enumerate(lines)}), no_merges)
