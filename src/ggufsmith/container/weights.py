@@ -129,3 +129,7 @@ class Weights:
     metadata: Metadata
     tensors: Mapping[str, Tensor]  # in file order
     feed: Feed | None = field(default=None, kw_only=True)  # where the tensors are streamed
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())

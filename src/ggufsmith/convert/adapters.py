@@ -11,15 +11,15 @@ from ggufsmith.checkpoint.adapter.applying import merged_tensors
 from ggufsmith.checkpoint.adapter.opening import open_changes
 from ggufsmith.checkpoint.provenance import of_merge
 from ggufsmith.container import F16, FLOAT_TYPES, Tensor, Weights, scalar
-from ggufsmith.container.types import MXFP4, Q8_0
+from ggufsmith.container.types import Q8_0
 from ggufsmith.convert.options import ConvertOptions, Targets
-from ggufsmith.convert.output import Output
+from ggufsmith.convert.output import Output, is_folder
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
 from ggufsmith.errors import Error, held_notices, listed, warn
-from ggufsmith.files import StrPath, name_as_text, refusing_os_errors
+from ggufsmith.files import StrPath, name_as_text
 from ggufsmith.quant.fingerprint import fingerprint_keys
-from ggufsmith.quant.mixes import Mix, TypeChoice, mix_named
+from ggufsmith.quant.mixes import Mix, TypeChoice, is_mxfp4_stack, mix_named
 from ggufsmith.text.keys import PHI3_NAME
 
 _TYPES = {type.name for type in (*FLOAT_TYPES, Q8_0)}
@@ -77,8 +77,7 @@ def with_adapter(
 
 
 def _is_rounded(tensor: Tensor) -> bool:
-    """Experts in MXFP4 were trained in it."""
-    return tensor.type.quantized and not (tensor.type == MXFP4 and len(tensor.shape) == 3)
+    return tensor.type.quantized and not is_mxfp4_stack(tensor)
 
 
 def _warn_of_new_obstacle(base: Weights, merged: Weights) -> None:
@@ -104,11 +103,8 @@ def _mixes(options: ConvertOptions) -> list[Mix]:
 def _paths(output: StrPath | None, name: str, mixes: list[Mix]) -> list[Path]:
     """In a folder, they differ from those of the merged model."""
     target = Path(output or ".")
-    with refusing_os_errors(target, "write"):
-        if not (len(mixes) > 1 or str(output).endswith("/") or target.is_dir()):
-            return [target]
-    if target.is_file():
-        raise Error("is a file", "name a folder to write into", file=target)
+    if not is_folder(output, len(mixes)):
+        return [target]
     return [target / f"{name.replace('/', '-')}-{mix.name}-LoRA.gguf" for mix in mixes]
 
 

@@ -12,6 +12,7 @@ from ggufsmith.calibrate.imatrix import Importance
 from ggufsmith.container import F32, FileLayout, Metadata, Tensor, TensorType, Weights, scalar
 from ggufsmith.container.types import IQ2_S, MXFP4
 from ggufsmith.errors import Error
+from ggufsmith.files import StrPath, refusing_os_errors
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT
 from ggufsmith.quant.mixes import MIXES, Mix, TypeChoice, choose_types, mix_named, quantizable
 
@@ -137,6 +138,16 @@ def _mix_of(type: TensorType, file_type: int) -> Mix:
     with suppress(Error):
         return mix_named(type.name)
     return Mix(type.name, file_type, type)
+
+
+def is_folder(output: StrPath | None, files: int) -> bool:
+    """Whether so many files go into `output`, which is otherwise the one file's own name."""
+    target = Path(output or ".")
+    with refusing_os_errors(target, "write"):
+        holds_them = target.is_dir() or files > 1 or str(output).endswith("/")
+    if holds_them and target.is_file():
+        raise Error("is a file", "name a folder to write into", file=target)
+    return holds_them
 
 
 def lossless_types(weights: Weights) -> tuple[Mix, dict[str, TypeChoice]]:

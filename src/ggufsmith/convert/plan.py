@@ -10,15 +10,16 @@ from ggufsmith.calibrate.imatrix import Importance, check_importance, read_imatr
 from ggufsmith.container import Metadata, Weights
 from ggufsmith.container.types import MXFP4
 from ggufsmith.convert.options import ConvertOptions, Targets
-from ggufsmith.convert.output import Output, lossless_types
+from ggufsmith.convert.output import Output, is_folder, lossless_types
 from ggufsmith.errors import Error, listed, warn
-from ggufsmith.files import StrPath, name_as_text, refusing_os_errors
+from ggufsmith.files import StrPath, name_as_text
 from ggufsmith.quant.fingerprint import CALIBRATION_TEXT, fingerprint_keys
 from ggufsmith.quant.mixes import (
     MIXES,
     Mix,
     TypeChoice,
     choose_types,
+    is_mxfp4_stack,
     overridden,
     quantizable,
     without_type,
@@ -48,13 +49,10 @@ def plan(
         recipes += [(replace(mix, name=name), choices) for name in sizes or [mix.name]]
 
     target, stem = Path(output or "."), without_type(name).replace("/", "-")
-    with refusing_os_errors(target, "write"):
-        is_folder = target.is_dir() or len(recipes) > 1 or str(output).endswith("/")
-    if is_folder and target.is_file():
-        raise Error("is a file", "name a folder to write into", file=target)
+    in_folder = is_folder(output, len(recipes))
     outputs = []
     for mix, choices in recipes:
-        path = target / f"{stem}-{mix.name}.gguf" if is_folder else target
+        path = target / f"{stem}-{mix.name}.gguf" if in_folder else target
         pinned = _kept(weights, mix, options) | overridden(weights, overrides)
         planned = Output(path, weights, mix, choices | pinned, importance, keys, shard_bytes)
         if mix.name in sizes:
@@ -126,10 +124,9 @@ def _fitted(planned: Output, guided: bool, options: ConvertOptions) -> Output:
 
 
 def _kept(weights: Weights, mix: Mix, options: ConvertOptions) -> dict[str, TypeChoice]:
-    """Experts in MXFP4 were trained in it, so another block type could only lose."""
     if not mix.base.quantized or options.get("allow_requantize"):
         return {}
-    stacks = (t for t in weights.tensors.values() if t.type == MXFP4 and len(t.shape) == 3)
+    stacks = filter(is_mxfp4_stack, weights.tensors.values())
     return {stack.name: TypeChoice(MXFP4, MXFP4) for stack in stacks}
 
 

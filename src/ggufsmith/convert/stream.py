@@ -109,7 +109,7 @@ def _for_each_block(
     """Threads take blocks in order. Returns, or raises, only when all of them have stopped."""
     threads = min(thread_count(options.get("threads")), MOST_THREADS)
     progress = options.get("progress") or unwatched
-    total, taken = sum(tensor.nbytes for tensor in weights.tensors.values()), 0
+    total, taken = weights.nbytes, 0
     feed, lock, stopped = weights.feed, threading.Lock(), threading.Event()
     runs = _runs_as_fed(weights, feed) if feed else _whole_matrices(weights)
     blocks = (block for run in runs for block in _blocks(run))

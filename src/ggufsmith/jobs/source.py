@@ -119,7 +119,7 @@ class JobSource:
             weights, sizes = self._on_the_hub(base), file_sizes(*download.origin)
         lacking = sum(size for name, size in sizes.items() if not (download.folder / name).exists())
         # A mirror may give no sizes.
-        return weights, lacking or weight_bytes(weights)
+        return weights, lacking or weights.nbytes
 
     def write(self, options: ConvertOptions) -> list[Path]:
         job, lora = self.job, self.job.lora or None
@@ -187,10 +187,6 @@ class JobSource:
         job, rename = self.job, isinstance(self.base, Path)
         lora = job.lora if self.adapter else None
         return with_adapter(weights, job.name, lora, job.allow_requantize, rename)[0]
-
-
-def weight_bytes(weights: Weights) -> int:
-    return sum(tensor.nbytes for tensor in weights.tensors.values())
 
 
 def _in_memory(tensor: Tensor) -> Tensor:

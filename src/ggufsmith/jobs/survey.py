@@ -17,7 +17,7 @@ from ggufsmith.evaluate.perplexity import base_memory
 from ggufsmith.files import read_text, real_path, refusing_os_errors
 from ggufsmith.jobs.downloads import Download
 from ggufsmith.jobs.publish import PAGES, own_names, pages_in_place
-from ggufsmith.jobs.source import JobSource, weight_bytes
+from ggufsmith.jobs.source import JobSource
 from ggufsmith.jobs.spec import Job
 from ggufsmith.jobs.state import OutputRecord, State, digest, file_digest, read_state
 from ggufsmith.jobs.upload import Upload
@@ -198,7 +198,7 @@ def _memory(job: Job, weights: Weights, evaluating: int) -> int:
     writes_text = job.calibrate == SELF or (job.calibrate and job.effort == "high")
     phases = [
         calibration_memory(weights, job.calibration_tokens, job.effort) if job.calibrate else 0,
-        weight_bytes(weights) if writes_text else 0,
+        weights.nbytes if writes_text else 0,
         evaluating,
     ]
     return WORKER_BYTES + max(phases)

@@ -225,6 +225,11 @@ def tensor_type_named(name: str) -> TensorType:
     raise Error(f"a tensor cannot have the type {name!r}", f"choose from {known}")
 
 
+def is_mxfp4_stack(tensor: Tensor) -> bool:
+    """Such experts were trained in MXFP4, so another block type could only lose."""
+    return tensor.type == t.MXFP4 and len(tensor.shape) == 3
+
+
 def quantizable(tensor: Tensor) -> bool:
     return (
         tensor.rows > 1

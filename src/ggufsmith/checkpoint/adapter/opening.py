@@ -17,11 +17,12 @@ from ggufsmith.checkpoint.adapter.finding import base_at_hand
 from ggufsmith.checkpoint.adapter.gguf_file import read_changes
 from ggufsmith.checkpoint.adapter.low_rank import needs_merging, peft_changes
 from ggufsmith.checkpoint.adapter.saved import read_adapter
-from ggufsmith.checkpoint.folder import Checkpoint, open_settings
+from ggufsmith.checkpoint.folder import open_settings
 from ggufsmith.checkpoint.gguf_files import find_gguf
 from ggufsmith.checkpoint.hub import locate_adapter
 from ggufsmith.checkpoint.model_names import model_name
 from ggufsmith.checkpoint.provenance import provenance
+from ggufsmith.checkpoint.runs import folder_name
 from ggufsmith.checkpoint.tokenizer.schemas import read_settings
 from ggufsmith.checkpoint.tokenizer.source import read_chat_templates
 from ggufsmith.container import Weights, read_gguf, scalar, whole_path
@@ -110,8 +111,7 @@ def _cut_apart(changes: Changes, shapes: Shapes) -> Changes:
 
 
 def _of_peft(base: Weights, folder: Path, shapes: Shapes) -> Changes:
-    adapter = read_adapter(folder)
-    name = Checkpoint(str(folder), folder, adapter.settings, {}).name
+    adapter, name = read_adapter(folder), folder_name(folder)
     arch.trace(base)  # which refuses a base that does not fit its table
     architecture = replace(arch.from_weights(base), tied=OUTPUT not in base.tensors)
     _check_family(architecture, folder, base.source)
