@@ -36,7 +36,7 @@ def scalar(weights: Weights, key: str, kind: type[T]) -> T | None:
     return kind(value)
 
 
-def is_same_value(first: object, second: object) -> bool:
+def is_same_value(first: Any, second: Any) -> bool:
     """Of any two types. Given a bare string and a number, numpy 2.0 raises."""
     return np.array_equal([first], [second])
 
