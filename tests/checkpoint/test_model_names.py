@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from ggufsmith.checkpoint.gguf_choice import no_such_model, tagged_model
+from ggufsmith.checkpoint.gguf_choice import is_checkpoint, no_such_model, tagged_model
 from ggufsmith.checkpoint.gguf_files import find_gguf
 from ggufsmith.checkpoint.model_names import model_name
+from ggufsmith.checkpoint.tokenizer.pieces import VOCABULARY_FILES
+from ggufsmith.checkpoint.tokenizer.word_pieces import WORD_LIST
 from ggufsmith.errors import Error
 
 
@@ -112,3 +114,10 @@ def test_what_is_here_wins_over_a_repo(tmp_path, monkeypatch):
     (folder / "config.json").touch()
     (folder / "model.safetensors").touch()
     assert find_gguf(folder) is None
+
+
+@pytest.mark.parametrize("vocabulary", [*VOCABULARY_FILES, WORD_LIST])
+def test_any_vocabulary_makes_a_checkpoint_where_no_weights_are_wanted(vocabulary):
+    names = ["config.json", vocabulary, "m-Q8_0.gguf"]
+    assert is_checkpoint(names, weights=False)
+    assert not is_checkpoint(names, weights=True)

@@ -18,7 +18,7 @@ _TYPE = re.compile(
 _DRAFT = r"(?:mtp|dflash|eagle3|dspark)-"
 _COMPANION = re.compile(rf"mmproj|^{_DRAFT}", re.IGNORECASE)
 _WEIGHTS = re.compile(r"[^/]*\.safetensors(\.index\.json)?|(pytorch|adapter)_model[^/]*\.bin.*")
-_VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|tokenizer\.model")
+_VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|tokenizer\.model|vocab\.txt")
 
 
 def is_checkpoint(names: Collection[str], weights: bool) -> bool:
