@@ -106,7 +106,7 @@ def _check_ids(
     if keys.OWN + "pre" in expected.metadata:
         cause = "the file splits text as the checkpoint's own file does, and transformers does not"
     else:
-        cause = "the vocabulary is right, but llama.cpp's keys cannot say every rule"
+        cause = "the vocabulary is right, but the tokenizer has a rule that llama.cpp lacks"
     return Check(name, True, f"{difference}; {cause}", warning=True)
 
 
