@@ -8,6 +8,7 @@ from ggufsmith.arch.registry import (
     refuse_embedder,
     trace,
     unfused,
+    warn_of_obstacle,
 )
 from ggufsmith.arch.storage import FUSED
 
@@ -20,4 +21,5 @@ __all__ = [
     "refuse_embedder",
     "trace",
     "unfused",
+    "warn_of_obstacle",
 ]

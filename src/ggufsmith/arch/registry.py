@@ -103,6 +103,11 @@ def refuse_embedder(
         raise Error(cause, way_out, file=weights.source)
 
 
+def warn_of_obstacle(source: object, obstacle: str) -> None:
+    """`obstacle` is an architecture's `stock_obstacle`."""
+    warn(f"{source}: the file will run in ggufsmith but not in llama.cpp: {obstacle}")
+
+
 def trace(weights: Weights) -> Graph:
     """The forward pass over these weights, once they are known to fit the table."""
     architecture = from_weights(weights)

@@ -16,7 +16,7 @@ from ggufsmith.convert.options import ConvertOptions, Targets
 from ggufsmith.convert.output import Output, is_folder
 from ggufsmith.convert.room import check_room
 from ggufsmith.convert.stream import write_outputs
-from ggufsmith.errors import Error, held_notices, listed, warn
+from ggufsmith.errors import Error, held_notices, listed
 from ggufsmith.files import StrPath, name_as_text
 from ggufsmith.quant.fingerprint import fingerprint_keys
 from ggufsmith.quant.mixes import Mix, TypeChoice, is_mxfp4_stack, mix_named
@@ -84,7 +84,7 @@ def _warn_of_new_obstacle(base: Weights, merged: Weights) -> None:
     with suppress(Error):  # any architecture can be quantized
         before, after = map(arch.from_weights(base).stock_obstacle, (base.tensors, merged.tensors))
         if after and not before:
-            warn(f"{base.source}: the file will run in ggufsmith but not in llama.cpp: {after}")
+            arch.warn_of_obstacle(base.source, after)
 
 
 def _mixes(options: ConvertOptions) -> list[Mix]:

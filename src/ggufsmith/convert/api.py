@@ -133,7 +133,7 @@ def _checked(checkpoint: Checkpoint, layout: str) -> Weights:
 def _warn_of_stock_limits(weights: Weights) -> None:
     architecture = arch.from_weights(weights)
     if obstacle := architecture.stock_obstacle(weights.tensors):
-        warn(f"{weights.source}: the file will run in ggufsmith but not in llama.cpp: {obstacle}")
+        arch.warn_of_obstacle(weights.source, obstacle)
     elif caveat := architecture.stock_caveat():
         warn(f"{weights.source}: llama.cpp {caveat}")
 

@@ -52,7 +52,7 @@ def open_alone(
     if not changes.products:
         raise needs_merging(folder, "it holds no LoRA")
     if layout == "stock" and (obstacle := architecture.stock_obstacle(shapes)):
-        warn(f"{folder}: the file will run in ggufsmith but not in llama.cpp: {obstacle}")
+        arch.warn_of_obstacle(folder, obstacle)
     warn_of_own_template(folder, own_template(checkpoint.folder))
     alpha = max(0.0, adapter.settings.get("lora_alpha", float))
     tensors = adapter_tensors(changes.products, alpha)
