@@ -42,6 +42,7 @@ _CHECKPOINT_FILES = re.compile(
 )
 # How long to wait for the Hub's answer; not long, when there is a copy to fall back on.
 _SECONDS, _SECONDS_IF_CACHED = 30, 3
+CHECK_THE_LINE = "check the connection and any proxy or mirror, and run this again"
 
 
 Listing = dict[str, RepoFile]  # by name
@@ -282,8 +283,7 @@ def download(repo: str, revision: str | None, commit: str, files: Listing) -> Pa
     with refusing_os_errors(folder, "write"):  # other programs would trust them
         for path in [each for name in names for each in (real_path(folder / name), folder / name)]:
             path.unlink(missing_ok=True)
-    way_out = "check the connection and any proxy or mirror, and run this again"
-    raise TransientError(f"{names[0]} did not arrive whole", way_out, file=repo)
+    raise TransientError(f"{names[0]} did not arrive whole", CHECK_THE_LINE, file=repo)
 
 
 def _keep_before_replacing(path: Path) -> None:

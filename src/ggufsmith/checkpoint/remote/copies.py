@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufsmith.checkpoint.hub import CHECK_THE_LINE
 from ggufsmith.checkpoint.remote.ranges import RemoteFile
 from ggufsmith.container import Bytes
 from ggufsmith.errors import TransientError
@@ -20,8 +21,8 @@ class GarbledError(TransientError):
     """`found` is the hash of what arrived, where a whole file did."""
 
     def __init__(self, file: Path, found: str = "") -> None:
-        way_out = "check the connection and any proxy or mirror, and run this again"
-        super().__init__("what arrived is not the file that Hugging Face has", way_out, file=file)
+        cause = "what arrived is not the file that Hugging Face has"
+        super().__init__(cause, CHECK_THE_LINE, file=file)
         self.found = found
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ggufsmith.checkpoint.hub import Listing, Origin
 from ggufsmith.checkpoint.remote.background import in_parallel
-from ggufsmith.checkpoint.remote.ranges import Connections, RemoteFile
-from ggufsmith.container import Bytes, ByteSource, Weights
+from ggufsmith.checkpoint.remote.ranges import Connections, RemoteFile, RemoteSource
+from ggufsmith.container import Weights
 from ggufsmith.container.reader import read_one_gguf
 from ggufsmith.container.shards import read_set
 
@@ -16,7 +16,8 @@ def read_remote_gguf(origin: Origin, files: Listing) -> Weights:
     connections = Connections()
 
     def read(name: str) -> Weights:
-        return read_one_gguf(_RangedFile(RemoteFile(connections, origin, name, files[name])))
+        file = RemoteFile(connections, origin, name, files[name])
+        return read_one_gguf(RemoteSource(file, file.fetch))
 
     paths = [Path(origin.repo, name) for name in files]
     try:
@@ -25,15 +26,3 @@ def read_remote_gguf(origin: Origin, files: Listing) -> Weights:
         connections.close()
         raise
     return read_set(paths[0], shards.__getitem__, shards.__contains__)
-
-
-class _RangedFile(ByteSource):
-    is_remote = True
-
-    def __init__(self, file: RemoteFile) -> None:
-        self._file = file
-        super().__init__(file.path, file.size)
-
-    def read(self, offset: int, count: int) -> Bytes:
-        self.check_range(offset, count)
-        return self._file.fetch(offset, count)

@@ -8,6 +8,7 @@ import os
 import re
 import ssl
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,14 +17,14 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 
 from ggufsmith.checkpoint.digests import RepoFile
-from ggufsmith.checkpoint.hub import Origin, hub_trouble
+from ggufsmith.checkpoint.hub import CHECK_THE_LINE, Origin, hub_trouble
 from ggufsmith.checkpoint.remote.retries import (
     RateLimitedError,
     Retrier,
     StoppedError,
     seconds_asked,
 )
-from ggufsmith.container import Bytes
+from ggufsmith.container import Bytes, ByteSource
 from ggufsmith.errors import Error, TransientError
 
 if TYPE_CHECKING:
@@ -34,7 +35,6 @@ _STEP_BYTES = 1 << 18  # the most that a broken connection loses
 # A server that ignores Range sends the file from its start, which will do for a header.
 MOST_SKIPPED_BYTES = 1 << 25
 _MOST_REFUSALS = 4  # of one range, each with a new link
-_CHECK_THE_LINE = "check the connection and any proxy or mirror, and run this again"
 
 
 class _RefusedError(TransientError):
@@ -197,7 +197,7 @@ class RemoteFile:
             raise self._broke_off(f"HTTP {status}")
         if status not in (200, 206):
             cause = f"the server refuses to send it (HTTP {status})"
-            raise _RefusedError(cause, _CHECK_THE_LINE, file=self.path)
+            raise _RefusedError(cause, CHECK_THE_LINE, file=self.path)
         if status == 206:
             said = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", ""))
             fits = bool(said and said[1] == str(start) and said[2] in ("*", str(self.size)))
@@ -205,7 +205,7 @@ class RemoteFile:
             fits = headers.get("Content-Length", str(self.size)) == str(self.size)
         if not fits or headers.get("Content-Encoding", "identity") != "identity":
             cause = "the server sends other bytes than those asked for"
-            raise _RefusedError(cause, _CHECK_THE_LINE, file=self.path)
+            raise _RefusedError(cause, CHECK_THE_LINE, file=self.path)
         if status == 200 and start > MOST_SKIPPED_BYTES:
             way_out = "leave out --stream, or use a mirror or proxy that passes on Range"
             raise _RefusedError("the server sends only whole files", way_out, file=self.path)
@@ -220,7 +220,21 @@ class RemoteFile:
 
     def _broke_off(self, said: str) -> TransientError:
         cause = f"Hugging Face could not be reached, or broke off ({said})"
-        return TransientError(cause, _CHECK_THE_LINE, file=self.path)
+        return TransientError(cause, CHECK_THE_LINE, file=self.path)
+
+
+class RemoteSource(ByteSource):
+    """`fetch` gets an offset and a count that lie within the file."""
+
+    is_remote = True
+
+    def __init__(self, file: RemoteFile, fetch: Callable[[int, int], Bytes]) -> None:
+        self._fetch = fetch
+        super().__init__(file.path, file.size)
+
+    def read(self, offset: int, count: int) -> Bytes:
+        self.check_range(offset, count)
+        return self._fetch(offset, count)
 
 
 def _release(response: "BaseHTTPResponse") -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,10 +10,10 @@ from ggufsmith.checkpoint.digests import kept_listing
 from ggufsmith.checkpoint.hub import Listing, Origin, ask_for_listing, origin
 from ggufsmith.checkpoint.remote.background import in_parallel
 from ggufsmith.checkpoint.remote.copies import Copies, GarbledError
-from ggufsmith.checkpoint.remote.ranges import Connections, RemoteFile
+from ggufsmith.checkpoint.remote.ranges import Connections, RemoteFile, RemoteSource
 from ggufsmith.checkpoint.remote.window import SlidingWindow
 from ggufsmith.checkpoint.weight_files import model_files
-from ggufsmith.container import Bytes, ByteSource
+from ggufsmith.container import ByteSource
 from ggufsmith.errors import Error, TransientError, listed, warn
 from ggufsmith.outputs import NameTakenError
 
@@ -53,23 +54,11 @@ class WeightStream:
         if unhashed := [file.path.name for file in files if not file.digest]:
             warn(f"{found.repo}: the server has no hash of {listed(unhashed)} to check it against")
         window = self.window = SlidingWindow(files, self._copies)
-        sources = in_parallel(lambda file: _StreamedFile(window, file), files)
+        sources = in_parallel(lambda file: RemoteSource(file, partial(window.read, file)), files)
         return dict(zip(names, sources, strict=True))
 
     def close(self) -> None:
         self._connections.close()
-
-
-class _StreamedFile(ByteSource):
-    is_remote = True
-
-    def __init__(self, window: SlidingWindow, file: RemoteFile) -> None:
-        self._window, self._file = window, file
-        super().__init__(file.path, file.size)
-
-    def read(self, offset: int, count: int) -> Bytes:
-        self.check_range(offset, count)
-        return self._window.read(self._file, offset, count)
 
 
 def streaming(work: Callable[[WeightStream], Outcome], for_plan: bool = False) -> Outcome:
