@@ -10,9 +10,8 @@ from ggufsmith.arch.embedder import POOLED_BY, POOLINGS, pooling_name
 from ggufsmith.arch.keys import key
 from ggufsmith.arch.settings import plain_sizes
 from ggufsmith.arch.table import ANY, Row
-from ggufsmith.container import Tensor
+from ggufsmith.arch.transforms import in_f32
 from ggufsmith.graph import Tracer, Value
-from ggufsmith.quant.codec import floats
 
 _ATTENTION = {
     "attn_q": "attention.self.query",
@@ -98,12 +97,8 @@ class FirstTokenType(Part):
     width: int
 
     def rows(self) -> list[Row]:
-        return [Row("token_types.weight", self.source, (ANY, self.width), _as_f32, when=True)]
+        """In F32, since llama.cpp adds the row as it is stored."""
+        return [Row("token_types.weight", self.source, (ANY, self.width), in_f32, when=True)]
 
     def forward(self, g: Tracer, x: Value) -> Value:
         return g.add(x, g.embed("token_types", "first")) if g.find("token_types.weight") else x
-
-
-def _as_f32(tensor: Tensor) -> Tensor:
-    """llama.cpp adds the row as it is stored."""
-    return Tensor.computed(tensor.name, tensor.shape, partial(floats, tensor))

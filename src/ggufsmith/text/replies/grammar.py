@@ -12,7 +12,9 @@ from ggufsmith.errors import Error
 from ggufsmith.text.replies.forms import MARK, CallForm, JsonArguments, TaggedArguments
 from ggufsmith.text.replies.lark import Lark, escaped, json_rule
 from ggufsmith.text.replies.schemas import (
+    DEFINITIONS,
     PYTHON_WORDS,
+    TEXT_RULES,
     any_of,
     branches,
     is_free_text,
@@ -27,9 +29,9 @@ _ANY_TEXT = "(?s:.*)"
 _NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
 # What a value that is not written as JSON can be held to.
 _ENFORCED = {
-    "string": {"const", "minLength", "maxLength", "pattern"},
+    "string": TEXT_RULES,
     "array": {"const", "items", "minItems", "maxItems"},
-    "object": {"const", "properties", "required", "additionalProperties", "$defs", "definitions"},
+    "object": {"const", "properties", "required", "additionalProperties", *DEFINITIONS},
 }
 
 

@@ -20,8 +20,9 @@ _NUMBER_RULES = {
     "enum",
     "const",
 }
+TEXT_RULES = {"const", "minLength", "maxLength", "pattern"}  # that a grammar holds a string to
 _LARGEST = 9 * 10**18
-_DEFINITIONS = ("$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
 _MOST_BRANCHES, _MOST_TRIED = 1000, 100
 # Templates print a bare value as Python does, and so their models may write it.
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
@@ -76,7 +77,7 @@ def loosened(parameters: Schema, works: Callable[[Schema], bool]) -> Schema:
     listed, required = parameters.get("properties"), parameters.get("required")
     listed = listed if isinstance(listed, dict) else {}
     required = [key for key in listed if isinstance(required, list) and key in required]
-    shared = {key: parameters[key] for key in _DEFINITIONS if key in parameters}
+    shared = {key: parameters[key] for key in DEFINITIONS if key in parameters}
     kept: dict[str, Any] = {
         key: own
         if index < _MOST_TRIED and works(shared | {"properties": {key: own}, "required": [key]})
@@ -87,17 +88,12 @@ def loosened(parameters: Schema, works: Callable[[Schema], bool]) -> Schema:
 
 
 def is_free_text(branch: Schema) -> bool:
-    return branch["type"] == "string" and not branch.keys() & {
-        "const",
-        "minLength",
-        "maxLength",
-        "pattern",
-    }
+    return branch["type"] == "string" and not branch.keys() & TEXT_RULES
 
 
 def any_of(options: Sequence[Schema], root: Schema) -> Schema:
     """Parts of `root` as a schema of their own."""
-    return {"anyOf": options} | {key: root[key] for key in _DEFINITIONS if key in root}
+    return {"anyOf": options} | {key: root[key] for key in DEFINITIONS if key in root}
 
 
 def type_of(value: Any) -> str:
@@ -165,7 +161,7 @@ def _parts(schema: Any) -> Iterator[dict[str, Any]]:
         elif isinstance(part, dict):
             yield part
             for key, inner in part.items():
-                if key in ("properties", *_DEFINITIONS) and isinstance(inner, dict):
+                if key in ("properties", *DEFINITIONS) and isinstance(inner, dict):
                     waiting += inner.values()
                 elif key in ("items", "prefixItems", "additionalProperties", "allOf", *_JOINING):
                     waiting.append(inner)
