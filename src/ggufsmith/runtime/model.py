@@ -270,8 +270,8 @@ class Model(Closable):
         prompt: str | None = None,
     ) -> list[EmbeddingTask]:
         """A task for each text or list of ids, checked but not yet submitted."""
-        embedder, prefix = self._text_embedder(), (prompt_name, prompt)
-        return embedder.tasks(self.tokenizer, self._limits, texts, dimensions, *prefix)
+        embedder = self._text_embedder()
+        return embedder.tasks(self.tokenizer, self._limits, texts, dimensions, prompt_name, prompt)
 
     def _ids(self, prompt: Prompt, closed: bool = True) -> list[int]:
         self._refuse_embedder()

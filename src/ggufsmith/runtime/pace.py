@@ -13,7 +13,7 @@ _FIRST_GUESS = 5e10
 class Pace:
     """Counts work in multiply-adds, and learns how many fit in a step."""
 
-    def __init__(self, graph: Graph, most_tokens: int = MOST_STEP_TOKENS) -> None:
+    def __init__(self, graph: Graph, most_tokens: int) -> None:
         self._most_tokens = most_tokens
         self.allowance = STEP_SECONDS * _FIRST_GUESS
         self._per_token = graph.work(0)

@@ -73,10 +73,8 @@ def _levels(parts: Parts, scheme: Config) -> lv.Decoded:
         return weight.shape, lv.plain_levels(weight)
     codes = parts.matrix("weight_packed", "I32", "U8")
     if codes.type.name == "U8":
-        if (scheme.get("type", str, "float").lower(), scheme.get("num_bits", int, 4)) != (
-            "float",
-            4,
-        ):
+        kind, bits = scheme.get("type", str, "float"), scheme.get("num_bits", int, 4)
+        if (kind.lower(), bits) != ("float", 4):
             raise misfit(codes)
         return (codes.rows, 2 * codes.width), lv.packed_levels(codes, 4, "F4_E2M1")
     rows, width = map(int, numbers(parts.take("weight_shape", "I32", "I64", size=2)).ravel())

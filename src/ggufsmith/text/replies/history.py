@@ -45,8 +45,8 @@ def prompt_of(
     is_left_to_template = format.knows_calls and not (format.writes_calls or tools)
     if not is_left_to_template:
         chat = _with_names([_tidied(message, format) for message in chat])
-    if format.calls[0].between is None and not is_left_to_template:
-        chat = list(_one_call_at_a_time(chat))
+        if format.calls[0].between is None:
+            chat = list(_one_call_at_a_time(chat))
     # A message's own text cannot hold a control token, so these stand in until it is rendered.
     opening, ending = secrets.token_hex(16), secrets.token_hex(16)
     has_calls = any("tool_calls" in message for message in chat)

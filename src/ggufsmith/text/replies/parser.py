@@ -85,7 +85,7 @@ class Expectation:
 
 
 class ReplyParser:
-    def __init__(self, expectation: Expectation, gate: Gate = lambda phase, text: True) -> None:
+    def __init__(self, expectation: Expectation, gate: Gate) -> None:
         self.calls: list[ToolCall] = []  # those that are whole
         self._expectation, self._format, self._gate = expectation, expectation.format, gate
         self._reader, self._delta = Reader(), Delta()
