@@ -116,3 +116,11 @@ def test_an_unclear_setting_is_refused_by_name(name, changes, cause, cure):
     with pytest.raises(Error, match=cause):
         read(name, **changes)
     assert read(name, **cure)
+
+
+def test_a_setting_that_a_section_lacks_is_named_with_its_section():
+    section = Config("config.json", {"attention": {"heads": None}}).section("attention")
+    with pytest.raises(Error, match=r"attention\.heads is missing"):
+        section.get("heads", int)
+    with pytest.raises(Error, match=r"attention\.heads is null"):
+        section.not_null("heads", int, 1)

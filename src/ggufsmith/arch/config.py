@@ -24,16 +24,15 @@ class Config:
         if value is not None:
             return value
         if default is None:
-            raise Error(
-                f"{name} is missing", "copy it from the base model's config", file=self.source
-            )
+            way_out = "copy it from the base model's config"
+            raise Error(f"{self._path}{name} is missing", way_out, file=self.source)
         return default
 
     def not_null(self, name: str, kind: type[T], default: T) -> T:
         """For a setting in which transformers does not take a null for the default."""
         if self.values.get(name, default) is None:
             way_out = f"give it a value, or remove it for the default, {json.dumps(default)}"
-            raise Error(f"{name} is null", way_out, file=self.source)
+            raise Error(f"{self._path}{name} is null", way_out, file=self.source)
         return self.get(name, kind, default)
 
     def optional(self, name: str, kind: type[T]) -> T | None:
