@@ -8,17 +8,16 @@ from ggufsmith.container import Bytes, Floats, Tensor
 from ggufsmith.errors import Error
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import decode
-from ggufsmith.runtime.backends.base import Batch, Indices
+from ggufsmith.runtime.backends.base import Batch
 
 
 def source_rows(op: ops.Source, batch: Batch, mapped: bool = False) -> Floats:
     """Through the mapping, a look-up is many times as fast, but the table becomes resident."""
     match op:
-        case ops.Embed(by="first"):
-            return _look_up(op.table, np.zeros_like(batch.tokens), "row", mapped)
         case ops.Embed():
-            rows = batch.tokens if op.by == "token" else batch.positions()
-            return _look_up(op.table, rows, op.by, mapped)
+            stored, places = stored_rows(op, batch, mapped)
+            distinct = np.asarray(decode(stored, op.table.type), np.float32)
+            return distinct.reshape(len(stored), op.table.width).take(places, axis=0)
         case ops.Temperature():
             periods = batch.positions()[:, None] // op.period
             return np.asarray(1 + op.beta * np.log1p(periods), np.float32)
@@ -39,15 +38,19 @@ def _columns(batch: Batch, start: int, stop: int) -> Floats:
     return np.array(hidden[:, start:stop], np.float32, order="C")
 
 
-def _look_up(table: Tensor, indices: Indices, what: str, mapped: bool) -> Floats:
-    rows = indices.tolist()
+def stored_rows(op: ops.Embed, batch: Batch, mapped: bool) -> tuple[Bytes, list[int]]:
+    """The distinct rows that a batch needs, not yet decoded, and each token's place among them."""
+    table, what = op.table, "row" if op.by == "first" else op.by
+    if op.by == "first":
+        rows = [0] * len(batch.tokens)
+    else:
+        rows = (batch.tokens if op.by == "token" else batch.positions()).tolist()
     places = {row: place for place, row in enumerate(sorted(set(rows)))}
     for row in (min(places), max(places)):
         if not 0 <= row < table.rows:
             raise Error(f"{what} {row} is outside {table.name}, which has {table.rows} rows")
     stored = table.mapped()[list(places)] if mapped and table.mapped else _read(table, places)
-    distinct = np.asarray(decode(stored, table.type), np.float32).reshape(len(places), table.width)
-    return distinct.take([places[row] for row in rows], axis=0)
+    return stored, [places[row] for row in rows]
 
 
 def _read(table: Tensor, ascending: Iterable[int]) -> Bytes:

@@ -21,7 +21,7 @@ from ggufsmith.runtime.backends.ggml.limits import MATRIX_TYPES
 from support import tiny
 from support.ggml_nodes import devices_of, op_name
 from support.ggml_targets import CHOSEN
-from support.graphs import EXPERTS, random_graph, random_tokens
+from support.graphs import EXPERTS, random_graph, random_tokens, stored_tensor
 from support.measures import mean_kl
 from support.running import MOST_KL
 
@@ -223,6 +223,19 @@ def test_a_type_at_the_sizes_that_choose_a_gpu_kernel(one_target, name):
             wanted = hidden @ decode(stored, type).T
             error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
             assert error < 0.02, (tokens, error)  # 8-bit activations, times codes with an offset
+
+
+@pytest.mark.parametrize(
+    "type", [t for t in types.NATIVE_TYPES if t in types.KERNEL_TYPES], ids=str
+)
+def test_a_gpu_looks_up_the_rows_that_the_decoder_gives(gpu, type):
+    stored = encode(np.random.default_rng(0).standard_normal((40, 512), np.float32), type)
+    x, ids = ops.Value(512), [7, 39, 0, 7, 21]
+    graph = Graph((ops.Embed(x, stored_tensor("table", stored, 512, type), "token"),), (x,))
+    with gpu.open(graph) as backend:
+        (found,) = backend.step(Batch.whole(ids))
+        assert type != types.Q8_0 or devices_of(backend, "GET_ROWS") == [backend.device.name]
+    np.testing.assert_allclose(found, decode(stored, type)[ids], atol=1e-5)
 
 
 def type_named(name):

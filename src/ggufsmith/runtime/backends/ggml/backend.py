@@ -37,8 +37,8 @@ from ggufsmith.runtime.backends.ggml.memory import DeviceFull
 from ggufsmith.runtime.backends.ggml.plan import Plans
 from ggufsmith.runtime.backends.ggml.recurrent import has_kernel
 from ggufsmith.runtime.backends.ggml.states import States, groups_of
-from ggufsmith.runtime.backends.ggml.weights import LoadedWeights
-from ggufsmith.runtime.backends.sources import source_rows
+from ggufsmith.runtime.backends.ggml.weights import LoadedWeights, decodes
+from ggufsmith.runtime.backends.sources import source_rows, stored_rows
 
 _FLASH_VARIABLE = "GGUFSMITH_FLASH_ATTENTION"
 _PLANNED_TOKENS = 4096  # the cache that "as many layers as fit" leaves room for by default
@@ -60,7 +60,7 @@ class GgmlBackend(Backend):
         self.device.refuse_if_inherited()
         cpu = choose_device("cpu")
         check_library(graph, cpu.ggml)
-        graph = in_known_types(graph, cpu.ggml)
+        graph = in_known_types(graph, self.device)
         left = (op.head_width for op in graph.attentions if op not in self.in_blocks)
         if cache_type.quantized and self.is_causal and (width := next(left, 0)):
             warn(
@@ -96,7 +96,9 @@ class GgmlBackend(Backend):
             with self._refusing_when_full():
                 weights = self._compute(lambda: LoadedWeights(homes, self.in_blocks, cpu, owned))
             kept = self._cache, self._states
-            self._loaded = LoadedGraph(cpu.ggml, graph, homes, weights, *kept, selected)
+            lookups = (op for op in graph.sources if isinstance(op, ops.Embed))
+            stored = {op for op in lookups if decodes(homes[op], op.table)}
+            self._loaded = LoadedGraph(cpu.ggml, graph, homes, weights, *kept, selected, stored)
             owned.callback(self._states.close)
             owned.callback(self._cache.close)
             owned.callback(self._plans.clear)
@@ -108,8 +110,7 @@ class GgmlBackend(Backend):
             check_batch(batch, self._cache.length if self._cache.pools else None)
             if (np.diff(batch.outputs) < 0).any():
                 raise Error("the outputs of a batch are not in ascending order")
-            mapped = self._long_pieces is not None  # then little else takes the host's memory
-            sources = {op.out: source_rows(op, batch, mapped) for op in self._sources}
+            sources = dict(self._source(op, batch) for op in self._sources)
             positions = batch.positions()
             chosen = [value in self._loaded.selected for value in self.graph.results]
             results = [
@@ -119,12 +120,21 @@ class GgmlBackend(Backend):
             most = self._piece_tokens(len(batch.tokens))
             for rows, outputs, runs in _pieces(batch, most, self.is_recurrent, self.is_causal):
                 inputs: dict[Hashable, NDArray[Any]] = {x: sources[x][rows] for x in sources}
+                inputs["every row"] = np.arange(rows.stop - rows.start, dtype=np.int32)
                 inputs["positions", False] = positions[rows]
                 inputs["positions", True] = positions[batch.outputs[outputs]]
                 inputs["outputs"] = (batch.outputs[outputs] - rows.start).astype(np.int32)
                 parts = zip(results, chosen, strict=True)
                 self._run(runs, inputs, [result[outputs if few else rows] for result, few in parts])
             return results
+
+    def _source(self, op: ops.Source, batch: Batch) -> tuple[Hashable, NDArray[Any]]:
+        """The name of its input, and a row for each token."""
+        mapped = self._long_pieces is not None  # then little else takes the host's memory
+        if isinstance(op, ops.Embed) and op in self._loaded.sent_stored:
+            distinct, places = stored_rows(op, batch, mapped)
+            return ("stored", op.out), distinct.take(places, axis=0)
+        return op.out, source_rows(op, batch, mapped)
 
     def _read_cache(self, sequence: int, firsts: list[int], length: int) -> CacheContents:
         with self._working():

@@ -21,7 +21,7 @@ Handle = int  # the address of one of ggml's structs
 CPU_DEVICE, GPU_DEVICE, INTEGRATED_GPU_DEVICE = range(3)  # enum ggml_backend_dev_type
 I32, I64 = 26, 27  # enum ggml_type
 _OLDEST, _TOO_NEW = (0, 12), (2, 0)
-_PRECISION_F32 = 10
+_PRECISION_F32, _PRECISION_Q8 = 10, 30
 _LOG_ERROR = 4  # enum ggml_log_level
 _OTHER_BUILD = f"point {VARIABLE} at a build from 0.12 to 1.x, or install the extra '.[ggml]'"
 
@@ -124,6 +124,7 @@ class Library:
             op: self._bind("prec_set_acc" if unified else f"{op}_set_prec", None, _P, c_int)
             for op in ("mul_mat", "flash_attn_ext", *["mul_mat_id"] * unified)
         }
+        self._set_rounding = self._bind("prec_set_src", None, _P, c_int, c_int) if unified else None
         self.complaints: deque[str] = deque(maxlen=8)  # the last errors that ggml has logged
         self._log = _LogCallback(self._log_quietly)
         self.log_set(self._log, None)
@@ -156,11 +157,14 @@ class Library:
         self.free(context)
         return bool(values == 3)  # the token's result, and the states
 
-    def accumulate_in_f32(self, op: str, node: Handle) -> Handle:
-        """GPUs would otherwise sum in f16, which overflows on real models. Before 1.0, this
-        cannot be asked of the experts' products."""
+    def precisely(self, op: str, node: Handle) -> Handle:
+        """GPUs would otherwise sum in f16, which overflows on real models, and Blackwell would
+        round activations to 4 bits for an FP4 matrix. Before 1.0, only the sums can be asked for,
+        and not those of the experts' products."""
         if op in self._set_precision:
             self._set_precision[op](node, _PRECISION_F32)
+        if self._set_rounding and op != "flash_attn_ext":
+            self._set_rounding(node, _PRECISION_Q8, 1)
         return node
 
     def knows(self, type: TensorType) -> bool:

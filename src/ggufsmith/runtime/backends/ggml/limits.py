@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.container import Tensor
-from ggufsmith.container.types import KERNEL_TYPES, NEWEST_TYPES
+from ggufsmith.container.types import F8_E4M3, KERNEL_TYPES, NEWEST_TYPES
 from ggufsmith.errors import Error
 from ggufsmith.graph import Graph, ops
+from ggufsmith.runtime.backends.ggml.devices import Device
 from ggufsmith.runtime.backends.ggml.library import Library
 from ggufsmith.runtime.backends.ggml.search import VARIABLE
 from ggufsmith.runtime.backends.widening import widened
@@ -37,10 +38,16 @@ def check_library(graph: Graph, ggml: Library) -> None:
         )
 
 
-def in_known_types(graph: Graph, ggml: Library) -> Graph:
-    """With each matrix widened whose type is newer than this ggml."""
+def in_known_types(graph: Graph, device: Device) -> Graph:
+    """With each matrix widened whose type is newer than this ggml, or that it multiplies poorly."""
+    ggml = device.ggml
     unknown = [type for type in NEWEST_TYPES if not ggml.knows(type)]
-    wide = widened((m for m in graph.matrices() if m.type in unknown), f"ggml {ggml.version}")
+    name = f"ggml {ggml.version}"
+    # For an FP8 matrix, CUDA rounds a prompt's activations to FP8 too, which errs by 2.6%.
+    if device.family in CUDA_BUILDS:
+        unknown.append(F8_E4M3)
+        name += f" on {device.name}"
+    wide = widened((m for m in graph.matrices() if m.type in unknown), name)
 
     def changed(op: ops.Op) -> ops.Op:
         own = wide.keys() & op.matrices()

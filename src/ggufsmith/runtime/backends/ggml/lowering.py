@@ -4,7 +4,7 @@ ggml lists sizes from the fastest-varying one, so its [width, rows] is our [rows
 here use our order. The value of every op is a contiguous F32 matrix.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
@@ -48,6 +48,7 @@ class LoadedGraph:
     cache: Cache
     states: States
     selected: frozenset[ops.Value]  # those with a row for each output, not for each token
+    sent_stored: Collection[ops.Op]  # the look-ups whose rows a GPU decodes
 
     @cached_property
     def attended(self) -> frozenset[ops.Value]:
@@ -55,6 +56,12 @@ class LoadedGraph:
         its reader, since GPUs fuse a norm, a rope and the store if they come in a row."""
         readers = (op for op in self.graph.ops if isinstance(op, ops.Rope | ops.Attention))
         return frozenset(x for op in readers for x in op.operands().values())
+
+    @cached_property
+    def only_gpu(self) -> Device | None:
+        """The GPU that is the home of every op, if there is one."""
+        first, *others = set(self.homes.values())
+        return first if first.is_gpu and not others else None
 
     def most_tensors(self, shape: Shape) -> int:
         """A bound on a ggml graph's nodes and leaves."""
@@ -77,10 +84,10 @@ class LoadedGraph:
 class Lowered:
     """A ggml graph, not yet allocated. It lives in the arena of `nodes`.
 
-    Its inputs are named by the value of a Source op, or "outputs", ("cells", window),
-    ("positions", selected) or ("mask", window, selected), where `selected` says that there is a row
-    for each output and not for each token; or as LoweredRecurrence says. A result with no rows is
-    None.
+    Its inputs are named by the value of a Source op, or "outputs", "every row", ("stored", value),
+    ("cells", window), ("positions", selected) or ("mask", window, selected), where `selected` says
+    that there is a row for each output and not for each token; or as LoweredRecurrence says. A
+    result with no rows is None.
     """
 
     def __init__(self, loaded: LoadedGraph, shape: Shape) -> None:
@@ -102,10 +109,18 @@ class Lowered:
         makers = {op.out: op for op in loaded.graph.ops}
         self.results = [self._result(makers[value]) for value in loaded.graph.results]
         self.witness = self._witness() if self.may_overflow else None
+        if loaded.only_gpu:  # or each would be copied into the host's scratch memory first
+            for tensor in self.nodes.inputs.values():
+                self.nodes.pin(tensor, loaded.only_gpu)
 
     def _lower(self, op: ops.Op) -> Handle:
         node, values = self._node, self._values
         match op:
+            case ops.Embed() if op in self._loaded.sent_stored:
+                tokens, type = self._shape.tokens, op.table.type
+                stored = node.input(("stored", op.out), type.id, tokens, op.out.width)
+                rows = node("get_rows", stored, node.input("every row", I32, 1, tokens))
+                return node.pin(rows, self._loaded.homes[op])
             case ops.Source():
                 return self._node.input(op.out, F32.id, self._shape.tokens, op.out.width)
             case ops.Linear():
@@ -184,7 +199,7 @@ class Lowered:
 
         def multiply(name: str, x: Handle) -> Handle:
             y = node("mul_mat_id", weights[op, name], x, chosen)
-            return node.ggml.accumulate_in_f32("mul_mat_id", y)
+            return node.ggml.precisely("mul_mat_id", y)
 
         def product(name: str, x: Handle) -> Handle:
             """[rows, chosen, outputs]"""
@@ -287,7 +302,7 @@ class Lowered:
         name = "mask", window, op.out in self._loaded.selected
         mask = self._node.input(name, F16.id, self._rows(op.out), len(span))
         out = node("flash_attn_ext", q, keys, values, mask, owner.scale, 0.0, owner.softcap or 0.0)
-        self._loaded.ggml.accumulate_in_f32("flash_attn_ext", out)
+        self._loaded.ggml.precisely("flash_attn_ext", out)
         self._add_sinks("flash_attn_ext", out, owner)
         is_barred = device.is_gpu and not self._shape.flash
         if is_barred or lacks_flash_kernel(device.family, owner) or not device.supports(out):
@@ -340,7 +355,7 @@ class Lowered:
         return witness
 
     def _multiply(self, matrix: Handle, x: Handle) -> Handle:
-        return self._loaded.ggml.accumulate_in_f32("mul_mat", self._node("mul_mat", matrix, x))
+        return self._loaded.ggml.precisely("mul_mat", self._node("mul_mat", matrix, x))
 
     def _biased(self, x: Handle, op: ops.Linear | ops.Norm) -> Handle:
         return x if op.bias is None else self._node("add", x, self._loaded.weights[op, "bias"])

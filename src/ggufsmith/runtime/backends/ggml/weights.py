@@ -10,6 +10,7 @@ import numpy as np
 
 from ggufsmith import machine
 from ggufsmith.container import F32, Tensor
+from ggufsmith.container.types import KERNEL_TYPES, NEWEST_TYPES
 from ggufsmith.errors import listed, warn
 from ggufsmith.graph import ops
 from ggufsmith.quant.codec import floats
@@ -112,6 +113,17 @@ class LoadedWeights:
         self._ggml.backend_buffer_set_usage(buffer, _USAGE_WEIGHTS)
         self._ggml.backend_tensor_alloc(buffer, handle, address)
         return True
+
+
+def decodes(device: Device, table: Tensor) -> bool:
+    """Whether a GPU decodes the rows of this table. The host takes longer over those of a prompt
+    than a fast GPU does over several layers."""
+    is_usual = table.type in KERNEL_TYPES and table.type not in NEWEST_TYPES
+    if not (device.is_gpu and is_usual) or lacks_product_kernel(device.family, table):
+        return False
+    with Arena(device.ggml, 3) as trial:
+        stored, rows = trial.matrix(table.type.id, 1, table.width), trial.matrix(I32, 1, 1)
+        return device.supports(device.ggml.get_rows(trial.context, stored, rows))
 
 
 def _tensors(op: ops.Op) -> dict[str, Tensor]:
