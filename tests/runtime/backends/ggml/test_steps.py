@@ -12,7 +12,7 @@ from ggufsmith.graph.graph import Graph
 from ggufsmith.runtime.backends.base import Batch, Run
 from ggufsmith.runtime.backends.ggml import plan
 from ggufsmith.runtime.backends.numpy import NumpyBackend
-from support.graphs import VOCABULARY, random_graph, random_tokens
+from support.graphs import EXPERTS, VOCABULARY, random_graph, random_tokens
 from support.rings import assert_rings_work, ring_graph
 
 TOLERANCE = 0.01  # of values around 1, through an F16 cache
@@ -34,7 +34,8 @@ def assert_same_step(backend, reference, batch):
 
 
 def test_sequences_of_unequal_lengths_grow_rewind_and_end(target):
-    graph = random_graph().selecting_outputs()
+    """Among so many tokens, some router is near a tie, which a GPU's rounding would turn."""
+    graph = random_graph(chosen=EXPERTS).selecting_outputs()
     reference = NumpyBackend(graph)
     with target.open(graph) as backend:
         for batch in [
