@@ -15,10 +15,12 @@ def trained(base, folder, rows=None, step=0.1, **settings):
     """A PEFT model whose trainable parameters have all moved, saved in `folder`."""
     model = copy.deepcopy(base.model)
     model.name_or_path = model.config.name_or_path = str(base.folder)
-    if rows:
-        model.resize_token_embeddings(rows, mean_resizing=False)
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
+    with torch.random.fork_rng():  # or whether a router is near a tie would hang on earlier tests
+        torch.manual_seed(0)
+        if rows:
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
     generator = torch.Generator().manual_seed(1)
     for parameter in model.parameters():
         if parameter.requires_grad:
