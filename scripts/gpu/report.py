@@ -12,15 +12,17 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
 REPORT = Path("gpu-report.md").absolute()
-TEST_SECONDS, ALL_SECONDS = 390, 470  # after which what is still running has failed
+TEST_SECONDS, ALL_SECONDS = 390, 460  # after which what is still running has failed
 MOST_WORKERS, BYTES_A_WORKER = 8, 2 << 30  # each starts the GPU's driver
-# A device in software is only good for tiny sizes.
-SOFTWARE_TESTS = " and not real_size"
+SECONDS_TO_WIND_UP = 15  # pytest gives its workers 10, and then reports the failures so far
+# A device in software is only good for tiny sizes, and takes seconds to compile each shader.
+SOFTWARE_TESTS = " and (an_architecture or experts_can_stay or one_and_many)"
 SOFTWARE_RACE = "--model", "tiny", "--prompt", "32", "--decode", "8", "--rounds", "1"
 
 
@@ -34,7 +36,11 @@ def python(*arguments, seconds, **variables):
             printed = child.communicate(timeout=seconds)[0]
             return child.returncode, printed
         except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)
+            child.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                child.communicate(timeout=SECONDS_TO_WIND_UP)
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
             return 1, f"{child.communicate()[0]}\nStopped after {seconds:.0f} s.\n"
         except KeyboardInterrupt:
             os.killpg(child.pid, signal.SIGKILL)
@@ -65,6 +71,8 @@ def run_tests(family, device, is_software):
         cases = ElementTree.parse(results).iter("testcase") if results.exists() else ()
     outcomes = defaultdict(Counter)
     for case in cases:
+        if "name" not in case.attrib:  # it was running when pytest was stopped
+            continue
         check = case.get("name").partition("[")[0].removeprefix("test_").replace("_", " ")
         marks = [each.tag for each in case if each.tag in ("failure", "error", "skipped")]
         outcomes[check][marks[0] if marks else "passed"] += 1
@@ -94,6 +102,8 @@ def main(family, *options):
         add("Result", f"Failed: there is no {family} device.\n")
         return 1
     is_software = "llvmpipe" in device["description"]
+    if is_software:
+        os.environ["GGML_VK_DISABLE_COOPMAT"] = "1"  # with which Mesa 26's products are wrong
     passed, section = run_tests(family, device, is_software)
     add("Tests", section)
     status, printed = python(

@@ -206,7 +206,8 @@ def test_a_type_is_multiplied_as_it_is_or_widened_for_an_older_ggml(target, type
 
 
 @pytest.mark.parametrize("name", sorted(MATRIX_TYPES))
-def test_a_type_at_the_sizes_that_choose_a_gpu_kernel(one_target, name):
+@pytest.mark.parametrize("sizes", [(1, 200), (4, 12)], ids=["one_and_many", "few"])
+def test_a_type_at_the_sizes_that_choose_a_gpu_kernel(one_target, name, sizes):
     """A GPU has one kernel for a token, one for a few, and one for a prompt."""
     type, random = type_named(name), np.random.default_rng(0)
     if type in types.NATIVE_TYPES:
@@ -217,7 +218,7 @@ def test_a_type_at_the_sizes_that_choose_a_gpu_kernel(one_target, name):
     x, product = ops.Value(1024), ops.Value(256)
     graph = Graph((ops.Input(x), ops.Linear(product, x, weight, None)), (product,))
     with one_target.open(graph) as backend:
-        for tokens in (1, 4, 12, 200):
+        for tokens in sizes:
             hidden = random.standard_normal((tokens, 1024), np.float32)
             (found,) = backend.step(replace(Batch.whole([0] * tokens), hidden=hidden))
             wanted = hidden @ decode(stored, type).T
