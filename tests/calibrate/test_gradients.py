@@ -53,7 +53,7 @@ def test_gradient_of_the_embeddings_is_torchs(name, monkeypatch):
         op for op in graph.ops if isinstance(op, Embed) and op.table.name == "token_embd.weight"
     )
     ours, expected = gradients[lookup.out], torch_gradient(tiny(name).model, chunks, probe)
-    if name.startswith("gemma"):  # its embedding module scales what it looks up
+    if hasattr(tiny(name).model.get_input_embeddings(), "embed_scale"):  # as Gemma's may
         expected = expected * lookup.out.width**0.5
     assert np.linalg.norm(ours - expected) < 2e-5 * np.linalg.norm(expected)
 

@@ -90,7 +90,7 @@ def test_options_that_are_for_a_model_are_refused(options, tuned, tmp_path):
     [
         ("llama", {}, {"use_dora": True}, "use_dora"),
         ("llama", {}, {"trainable_token_indices": [5]}, "trainable_token_indices"),
-        ("llama", {}, {"modules_to_save": ["norm"]}, "output_norm.weight whole"),
+        ("llama", {}, {"modules_to_save": ["model.norm"]}, "output_norm.weight whole"),
         ("llama", {}, {"modules_to_save": ["lm_head"]}, "output.weight whole"),
         ("llama", {}, {"rows": 520}, "a vocabulary of 520 tokens"),
         ("llama", TIED, {"target_modules": ["lm_head"]}, "output.weight, which llama.cpp cannot"),

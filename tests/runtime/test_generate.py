@@ -13,6 +13,7 @@ from ggufsmith.checkpoint.view import as_weights
 from ggufsmith.runtime.sampling import Sampler
 from ggufsmith.text import keys
 from support.measures import log_softmax, mean_kl
+from support.releases import same_tokenizers
 from support.running import altered_file
 from support.tiny import IDS, tiny
 
@@ -182,6 +183,7 @@ def test_text_is_scored_as_it_is_tokenized_after_its_prompt(model):
         model.score("The cat", "")
 
 
+@same_tokenizers()
 def test_a_chat_is_prompted_with_the_ids_of_apply_chat_template(model, steps):
     import transformers
 

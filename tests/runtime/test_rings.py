@@ -7,6 +7,7 @@ import ggufsmith
 from ggufsmith.container import read_gguf
 from ggufsmith.graph.ops import REWIND
 from support.measures import mean_kl
+from support.releases import since
 from support.running import MOST_KL
 from support.tiny import IDS, tiny
 
@@ -118,6 +119,7 @@ def test_a_text_that_outgrows_longropes_original_context_is_replayed_once(steps)
             assert tokens_in(steps) == computed
 
 
+@since("transformers", "5.27", "generates otherwise past the end of the short rope")
 def test_long_and_short_texts_share_steps_and_generate_as_transformers_does():
     import torch
 

@@ -110,7 +110,8 @@ def _write_word_pieces(folder):
     words = (word for word in PROSE.read_text().lower().split() if word.isalpha())
     tokens = list(dict.fromkeys([*tokens, *words, *(f"[unused{i}]" for i in range(512))]))
     (folder / "vocab.txt").write_text("".join(f"{token}\n" for token in tokens[:512]))
-    edit(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer")
+    # As published ones say. Left unsaid, it is true in every transformers but 5.0.
+    edit(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer", do_lower_case=True)
 
 
 def _write_closing_tokenizer(folder):

@@ -49,7 +49,10 @@ def without(parts, name):
         *(("pack-quantized", CHANNEL | {"num_bits": bits}, (35, 75)) for bits in (3, 4, 8)),
         ("pack-quantized", CHANNEL | SKEWED | {"num_bits": 4}, (35, 75)),
         ("nvfp4-pack-quantized", "NVFP4A16", ()),
-        ("mxfp4-pack-quantized", "MXFP4A16", ()),
+        pytest.param(
+            *("mxfp4-pack-quantized", "MXFP4A16", ()),
+            marks=since("compressed-tensors", "0.19", "cannot decompress MXFP4"),
+        ),
         ("mxfp8-quantized", "MXFP8", ()),
     ],
 )

@@ -299,11 +299,12 @@ def test_a_fused_file_is_compared_part_by_part(tmp_path):
     assert verify(path, model.folder, context=16).proved
 
 
-def test_a_family_that_transformers_lacks_gets_the_command_to_upgrade(tmp_path, monkeypatch):
-    folder = tiny().copy(tmp_path / "llama", model_type="llama_of_next_year")
+def test_a_family_that_transformers_lacks_gets_the_command_to_upgrade(monkeypatch):
+    path, folder = tiny().gguf(), tiny().folder
+    monkeypatch.setattr("ggufsmith.evaluate.verify.models.transformers.CONFIG_MAPPING", {})
     monkeypatch.setattr("ggufsmith.evaluate.verify.releases.version", lambda _: "5.0.0")
-    line = refusal("verify", tiny().gguf(), "--against", folder)
-    assert line.endswith("which has no llama_of_next_year; run pip install 'transformers>=5.27'")
+    line = refusal("verify", path, "--against", folder)
+    assert line.endswith("which has no llama; run pip install 'transformers>=5.27'")
 
 
 @pytest.mark.parametrize(("release", "doubted"), [("5.0.0", True), ("5.27.0", False)])
