@@ -167,7 +167,7 @@ def test_an_early_transformers_is_given_the_class_or_is_refused_by_name(tmp_path
     monkeypatch.setattr(module, "transformers", early)
     monkeypatch.setattr(releases, "version", lambda _: "5.0.0")
     assert failures(checker(folder)(folder.keys())) == []
-    with pytest.raises(Error, match=r"tekken\.json: .*ers 5\.0\.0 .*'transformers>=5\.27'"):
+    with pytest.raises(Error, match=r"tekken\.json: .*ers 5\.0\.0, .*'transformers>=5\.27'"):
         reference_of(tekken(tmp_path / "mistral"))
 
 
