@@ -40,11 +40,11 @@ def _columns(batch: Batch, start: int, stop: int) -> Floats:
 
 def stored_rows(op: ops.Embed, batch: Batch, mapped: bool) -> tuple[Bytes, list[int]]:
     """The distinct rows that a batch needs, not yet decoded, and each token's place among them."""
-    table, what = op.table, "row" if op.by == "first" else op.by
+    table = op.table
     if op.by == "first":
-        rows = [0] * len(batch.tokens)
+        what, rows = "row", [0] * len(batch.tokens)
     else:
-        rows = (batch.tokens if op.by == "token" else batch.positions()).tolist()
+        what, rows = op.by, (batch.tokens if op.by == "token" else batch.positions()).tolist()
     places = {row: place for place, row in enumerate(sorted(set(rows)))}
     for row in (min(places), max(places)):
         if not 0 <= row < table.rows:

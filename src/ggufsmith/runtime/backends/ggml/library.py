@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import os
-import re
 from collections import deque
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_void_p
 from functools import cache, cached_property
@@ -13,6 +12,7 @@ from typing import Any
 from ggufsmith.container import F32, TensorType
 from ggufsmith.errors import Error, log
 from ggufsmith.forks import TurnLock
+from ggufsmith.quantities import release_of
 from ggufsmith.runtime.backends.ggml.advice import way_to_load
 from ggufsmith.runtime.backends.ggml.search import VARIABLE, find_library, plugin_folders
 
@@ -142,7 +142,7 @@ class Library:
 
     @property
     def release(self) -> tuple[int, ...]:
-        return _release(self.version)
+        return release_of(self.version)[:2]
 
     @cached_property
     def delta_net_counts_states(self) -> bool:
@@ -184,7 +184,7 @@ class Library:
         if not hasattr(self._dll, "ggml_version"):
             raise Error("this ggml is too old to state its version", _OTHER_BUILD, file=self.path)
         version: str = self._bind("version", c_char_p)().decode(errors="replace")
-        if not _OLDEST <= _release(version) < _TOO_NEW:
+        if not _OLDEST <= release_of(version) < _TOO_NEW:
             raise Error(f"cannot use ggml {version}", _OTHER_BUILD, file=self.path)
         return version
 
@@ -223,7 +223,3 @@ def load_library() -> Library | None:
 def _load_once() -> Library | None:
     path = find_library()
     return Library(path) if path else None
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
