@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufsmith.evaluate.verify.releases import is_early
 from support.tiny import FIXTURES, PROSE, fixture
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -110,8 +111,9 @@ def _write_word_pieces(folder):
     words = (word for word in PROSE.read_text().lower().split() if word.isalpha())
     tokens = list(dict.fromkeys([*tokens, *words, *(f"[unused{i}]" for i in range(512))]))
     (folder / "vocab.txt").write_text("".join(f"{token}\n" for token in tokens[:512]))
-    # As published ones say. Left unsaid, it is true in every transformers but 5.0.
-    edit(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer", do_lower_case=True)
+    edit(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer")
+    if is_early():  # in 5.0 the default is false
+        edit(folder / "tokenizer_config.json", do_lower_case=True)
 
 
 def _write_closing_tokenizer(folder):

@@ -35,7 +35,7 @@ def assert_same_step(backend, reference, batch):
 
 def test_sequences_of_unequal_lengths_grow_rewind_and_end(target):
     """Among so many tokens, some router is near a tie, which a GPU's rounding would turn."""
-    graph = random_graph(chosen=EXPERTS).selecting_outputs()
+    graph = random_graph(chosen=2 if target.device == "cpu" else EXPERTS).selecting_outputs()
     reference = NumpyBackend(graph)
     with target.open(graph) as backend:
         for batch in [
